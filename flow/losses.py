@@ -1,0 +1,119 @@
+"""Losses of a noised batch, with the output layer run in chunks and only at the scored positions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .denoiser import Denoiser, chunks, copy_bonus, full_precision, hidden_states
+from .path import Noised
+from .sources import MaskSource, Source, TokenSource
+from .terms import TERMS, Scored, Term, masked
+
+
+def total_loss(denoiser: Denoiser, source: Source, noised: Noised, loss: str) -> Tensor:
+    """The weighted sum of `loss` over the scored positions. Divide it by `noised.count` for nats a token.
+
+    `loss` is `cross_entropy`, or `generalized_kl` or `elbo` for a batch that was noised with `for_bound`.
+    """
+    hidden = hidden_states(denoiser, noised.x_t, noised.t, noised.at)
+    return _HeadAndLoss.apply(hidden, denoiser.head.weight, denoiser.head.bias, denoiser, source, noised, loss)
+
+
+@torch.no_grad()
+def row_losses(denoiser: Denoiser, source: Source, noised: Noised, losses: Sequence[str]) -> Tensor:
+    """Each row's weighted sum of each loss, from one network pass: [len(losses), B], in float64, on the CPU."""
+    head = denoiser.head
+    hidden = hidden_states(denoiser, noised.x_t, noised.t, noised.at).to(head.weight.dtype)
+    sums = torch.zeros(len(losses), len(noised.x_1), dtype=torch.float64)
+    for chunk, scored in _scored_chunks(hidden, head.weight, head.bias, denoiser, source, noised):
+        with torch.autocast(hidden.device.type, enabled=False):
+            values = torch.stack([_term(source, loss)(scored) for loss in losses])
+        sums.index_add_(1, noised.row[chunk], values.cpu().double())
+    return sums * noised.weight
+
+
+def _term(source: Source, loss: str) -> Term:
+    if loss not in TERMS:
+        raise ValueError(f"the loss must be one of {', '.join(TERMS)}, not {loss!r}")
+    return masked if isinstance(source, MaskSource) else TERMS[loss]
+
+
+def _scored_chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, denoiser: Denoiser, source: Source, noised: Noised
+) -> Iterator[tuple[slice, Scored]]:
+    dtype, device = torch.promote_types(weight.dtype, torch.float32), weight.device
+
+    def moved(part: Tensor) -> Tensor:
+        return (part.to(dtype) if part.is_floating_point() else part).to(device, non_blocking=True)
+
+    x, kappa, rest = noised.x_1.flatten()[noised.at], noised.kappa[noised.row], noised.rest[noised.row]
+    z, log_p0, bonus = x, torch.empty(0), None  # the mask has no logit, and its term reads neither z nor p0
+    if isinstance(source, TokenSource):
+        z, log_p0 = noised.x_t.tokens.flatten()[noised.at], source.log_probs
+        bonus = moved(copy_bonus(source, z, kappa, rest)) if denoiser.predicts_posterior else None
+    x, z, kappa, rest, log_p0 = map(moved, (x, z, kappa, rest, log_p0))
+
+    for chunk in chunks(len(hidden), denoiser.head):
+        logits = full_precision(F.linear(hidden[chunk], weight, bias))
+        if bonus is not None:
+            logits.scatter_add_(1, z[chunk, None], -bonus[chunk, None])
+        log_u = torch.log_softmax(logits, -1, out=logits)
+        at_x, at_z = (log_u.gather(1, y[chunk, None])[:, 0] for y in (x, z))
+        yield chunk, Scored(x[chunk], z[chunk], kappa[chunk], rest[chunk], log_p0, log_u, at_x, at_z)
+
+
+def _value_and_logit_gradient(term: Term, s: Scored, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Autograd differentiates the term; the step back through the softmax is done in place, over `s.log_u`."""
+    leaves = [leaf.requires_grad_() for leaf in (s.log_u_x, s.log_u_z, s.log_u)]
+    with torch.enable_grad():
+        value = (term(s) * weights).sum()
+    at_x, at_z, dense = torch.autograd.grad(value, leaves, allow_unused=True)
+    sparse = torch.stack([torch.zeros_like(weights) if part is None else part for part in (at_x, at_z)], dim=1)
+    total = sparse.sum(1) if dense is None else sparse.sum(1) + dense.sum(1)
+    gradient = s.log_u.detach().exp_().mul_(-total[:, None]).scatter_add_(1, torch.stack([s.x, s.z], dim=1), sparse)
+    return value.detach(), gradient if dense is None else gradient.add_(dense)
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """The output layer, the loss and their gradients in one pass. No chunk of logits is kept, or computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        denoiser: Denoiser,
+        source: Source,
+        noised: Noised,
+        loss: str,
+    ) -> Tensor:
+        term, device = _term(source, loss), hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        d_hidden, d_weight = torch.empty_like(hidden), full_precision(torch.zeros_like(weight))
+        d_bias = None if bias is None else d_weight.new_zeros(len(bias))
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        weights = noised.weight[noised.row].to(d_weight.dtype).to(hidden.device, non_blocking=True)
+        total = d_weight.new_zeros(())
+        with torch.autocast(device, enabled=False):
+            for chunk, scored in _scored_chunks(hidden, weight, bias, denoiser, source, noised):
+                value, d_logits = _value_and_logit_gradient(term, scored, weights[chunk])
+                total += value
+                if d_bias is not None:
+                    d_bias += d_logits.sum(0)
+                d_logits = d_logits.to(dtype)
+                d_hidden[chunk] = d_logits @ weight
+                if dtype == d_weight.dtype:
+                    d_weight.addmm_(d_logits.T, hidden[chunk])
+                else:
+                    d_weight += d_logits.T @ hidden[chunk]
+        ctx.save_for_backward(d_hidden, d_weight, d_bias)
+        return total
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if part is None else part * scale for part in ctx.saved_tensors), None, None, None, None

@@ -1,0 +1,38 @@
+"""Samplers for the mask source, which differ in the order in which they reveal positions."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..sampling import Ask, Chain, Steps
+
+
+def _kappa(chain: Chain) -> float:
+    """The mean of κ over the rows that have this many masks, for a network that takes time."""
+    return 1 - len(chain.masked()) / (len(chain.free) + 1)
+
+
+def random_order(chain: Chain) -> Steps:
+    """One token a call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
+    for at in chain.rng.permutation(chain.masked())[:, None]:
+        chain.tokens[at] = (yield Ask(at, _kappa(chain))).tokens
+
+
+def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
+    """Draw everywhere, and keep the most probable draws, as many as the schedule allows. This changes the law."""
+    for kappa_s in kappas[1:]:
+        at = chain.masked()
+        due = len(at) - round((1 - kappa_s) * len(chain.free))
+        if due > 0:
+            draws = yield Ask(at, _kappa(chain), greedy=greedy_last and due == len(at))
+            keep = np.argsort(-draws.probability, kind="stable")[:due]
+            chain.tokens[at[keep]] = draws.tokens[keep]
+
+
+def entropy_bounded(chain: Chain, gamma: float = 0.1) -> Steps:
+    """Reveal the most certain positions, for as long as their entropies, less the largest, sum to at most γ nats."""
+    while len(at := chain.masked()):
+        draws = yield Ask(at, _kappa(chain), entropy=True)
+        order = np.argsort(draws.entropy, kind="stable")
+        keep = order[: 1 + np.count_nonzero(draws.entropy[order[:-1]].cumsum() <= gamma)]
+        chain.tokens[at[keep]] = draws.tokens[keep]
