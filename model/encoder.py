@@ -1,0 +1,44 @@
+"""A Hugging Face masked language model, as a denoiser for the mask source."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForMaskedLM
+
+from .layers import Network
+
+
+class Encoder(Network):
+    """The model's last linear layer becomes the head, untied from the embedding; all before it is the first half."""
+
+    def __init__(self, masked_lm: Any, vocab_size: int) -> None:
+        super().__init__()
+        decoder = masked_lm.get_output_embeddings()
+        self.mask_token = masked_lm.config.mask_token_id
+        self.head = nn.Linear(decoder.in_features, vocab_size)
+        bias = torch.zeros(vocab_size) if decoder.bias is None else decoder.bias[:vocab_size]
+        self.head.load_state_dict({"weight": decoder.weight[:vocab_size], "bias": bias})
+        for name, module in list(masked_lm.named_modules()):
+            if module is decoder:
+                masked_lm.set_submodule(name, nn.Identity())
+            elif name and isinstance(own := getattr(module, "bias", None), Tensor) and len(own) == decoder.out_features:
+                module.bias = None  # some models keep a second handle on the decoder's bias
+        self.body = masked_lm
+        stacks = [module for module in masked_lm.modules() if isinstance(module, nn.ModuleList)]
+        # These two are parts of `body` already, and must not be registered a second time.
+        vars(self).update(embedding=masked_lm.get_input_embeddings(), blocks=max(stacks, key=len))
+
+    @classmethod
+    def from_config(cls, config: str, vocab_size: int) -> "Encoder":
+        """With random weights. `config` is the model's own, as JSON, with `mask_token_id` added."""
+        masked_lm = AutoModelForMaskedLM.from_config(
+            AutoConfig.for_model(**json.loads(config)), dtype=torch.float32, trust_remote_code=False
+        )
+        return cls(masked_lm, vocab_size)
+
+    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
+        tokens = tokens.masked_fill(tokens == self.head.out_features, self.mask_token)
+        seen = torch.ones_like(tokens) if present is None else present.long()
+        return self.body(input_ids=tokens, attention_mask=seen).logits.flatten(0, 1).index_select(0, at)

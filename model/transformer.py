@@ -1,0 +1,69 @@
+"""The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layers import TIME_FEATURES, Network, Shape, attend, residual_stream, rotary_angles, time_features, zeroed
+
+REACH = 2  # neighbours mixed in on each side
+TIME_SCALE = 30  # radians that the fastest feature turns from t = 0 to 1
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        size = shape.hidden_size
+        self.n_heads = shape.n_heads
+        self.mix = nn.Parameter(torch.zeros(size, 1, 1, 2 * REACH + 1))
+        self.qkv = nn.Linear(size, 3 * size, bias=False)
+        self.out = zeroed(nn.Linear(size, size, bias=False))
+        self.up = nn.Linear(size, 4 * size, bias=False)
+        self.down = zeroed(nn.Linear(4 * size, size, bias=False))
+        self.dropout = nn.Dropout(shape.dropout)
+
+    def forward(self, h: Tensor, rotary: Tensor, present: Tensor | None, at: Tensor | None) -> Tensor:
+        """[B, L, D] to the same, or to [n, D] if only the positions `at` are wanted."""
+        h = h + self.neighbours(h if present is None else h * present[..., None])
+        q, k, v = self.qkv(norm(h)).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
+        mixed = attend(norm(q), norm(k), v, rotary, present)
+        if at is not None:
+            h, mixed = h.flatten(0, 1).index_select(0, at), mixed.flatten(0, 1).index_select(0, at)
+        h = h + self.dropout(self.out(mixed))
+        return h + self.dropout(self.down(F.relu(self.up(norm(h))).square()))
+
+    def neighbours(self, h: Tensor) -> Tensor:
+        """A depthwise convolution along the row. Seen as a channels-last image, [B, L, D] needs no copy."""
+        image = h[:, None].permute(0, 3, 1, 2)
+        return F.conv2d(image, self.mix, padding=(0, REACH), groups=len(self.mix)).permute(0, 2, 3, 1)[:, 0]
+
+
+class Transformer(Network):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        size = shape.hidden_size
+        self.head_size = size // shape.n_heads
+        self.predicts_posterior = shape.predicts_posterior
+        self.embedding = nn.Embedding(shape.input_size, size)
+        self.time: nn.Module | None = None
+        if shape.time_conditioning:
+            self.time = nn.Sequential(
+                nn.Linear(TIME_FEATURES, shape.cond_dim), nn.SiLU(), zeroed(nn.Linear(shape.cond_dim, size))
+            )
+            # Time says how far to trust a free token. This marks the given ones, which are clean at any time.
+            self.given = nn.Parameter(torch.zeros(size))
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_blocks))
+        self.head = zeroed(nn.Linear(size, shape.vocab_size, bias=False))
+
+    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
+        h = norm(residual_stream(self.embedding(tokens)))
+        if self.time is not None:
+            h = h + self.time(time_features(t.to(h.dtype) * TIME_SCALE))[:, None] + ~free[..., None] * self.given
+        rotary = rotary_angles(tokens.shape[1], self.head_size, h)
+        for block in self.blocks:
+            h = block(h, rotary, present, at if block is self.blocks[-1] else None)
+        return norm(h)
