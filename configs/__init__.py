@@ -1,0 +1,1 @@
+"""Bundles of config keys, as Hydra groups."""

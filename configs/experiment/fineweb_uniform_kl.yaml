@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - shared/meta
+  - _self_
+flow:
+  source_distribution: uniform
+  loss_function: generalized_kl

@@ -1,0 +1,4 @@
+length: 1024
+hidden_size: 1024
+n_blocks: 24
+n_heads: 16

@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.confidence
+sources: [mask]

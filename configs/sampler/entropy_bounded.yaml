@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.entropy_bounded
+sources: [mask]

@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.random_order
+sources: [mask]

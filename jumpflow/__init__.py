@@ -1,0 +1,23 @@
+"""Discrete flow matching on text and other token sequences.
+
+Public: `load` and what it returns, `UserError`, and the names that `jumpflow.flow` and `jumpflow.model` export.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from .errors import UserError
+
+if TYPE_CHECKING:
+    from .run import Run, Sample, Score, load
+
+__all__ = ["Run", "Sample", "Score", "UserError", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """torch is imported on first use, so that `--help` and config errors do not wait for it."""
+    if name in __all__:
+        from . import run
+
+        return getattr(run, name)
+    raise AttributeError(f"module 'jumpflow' has no attribute {name!r}")

@@ -1,0 +1,58 @@
+"""Exports: a checkpoint's description in `config.json`, beside one set of weights and the tokenizer."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from ..blueprint import State
+from ..errors import UserError
+from .format import Checkpoint, Damaged, check_version
+
+
+def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
+    which, state = checkpoint.weights(which)
+    weights = {name: tensor.to(dtype, copy=True).contiguous() for name, tensor in state.items()}
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    contents = replace(checkpoint, model=None, ema=None, training=None).contents() | {"weights": which}
+    contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
+    if contents["token_counts"] is not None:
+        contents["token_counts"] = contents["token_counts"].tolist()
+    contents["tokenizer"] = spec = dict(contents["tokenizer"])
+    if "json" in spec:
+        (folder / "tokenizer.json").write_text(spec["json"], encoding="utf-8")
+        spec["sha256"] = _vocabulary_hash(spec.pop("json"))
+    (folder / "config.json").write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkpoint:
+    check_version(contents)
+    spec = contents["tokenizer"]
+    if "sha256" in spec:
+        spec["json"] = need("tokenizer.json").read_text(encoding="utf-8-sig")
+        if _vocabulary_hash(spec["json"]) != spec.pop("sha256"):
+            raise UserError("This export's tokenizer.json does not match its weights: it is not the one it came with.")
+    if contents["token_counts"] is not None:
+        contents["token_counts"] = torch.tensor(contents["token_counts"])
+    contents["ema" if contents["weights"] == "ema" else "model"] = read_weights(need("model.safetensors"))
+    return Checkpoint.from_contents(contents)
+
+
+def read_weights(path: Path) -> State:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError:
+        raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
+
+
+def _vocabulary_hash(tokenizer_json: str) -> str | None:
+    """It does not change if an editor or git reformats the file."""
+    try:
+        return hashlib.sha256(json.dumps(json.loads(tokenizer_json)["model"], sort_keys=True).encode()).hexdigest()
+    except (ValueError, KeyError):
+        return None

@@ -1,0 +1,59 @@
+"""The `jumpflow` command: it finds the subcommand, and turns a user's mistake into a short message."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from . import __version__, console
+from .config.arguments import for_each_job
+from .config.reference import help_text
+from .errors import UserError
+
+COMMANDS = {
+    "train": "Train a model, or resume a run.",
+    "sample": "Draw samples, continue prompts or fill gaps.",
+    "eval": "Measure likelihood bounds and sample quality.",
+    "prepare": "Tokenize a training job's data ahead of it.",
+    "frontier": "Plot sample quality against entropy and cost, over samplers, steps and temperatures.",
+    "export": "Write a model as safetensors with a model card, ready to upload.",
+    "report": "Write an HTML page about one or several runs.",
+    "sweep": "Run a grid of experiments, locally or on Slurm.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    console.enable()
+    try:
+        _dispatch(argv)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader of our results, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UserError, OSError, FloatingPointError) as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)  # if the first rank has the same message, torchrun ends this one before it repeats it
+        sys.exit(f"Error: {console.printable(str(error))}")
+
+
+def _dispatch(argv: Sequence[str]) -> None:
+    name, *arguments = argv or ["--help"]
+    if name == "--version":
+        print(__version__)
+    elif name in ("-h", "--help"):
+        print("usage: jumpflow COMMAND KEY=VALUE ...\n")
+        print(*(f"  {command:10}{meaning}" for command, meaning in COMMANDS.items()), sep="\n")
+        print("\n`jumpflow COMMAND --help` lists a command's keys.")
+    elif name not in COMMANDS:
+        raise UserError(f"{name!r} is no command. The commands are: {', '.join(COMMANDS)}.")
+    else:
+        # A command's module has `KEYS`, its config, and `run`. `OPERAND` names a key that bare arguments go to.
+        command = importlib.import_module(f"jumpflow.commands.{name}")
+        operand = getattr(command, "OPERAND", None)
+        if {"-h", "--help"} & set(arguments):
+            usage = f"jumpflow {name} {operand.upper() + ' ' if operand else ''}KEY=VALUE ..."
+            print(f"usage: {usage}\n\n{COMMANDS[name]}\n\n{help_text(command.KEYS)}")
+        else:
+            for_each_job(command.KEYS, arguments, command.run, operand)

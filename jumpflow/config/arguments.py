@@ -1,0 +1,122 @@
+"""From a command line to the keys that the user stated. Hydra composes groups and sweeps, and stops here.
+
+Only stated keys come out, not defaults, so a caller can lay them over a stored config. Values of text keys bypass
+Hydra's grammar and arrive as typed, except under `--multirun`, where commas must keep their meaning.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from types import NoneType
+from typing import Any
+from unittest.mock import patch
+
+from ..errors import UserError, brief
+from .fields import CONFIGS, alternatives, check, flatten, type_of
+
+ALWAYS_TEXT = ("prompt", "label")  # for other keys, `null` and the empty string mean "unset"
+FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp", "--cfg", "-c", "--info")
+# Hydra would write its files and logs on every rank, and before a resume can be refused.
+QUIET = (
+    "hydra.output_subdir=null",
+    "hydra.run.dir=.",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "hydra.sweep.dir='runs/${now:%Y%m%d-%H%M%S}-multirun'",
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job, as it was asked for."""
+
+    stated: dict[str, Any]
+    """Dotted keys and their values, checked one by one."""
+    overrides: Sequence[str] = ()
+    hydra: dict[str, Any] = field(default_factory=dict)
+
+
+def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None], operand: str | None = None) -> None:
+    """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
+    multirun = bool({"-m", "--multirun"} & set(argv))
+    bare = [argument for argument in argv if operand and ("=" not in argument or os.path.exists(argument))]
+    flags, overrides, verbatim = _sort_arguments(
+        schema, [argument for argument in argv if argument not in bare], multirun
+    )
+    if operand and bare:
+        verbatim[operand] = bare
+
+    import hydra
+    from hydra.core.hydra_config import HydraConfig
+    from hydra.errors import HydraException
+    from omegaconf import DictConfig, OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+    from yaml import YAMLError
+
+    def finish(values: dict[str, Any], settings: dict[str, Any]) -> None:
+        if missing := [name for name, value in values.items() if value == "???" and name not in verbatim]:
+            raise UserError(f"This experiment needs {' and '.join(f'{name}=...' for name in missing)}")
+        run(
+            Request(
+                check(schema, values | verbatim),
+                settings["overrides"]["task"] if multirun else argv,
+                {"hydra": settings},
+            )
+        )
+
+    def job(composed: DictConfig) -> None:
+        values: Any = OmegaConf.to_container(composed, resolve=True)
+        settings = HydraConfig.get()
+        if multirun and primary:  # each point gets a folder of its own
+            values["work_dir"] = str(Path(values.get("work_dir") or settings.sweep.dir, settings.sweep.subdir))
+        work = partial(finish, flatten(values), OmegaConf.to_container(settings, enum_to_str=True))  # type: ignore[arg-type]
+        if multirun:
+            work()
+        else:
+            single.append(work)
+
+    single: list[Callable[[], None]] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
+    primary = ["train"] if hasattr(schema, "GROUPS") else []
+    main = hydra.main(str(CONFIGS), *primary, version_base="1.3")(job)
+    try:
+        with patch.object(sys, "argv", ["jumpflow", *flags, *QUIET, *overrides]):
+            os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
+            main()
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        choices = " ".join(str(error).partition("Available options")[2].partition("Config search path")[0].split()[2:])
+        raise UserError(brief(error) + (f". The choices are: {choices}" if choices else "")) from None
+    for work in single:
+        work()
+
+
+def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[list[str], list[str], dict[str, Any]]:
+    """Hydra's flags, Hydra's overrides, and the text values that bypass it."""
+    flags, overrides = [], []
+    verbatim: dict[str, Any] = {}
+    for before, argument in zip(["", *argv], argv, strict=False):
+        name, equals, value = argument.lstrip("+").partition("=")
+        if argument.startswith("-") or before in FLAGS_WITH_VALUE:
+            flags.append(argument)
+        elif not equals:
+            raise UserError(f"Expected KEY=VALUE, not {argument!r}. A value with spaces needs the shell's quotes.")
+        elif name == "hydra.run.dir":
+            raise UserError("hydra.run.dir is not a key here: use work_dir.")
+        elif name.startswith(("hydra.", "hydra/")):
+            overrides.append(argument)
+        elif name in getattr(schema, "GROUPS", ()):
+            overrides.append(f"{name}={value}")
+        elif multirun or not _is_text(kinds := alternatives(type_of(schema, name)), value):
+            type_of(schema, name)
+            overrides.append(f"++{name}={value}")
+        else:
+            unset = value in ("", "null") and NoneType in kinds and name not in ALWAYS_TEXT
+            verbatim[name] = None if unset else value
+    return flags, overrides, verbatim
+
+
+def _is_text(kinds: Sequence[Any], value: str) -> bool:
+    is_list = list[str] in kinds and value.startswith("[") and value.endswith("]") and not os.path.exists(value)
+    return str in kinds and not is_list

@@ -1,0 +1,95 @@
+"""The keys that say what to read, and how it becomes rows of tokens."""
+
+import codecs
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import UserError
+from .fields import key, listed
+
+
+@dataclass
+class Reading:
+    """How a corpus is read. None leaves a choice to the level below: a named corpus, then `data`, then the default."""
+
+    text_column: str | None = key(None, "The column of text, responses or token ids (default: text).")
+    prompt_column: str | None = key(None, "A column of prompts. They are given: only the text is noised and scored.")
+    label_column: str | None = key(None, "A column of class labels.")
+    split_by: Literal["file", "line"] | None = key(None, "What a document is in a text file (default: file).")
+    encoding: str | None = key(None, "The encoding of files (default: UTF-8).")
+    clean: Literal["wikitext", "ptb", "lm1b", "lambada"] | None = key(None, "Undo a benchmark's own tokenization.")
+    keep_blank: bool | None = key(None, "Keep blank documents, as the WikiText papers do (default: skip them).")
+    config: str | None = key(None, "The configuration of a hub data set.")
+    revision: str | None = key(None, "The revision of a hub data set.")
+    split: str | None = key(None, "The split to read, of a hub data set or saved folder (default: train).")
+    valid_split: str | None = key(None, "The split to read for validation (default: validation).")
+    max_documents: int | None = key(None, "Read no more documents than this.", at_least=1)
+    max_tokens: int | None = key(None, "Stop reading once this many tokens are stored.", at_least=1)
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"data.encoding={self.encoding} is no known encoding. Try utf-16 or cp1252.") from None
+
+
+@dataclass
+class Corpus(Reading):
+    path: str | None = key(None, "A file, folder, glob or hub id.")
+    holdout: float | None = key(None, "As data.holdout.", above=0)
+
+
+@dataclass
+class DataConfig(Reading):
+    train: str | list[str] = key("stdlib", "A preset, file, folder, glob or hub id; or a [list] of them to mix.")
+    weights: list[float] | None = key(None, "Each training corpus's share of the rows (default: by size).", above=0)
+    valid: str | list[str] | None = key(None, "Validation data, or a [list] (default: hold out part of data.train).")
+    holdout: float | None = key(None, "The share to hold out (default: 0.1), or N for the last N documents.", above=0)
+    corpora: dict[str, Corpus] = key({}, "Named corpora: data.corpora.NAME.path=..., with reading keys of their own.")
+    tokenizer: str = key("bpe", "bytes, char, bpe (trained on the corpus), ids (already tokens), a hub name or a path.")
+    vocab_size: int | None = key(None, "The size of the vocabulary, for bpe (default: 1024) and ids.", at_least=2)
+    eos_id: int | None = key(None, "The id that ends a document, for data.tokenizer=ids.", at_least=0)
+    allow_unknown: bool = key(False, "Let a tokenizer replace what it cannot represent by its unknown token.")
+    rows: Literal["packed", "wrapped", "document"] | None = key(
+        None, "Documents joined by EOS; that between BOS and EOS; or one a row (the default with prompts or labels)."
+    )
+    crop: Literal["start", "random"] = key("start", "Which part of a document is trained on, if it outgrows its row.")
+    min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1)
+    max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1)
+    prefix_rate: float = key(0.0, "The share of training rows in which a random prefix is given.", at_least=0)
+    span_rate: float = key(0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0)
+    condition_dropout: float = key(0.1, "How often what is given is blanked, for guidance.", at_least=0, below=1)
+    cache_dir: str | None = key(None, "Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).")
+    num_workers: int | None = key(None, "Threads that tokenize (default: all cores).", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        conditional = any(part.prompt_column or part.label_column for part in (self, *self.corpora.values()))
+        self.rows = self.rows or ("document" if conditional else "packed")
+        if conditional and self.rows != "document":
+            raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
+        if self.crop == "random" and self.rows != "document":
+            raise UserError("data.crop has no effect unless data.rows=document.")
+        if self.weights and len(self.weights) != len(listed(self.train)):
+            raise UserError(f"data.weights needs one number for each of the {len(listed(self.train))} in data.train.")
+        for holdout in (self.holdout, *(corpus.holdout for corpus in self.corpora.values())):
+            if holdout is not None and (holdout <= 0 or (holdout >= 1 and holdout % 1)):
+                raise UserError(f"data.holdout is a share below 1 or a whole number of documents, not {holdout}.")
+        if self.prefix_rate + self.span_rate > 1:
+            raise UserError("data.prefix_rate and data.span_rate are shares of the rows: their sum is at most 1.")
+        self._check_vocabulary()
+
+    @property
+    def paired(self) -> bool:
+        """Whether documents are prompts with responses."""
+        return any(part.prompt_column for part in (self, *self.corpora.values()))
+
+    def _check_vocabulary(self) -> None:
+        if self.tokenizer == "ids" and self.vocab_size is None:
+            raise UserError("data.tokenizer=ids needs the size of the vocabulary. Set data.vocab_size.")
+        if self.vocab_size is not None and self.tokenizer not in ("bpe", "ids"):
+            raise UserError(f"data.vocab_size is for bpe and ids; data.tokenizer={self.tokenizer} has its own size.")
+        if self.tokenizer == "bpe" and self.vocab_size is not None and self.vocab_size < 257:
+            raise UserError("A BPE needs data.vocab_size of at least 257. For token ids, set data.tokenizer=ids.")
+        if self.eos_id is not None and (self.tokenizer != "ids" or self.eos_id >= (self.vocab_size or 0)):
+            raise UserError("data.eos_id is for data.tokenizer=ids, and must be below data.vocab_size.")

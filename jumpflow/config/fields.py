@@ -1,0 +1,155 @@
+"""Declaring config keys, and building checked dataclasses from plain values."""
+
+import dataclasses
+import difflib
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from ..errors import UserError
+
+T = TypeVar("T")
+CONFIGS = (Path(__file__).parents[1] / "configs").resolve()
+LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
+
+
+def key(default: Any, meaning: str, **limits: float) -> Any:
+    """A config key. `meaning` is its line in `--help` and in the reference; `limits` are named in `LIMITS`."""
+    metadata = {"meaning": meaning, "limits": limits}
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@cache
+def hints(schema: type) -> dict[str, Any]:
+    return get_type_hints(schema)
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+
+def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """(dotted name, type, field) of every key."""
+    for field in dataclasses.fields(schema):
+        kind = hints(schema)[field.name]
+        if dataclasses.is_dataclass(kind):
+            yield from leaves(kind, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, kind, field
+
+
+def type_of(schema: Any, name: str) -> Any:
+    """The type of a dotted key. An unknown key is an error that suggests the nearest one."""
+    kind = schema
+    for part in name.split("."):
+        if get_origin(kind) is dict:
+            kind = get_args(kind)[1]
+        elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and part in hints(kind):
+            kind = hints(kind)[part]
+        elif kind is not Any:
+            raise _unknown(schema, name)
+    return kind
+
+
+def _unknown(schema: Any, name: str) -> UserError:
+    for old, advice in getattr(schema, "REPLACED", {}).items():
+        if name == old or name.startswith(f"{old}."):
+            return UserError(f"{name} is not a key here: {advice}.")
+    names = [known for known, _, _ in leaves(schema)]
+    same_ending = [known for known in names if known.split(".")[-1] == name.split(".")[-1]]
+    near = same_ending or difflib.get_close_matches(name, names, n=1)
+    return UserError(f"Unknown key {name}. " + (f"Did you mean {near[0]}?" if near else "--help lists the keys."))
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def as_flat(config: Any) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(config))
+
+
+def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys with their values, each converted to its type and held to its limits."""
+    limits = {name: field.metadata["limits"] for name, _, field in leaves(schema)}
+    checked = {}
+    for name, value in values.items():
+        checked[name] = value = _convert(name, value, type_of(schema, name))
+        for limit, bound in limits.get(name, {}).items():
+            for item in value if isinstance(value, list) else [value]:
+                if item is not None and not LIMITS[limit](item, bound):
+                    raise UserError(f"{name} must be {limit.replace('_', ' ')} {bound}, not {item}.")
+    return checked
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    for option in alternatives(kind):
+        if get_origin(option) is Literal:
+            if str(value).lower() in get_args(option):
+                return str(value).lower()
+        elif get_origin(option) is list:
+            if isinstance(value, list | tuple) and value:
+                return [_convert(name, item, get_args(option)[0]) for item in value]
+        elif option in (int, float):
+            if number and (option is float or value == int(value)):
+                return option(value)
+        elif option is str and (isinstance(value, Path) or (number and isinstance(value, int))):
+            return str(value)
+        elif option is Any or (get_origin(option) is None and isinstance(value, option)):
+            return value
+    raise UserError(f"{name} must be {describe(kind)}, not {value!r}.")
+
+
+def describe(kind: Any) -> str:
+    words = [
+        "one of " + ", ".join(get_args(option))
+        if get_origin(option) is Literal
+        else KINDS.get(get_origin(option) or option, "a group of keys")
+        for option in alternatives(kind)
+        if option is not NoneType
+    ]
+    return " or ".join(words)
+
+
+def build(schema: type[T], values: Mapping[str, Any]) -> T:
+    """An instance of `schema`: its defaults, overlaid with `values`, whose keys are dotted or nested."""
+    nested: dict[str, Any] = {}
+    for name, value in check(schema, flatten(values)).items():
+        *groups, last = name.split(".")
+        node = nested
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[last] = value
+    return _instance(schema, nested)
+
+
+def _instance(kind: Any, value: Any) -> Any:
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return kind(**{name: _instance(hints(kind)[name], item) for name, item in value.items()})
+    if get_origin(kind) is dict:
+        return {name: _instance(get_args(kind)[1], item) for name, item in value.items()}
+    return value
+
+
+def listed(value: T | list[T] | None) -> list[T]:
+    """A key that takes one value or several, as a list."""
+    return [] if value is None else value if isinstance(value, list) else [value]

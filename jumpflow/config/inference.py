@@ -1,0 +1,100 @@
+"""The keys of the commands that use a trained model."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..errors import UserError
+from .data import Reading
+from .fields import key
+from .train import DEFAULT_JUDGE, ScheduleName
+
+Weights = Literal["ema", "raw"]
+DType = Literal["float32", "bfloat16", "float16"]
+Metric = Literal["elbo", "generative", "mauve"]
+
+
+@dataclass
+class Loading:
+    work_dir: str | None = key(None, "A run's folder, a checkpoint file, an export, an https URL or hf://owner/name.")
+    weights: Weights | None = key(None, "Which weights to load (default: ema, where there are both).")
+    device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).")
+    dtype: DType | None = key(None, "The weights' type (default: bfloat16 on a GPU that has it, else float32).")
+    cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
+
+    def path(self) -> str:
+        if not self.work_dir:
+            raise UserError("Say which model to use: work_dir=PATH.")
+        return self.work_dir
+
+
+@dataclass
+class SampleOptions:
+    num_samples: int = key(4, "Samples to draw, for each prompt.", at_least=1)
+    length: int | None = key(None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1)
+    seed: int = key(0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0)
+    batch_size: int = key(16, "Rows on a device at once.", at_least=1)
+    prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
+    label: str | None = key(None, "The class to sample, for a model trained with labels.")
+    guidance: float = key(1.0, "The weight w of classifier-free guidance on the prompt and label. 1 is none.")
+    sampler: str = key("flow", "flow, ancestral, random_order, confidence, entropy_bounded, or a YAML entry's path.")
+    steps: int | None = key(None, "Steps in time (default: flow.sampling_steps, or the length).", at_least=1)
+    scheduler_type: ScheduleName | None = key(None, "The schedule of those steps (default: the training one).")
+    exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0)
+    eta: float | None = key(None, "The strength η of flow's corrector (default: 0).", at_least=0)
+    gamma: float | None = key(None, "The budget γ of entropy_bounded, in nats (default: 0.1).", at_least=0)
+    greedy_last: bool | None = key(None, "Take the most probable tokens in the last step.")
+    options: dict[str, Any] = key({}, "Further arguments for a sampler of your own: options.NAME=VALUE.")
+    temperature: float = key(1.0, "Divides the posterior's logits. 0 takes the most probable token.", at_least=0)
+    top_k: int | None = key(None, "Draw from the k most probable tokens only.", at_least=1)
+    top_p: float = key(1.0, "Draw from the fewest tokens that hold this much mass.", above=0, at_most=1)
+
+
+@dataclass
+class SampleConfig(SampleOptions, Loading):
+    prompt_file: str | None = key(None, "Prompts: the lines of a text file, or a table's prompt and label columns.")
+    output: str | None = key(None, "A .jsonl file that gets one object a sample.")
+    live: bool = key(False, "Watch the text emerge in the terminal.")
+    replay: str | None = key(None, "An .html file that gets a replay of the first samples.")
+
+    def __post_init__(self) -> None:
+        if self.prompt is not None and self.prompt_file:
+            raise UserError("Give prompt or prompt_file, not both.")
+
+
+@dataclass
+class Judging(SampleOptions, Reading, Loading):
+    num_samples: int = key(64, "Samples to draw and judge.", at_least=1)
+    data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
+    allow_unknown: bool | None = key(None, "As data.allow_unknown in training (default: as the run had it).")
+    judge: str = key(DEFAULT_JUDGE, "The causal language model that scores samples: a hub name or a folder.")
+    judge_batch_size: int = key(4, "Texts that the judge reads at once.", at_least=1)
+
+
+@dataclass
+class EvalConfig(Judging):
+    metrics: Metric | list[Metric] = key("elbo", "What to measure, or a [list]: the bounds, sample quality, MAUVE.")
+    draws: int | None = key(None, "Network passes over each row (default: 16).", at_least=2)
+    target_stderr: float | None = key(None, "Instead, add passes until the error is this many nats a token.", above=0)
+    output: str | None = key(None, "A .json file for the results (default: a new one under the run's evals/).")
+    scores: str | None = key(None, "A .jsonl file that gets each document's own bound.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draws and self.target_stderr:
+            raise UserError("Give draws or target_stderr, not both.")
+
+
+@dataclass
+class FrontierConfig(Judging):
+    sampler: str | list[str] = key("flow", "The samplers to compare.")  # type: ignore[assignment]
+    steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1)  # type: ignore[assignment]
+    temperature: float | list[float] = key([0.7, 0.85, 1.0], "The temperatures.", at_least=0)  # type: ignore[assignment]
+    output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The figures go beside it, as .json.")
+
+
+@dataclass
+class ExportConfig:
+    work_dir: str | None = key(None, "The run or checkpoint to export.")
+    output: str | None = key(None, "The new folder to write.")
+    weights: Weights | None = key(None, "Which weights to export (default: ema, where there are both).")
+    dtype: DType = key("float32", "The type to store them in.")

@@ -1,0 +1,31 @@
+"""The list of a command's keys, for `--help` and for the docs."""
+
+import dataclasses
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from .fields import CONFIGS, alternatives, leaves
+
+
+def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
+    """(key, default, meaning) for each group and each key."""
+    for group in getattr(schema, "GROUPS", ()):
+        names = sorted(file.stem for file in (CONFIGS / group).glob("*.yaml"))
+        yield group, "", f"A bundle of keys. One of: {', '.join(names)}."
+    for name, kind, field in leaves(schema):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        shown = "" if default in (None, {}) else default if isinstance(default, str) else json.dumps(default)
+        choices = [word for option in alternatives(kind) if get_origin(option) is Literal for word in get_args(option)]
+        meaning = field.metadata["meaning"] + (f" One of: {', '.join(choices)}." if choices else "")
+        yield name, shown.replace(" ", ""), meaning
+
+
+def help_text(schema: Any) -> str:
+    width, indent = max(80, shutil.get_terminal_size().columns), " " * 36
+    return "\n".join(
+        textwrap.fill(f"  {name}={default}".ljust(len(indent) - 2) + f"  {meaning}", width, subsequent_indent=indent)
+        for name, default, meaning in entries(schema)
+    )

@@ -1,0 +1,142 @@
+"""The keys of a training run. The defaults are the quickstart's: a tiny model, for a few minutes on a laptop."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from ..errors import UserError
+from .data import DataConfig
+from .fields import key
+
+ScheduleName = Literal["polynomial", "cosine", "sine_squared"]
+DEFAULT_JUDGE = "openai-community/gpt2-large"
+
+
+@dataclass
+class ModelConfig:
+    architecture: Literal["transformer", "dit", "encoder"] = key(
+        "transformer", "Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from)."
+    )
+    length: int = key(128, "Tokens in a row.", at_least=2)
+    hidden_size: int = key(128, "The width.", at_least=2)
+    n_blocks: int = key(4, "The depth.", at_least=1)
+    n_heads: int = key(4, "Attention heads.", at_least=1)
+    cond_dim: int = key(128, "The width of the time embedding.", at_least=1)
+    dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
+    time_conditioning: bool | None = key(None, "Give the network the time (default: unless the source is mask).")
+    predicts_posterior: bool = key(False, "The logits are the posterior's own, as in Meta's example: no copy term.")
+    compile: bool | None = key(None, "Use torch.compile in training (default: on CUDA).")
+    activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+
+    def __post_init__(self) -> None:
+        if self.hidden_size % (2 * self.n_heads):
+            raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
+
+
+@dataclass
+class FlowConfig:
+    source_distribution: Literal["mask", "uniform", "unigram"] = key("mask", "The noise that sampling starts from.")
+    loss_function: Literal["cross_entropy", "generalized_kl", "elbo"] = key("cross_entropy", "The training loss.")
+    scheduler_type: ScheduleName = key("polynomial", "The schedule κ(t).")
+    exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0)
+    sampling_steps: int | None = key(None, "The default number of sampling steps (default: the length).", at_least=1)
+
+    def __post_init__(self) -> None:
+        if self.exponent != 1 and self.scheduler_type != "polynomial":
+            raise UserError(f"An exponent has no effect on the {self.scheduler_type} schedule.")
+
+
+@dataclass
+class TrainingConfig:
+    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1)
+    micro_batch_size: int | None = key(None, "Rows on a device at once (default: its whole share).", at_least=1)
+    seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0)
+    ema_decay: float = key(0.9999, "The limit that the EMA's decay warms up to.", at_least=0, below=1)
+    snapshot: int = key(250, "Steps between checkpoints.", at_least=1)
+    keep_checkpoints: int = key(3, "How many numbered checkpoints to keep, beside the best.", at_least=1)
+    eval_freq: int = key(250, "Steps between validations. 0 turns validation off.", at_least=0)
+    eval_tokens: int | None = key(16384, "Validate on about this many tokens of each set (null: all).", at_least=1)
+    eval_draws: int = key(4, "Network passes over each validation row.", at_least=2)
+    num_samples: int = key(2, "Samples to write at each validation.", at_least=0)
+    perplexity_freq: int = key(0, "Steps between measures of generative perplexity. 0 turns them off.", at_least=0)
+    perplexity_samples: int = key(16, "Samples for each of those measures.", at_least=1)
+    judge: str = key(DEFAULT_JUDGE, "The causal language model that scores those samples.")
+    patience: int | None = key(None, "Stop after this many validations with no new best.", at_least=1)
+    stop_at: int | None = key(None, "Save and stop at this step, leaving the schedule as it is.", at_least=1)
+    device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).")
+    precision: Literal["bfloat16", "float32"] | None = key(None, "Default: bfloat16 where the hardware has it.")
+    strategy: Literal["ddp", "fsdp"] = key("ddp", "Replicate the model over the ranks, or shard it.")
+
+    def __post_init__(self) -> None:
+        if self.patience and not self.eval_freq:
+            raise UserError("training.patience counts validations, so training.eval_freq cannot be 0.")
+
+
+@dataclass
+class OptimConfig:
+    optimizer: Literal["muon", "adamw"] = key("muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.")
+    n_iters: int = key(1000, "Steps to train for.", at_least=1)
+    lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
+    muon_lr: float = key(0.01, "Muon's learning rate.", above=0)
+    embedding_lr: float | None = key(None, "The embedding's (default: 0.05 beside Muon, else optim.lr).", above=0)
+    warmup: int | None = key(None, "Steps of linear warm-up (default: a 20th of n_iters, at most 200).", at_least=0)
+    decay: Literal["linear", "cosine"] = key("linear", "The shape of the learning rates' decay.")
+    decay_share: float = key(0.6, "The last share of the steps that the decay takes up.", at_least=0, at_most=1)
+    eta_min_ratio: float = key(0.0, "The final learning rate, as a share of the peak.", at_least=0, at_most=1)
+    weight_decay: float = key(0.0, "Decoupled weight decay.", at_least=0)
+    beta1: float = key(0.9, "AdamW's β₁.", at_least=0, below=1)
+    beta2: float = key(0.95, "AdamW's β₂.", at_least=0, below=1)
+    eps: float = key(1e-8, "AdamW's ε.", above=0)
+    grad_clip: float = key(1.0, "The largest gradient norm. 0 turns clipping off.", at_least=0)
+
+    def rates(self) -> dict[str, float]:
+        """The peak learning rate of each group of parameters."""
+        muon = self.optimizer == "muon"
+        lr = self.lr or (0.008 if muon else 0.001)
+        return {"matrices": self.muon_lr, "embedding": self.embedding_lr or (0.05 if muon else lr), "rest": lr}
+
+
+@dataclass
+class LoggingConfig:
+    log_freq: int = key(10, "Steps between lines of metrics.jsonl.", at_least=1)
+    enable_wandb: bool = key(False, "Also log to Weights & Biases.")
+    entity: str | None = key(None, "The wandb entity.")
+    project: str = key("jumpflow", "The wandb project.")
+    group: str | None = key(None, "The wandb group.")
+
+
+@dataclass
+class TrainConfig:
+    work_dir: str | None = key(None, "The run's folder (default: a new one under runs/). An existing run resumes.")
+    init_from: str | None = key(None, "Start at step 0 from this checkpoint's weights, architecture and tokenizer.")
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    flow: FlowConfig = field(default_factory=FlowConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+
+    GROUPS: ClassVar = ("model", "corpus", "experiment")
+    REPLACED: ClassVar = {  # the keys of Meta's flow_matching text example that have no namesake
+        "hydra_dir": "use work_dir",
+        "compute": "give torchrun --nproc_per_node and --nnodes",
+        "eval.batch_size": "validation uses training.micro_batch_size",
+        "eval.sample_batch_size": "use training.perplexity_samples",
+        "eval.perplexity": "use training.perplexity_freq",
+        "eval.perplexity_batch_size": "use training.perplexity_samples",
+        "optim.fused": "AdamW is always fused",
+        "optim.log_lr_every": "use logging.log_freq",
+        "logging.log_lr_every": "use logging.log_freq",
+        "logging.log_file_name": "the log is train.log in work_dir",
+    }
+
+    def __post_init__(self) -> None:
+        """Fill in the defaults that follow from other keys, so that a stored config is complete."""
+        if self.model.time_conditioning is None:
+            self.model.time_conditioning = self.flow.source_distribution != "mask"
+        optim = self.optim
+        rates = optim.rates()
+        optim.lr, optim.embedding_lr = rates["rest"], rates["embedding"]
+        if optim.warmup is None:
+            optim.warmup = min(200, optim.n_iters // 20)
+        if self.data.rows == "wrapped" and self.model.length < 3:
+            raise UserError("data.rows=wrapped needs a model.length of at least 3.")

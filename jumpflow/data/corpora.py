@@ -1,0 +1,137 @@
+"""What a name in `data.train` or `data.valid` stands for, and a fingerprint of its contents."""
+
+import glob
+import hashlib
+import os
+import re
+import sysconfig
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from ..config.data import Corpus, DataConfig, Reading
+from ..config.fields import CONFIGS, listed
+from ..errors import UserError
+from .cache import digest
+from .files import FORMATS, format_of
+
+DEFAULT_HOLDOUT = 0.1
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+@dataclass(frozen=True)
+class Located:
+    """A corpus that was found, with every reading key settled."""
+
+    name: str
+    kind: Literal["files", "saved", "hub"]
+    path: str
+    files: tuple[Path, ...]
+    reading: Reading
+    holdout: float | None = None
+    """Set if validation data is to be held out of it."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It covers the files' contents and how they are read, but not where they lie. It needs no network."""
+        contents = []
+        for file in self.files:
+            with file.open("rb") as stream:
+                contents.append((format_of(file), hashlib.file_digest(stream, "sha256").hexdigest()))
+        stated = {name: value for name, value in asdict(self.reading).items() if value is not None}
+        return digest(contents or self.path, stated, self.holdout)
+
+
+def training_corpora(data: DataConfig) -> list[Located]:
+    return [locate(name, data, "train" if data.valid else "both") for name in listed(data.train)]
+
+
+def validation_corpora(data: DataConfig) -> list[Located]:
+    """`data.valid`. The caps in `data` slice the training data only: a validation set stays whole."""
+    uncapped = replace(data, max_documents=None, max_tokens=None)
+    return [locate(name, uncapped, "valid") for name in listed(data.valid)]
+
+
+def locate(
+    name: str, data: DataConfig, role: Literal["train", "valid", "both"], stated: Reading | None = None
+) -> Located:
+    """Find a corpus. Its keys come from `stated`, its entry in `data.corpora`, its preset and `data`, in that order."""
+    levels = [stated, data.corpora.get(name), _preset(name), data]
+
+    def setting(key: str) -> Any:
+        return next((value for level in levels if (value := getattr(level, key, None)) is not None), None)
+
+    reading = Reading(**{field.name: setting(field.name) for field in fields(Reading)})
+    path = os.path.expanduser(setting("path") or name)
+    kind, files = _find(path)
+    if kind == "files":
+        reading = replace(reading, config=None, revision=None, split=None)
+    elif role == "valid":
+        reading.split = (stated and stated.split) or reading.valid_split or "validation"
+    reading.valid_split = None
+    holdout = None
+    if role == "both":
+        sliced = reading.max_documents or reading.max_tokens  # a preset's count is meant for the whole set
+        holdout = data.holdout or (None if sliced else setting("holdout")) or DEFAULT_HOLDOUT
+    return Located(name if any(levels[1:3]) or kind == "hub" else _short(path), kind, path, files, reading, holdout)
+
+
+def _short(path: str) -> str:
+    return Path(path).name.split(".")[0].strip("*?") or Path(path).parent.name
+
+
+def _preset(name: str) -> Corpus | None:
+    if name == "stdlib":
+        return Corpus(path=os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py"))
+    for file in (CONFIGS / "corpus").glob("*.yaml"):
+        if file.stem == name:
+            return Corpus(**yaml.safe_load(file.read_text())["corpora"][name])
+    return None
+
+
+def _find(path: str) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
+    matches = [Path(path)] if os.path.exists(path) else [Path(match) for match in glob.glob(path, recursive=True)]
+    files = {file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])}
+    if any((Path(path) / marker).is_file() for marker in ("dataset_dict.json", "dataset_info.json")):
+        return "saved", tuple(sorted(file for file in files if not file.name.startswith("cache-")))
+    if files:
+        formats = {format_of(file) == "text": file for file in sorted(files)}
+        if len(formats) > 1 and Path(path).is_dir():
+            raise UserError(
+                f"{path} holds both plain text ({formats[True].name}) and structured data ({formats[False].name}). "
+                f"Choose with a glob, such as '{Path(path, '*' + formats[False].suffix)}'."
+            )
+        return "files", tuple(sorted(files))
+    if matches:
+        raise UserError(f"There are no files in {path}.")
+    if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS):
+        return "hub", ()
+    presets = ", ".join(["stdlib", *sorted(file.stem for file in (CONFIGS / "corpus").glob("*.yaml"))])
+    raise UserError(f"No file or folder matches {path}.\nData is a path, a glob, a hub id (owner/name) or: {presets}.")
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    found = glob.glob("**", root_dir=folder, recursive=True)  # as in a shell, this leaves out hidden files
+    return [folder / name for name in found if (folder / name).is_file() and "__pycache__" not in name]
+
+
+def anchored(data: DataConfig) -> DataConfig:
+    """`data` with its local paths made absolute, so that a stored config means the same from any folder."""
+
+    def anchor(name: str) -> str:
+        path = os.path.expanduser(name)
+        if name in data.corpora or _preset(name) or os.path.isabs(path):
+            return name
+        if os.path.exists(path):
+            return os.path.abspath(path)
+        return os.path.join(glob.escape(os.getcwd()), path) if glob.glob(path, recursive=True) else name
+
+    def each(names: Any) -> Any:
+        return [anchor(name) for name in names] if isinstance(names, list) else names and anchor(names)
+
+    corpora = {name: replace(corpus, path=each(corpus.path)) for name, corpus in data.corpora.items()}
+    cache_dir = data.cache_dir and os.path.abspath(os.path.expanduser(data.cache_dir))
+    return replace(data, train=each(data.train), valid=each(data.valid), corpora=corpora, cache_dir=cache_dir)

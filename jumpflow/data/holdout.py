@@ -1,0 +1,66 @@
+"""Holding validation data out of a training corpus. The split is made on text, so no tokenizer changes it."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from ..errors import UserError
+from .corpora import Located
+from .documents import Document, Piece, documents
+
+GOLDEN = (math.sqrt(5) - 1) / 2
+TRAIN, VALID = 0, 1
+
+
+def split_documents(corpus: Located, divisible: bool) -> Iterator[tuple[int, Document]]:
+    """Each document with its side, `TRAIN` or `VALID`.
+
+    A share is taken as whole documents, spread evenly. A corpus with too few for that gives the end of each one, or
+    its last document if they are not `divisible`.
+    """
+    share = corpus.holdout
+    if share is None:
+        return ((TRAIN, document) for document in documents(corpus))
+    if share >= 1:
+        return _last(documents(corpus), int(share), corpus.name)
+    enough = math.ceil(2 / min(share, 1 - share))
+    sizes = [sum(map(len, document.pieces)) for document in islice(documents(corpus), enough)]
+    if len(sizes) == enough:
+        # Multiples of the golden ratio never fall into step with a pattern in the file, as every tenth would.
+        return ((int(i * GOLDEN % 1 < share), document) for i, document in enumerate(documents(corpus), 1))
+    return _ends(documents(corpus), sizes, share) if divisible else _last(documents(corpus), 1, corpus.name)
+
+
+def _last(stream: Iterable[Document], count: int, name: str) -> Iterator[tuple[int, Document]]:
+    waiting: deque[Document] = deque()
+    total = 0
+    for total, document in enumerate(stream, 1):
+        waiting.append(document._replace(pieces=list(document.pieces)))
+        if total > count:
+            yield TRAIN, waiting.popleft()
+    if 0 < total <= count:
+        raise UserError(
+            f"{name} has {total} document(s): too few to hold out {count}. "
+            "Set data.valid or data.holdout, or data.split_by=line if each line is a document."
+        )
+    yield from ((VALID, document) for document in waiting)
+
+
+def _ends(stream: Iterable[Document], sizes: Iterable[int], share: float) -> Iterator[tuple[int, Document]]:
+    for document, size in zip(stream, sizes, strict=True):
+        pieces = iter(document.pieces)
+        straddling: list[Piece] = []
+        start = _first(pieces, size - math.ceil(size * share), straddling)
+        yield TRAIN, document._replace(pieces=start)
+        deque(start, maxlen=0)  # whatever the reader left
+        yield VALID, document._replace(pieces=(piece for part in (straddling, pieces) for piece in part))
+
+
+def _first(pieces: Iterator[Piece], count: int, straddling: list[Piece]) -> Iterator[Piece]:
+    for piece in pieces:
+        yield piece[:count]
+        if len(piece) >= count:
+            straddling.append(piece[count:])
+            return
+        count -= len(piece)

@@ -1,0 +1,163 @@
+"""Getting a run's tokenizer and token stores, from the cache or by making them."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from ..config.data import DataConfig
+from ..console import progress
+from ..errors import UserError
+from .cache import VERSION, cache_root, cached, cached_tokenizer, digest
+from .corpora import Located, training_corpora, validation_corpora
+from .holdout import TRAIN, split_documents
+from .pretrained import hub_tokenizer, load_tokenizer
+from .store import Store, StoreWriter
+from .tokenizers import Bytes, Characters, Identity, Tokenizer, train_bpe
+from .writing import BATCH, Pipeline
+
+log = logging.getLogger(__name__)
+BPE_SIZE = 1024
+BPE_SAMPLE = 32_000_000  # characters of training text that a BPE is fitted to
+BPE_WORD = 256  # its trainer slows down badly on longer runs without a space, so they are cut
+
+
+@dataclass(frozen=True)
+class Corpora:
+    """A run's data, found but not yet read."""
+
+    train: list[Located]
+    valid: list[Located]
+
+    @classmethod
+    def find(cls, data: DataConfig) -> "Corpora":
+        return cls(training_corpora(data), validation_corpora(data))
+
+    def fingerprints(self) -> dict[str, list[str]]:
+        return {"train": [c.fingerprint for c in self.train], "valid": [c.fingerprint for c in self.valid]}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    tokenizer: Tokenizer
+    train: list[Store]
+    valid: dict[str, Store]
+    fingerprints: dict[str, list[str]]
+
+
+def prepare(data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Prepared:
+    """`tokenizer` is that of a checkpoint, if the run starts from one."""
+    if data.num_workers:
+        os.environ["RAYON_NUM_THREADS"] = str(data.num_workers)
+    tokenizer = tokenizer or _tokenizer(data, corpora)
+    train = [stores(corpus, tokenizer, data)[TRAIN] for corpus in corpora.train]
+    return Prepared(
+        tokenizer, train, named_stores(corpora.valid or corpora.train, tokenizer, data), corpora.fingerprints()
+    )
+
+
+def named_stores(corpora: Sequence[Located], tokenizer: Tokenizer, data: DataConfig) -> dict[str, Store]:
+    """Validation sets by name: each corpus, or the part that is held out of it."""
+    names = [corpus.name for corpus in corpora]
+    unique = [name if names.count(name) == 1 else f"{name}-{i + 1}" for i, name in enumerate(names)]
+    return {name: stores(corpus, tokenizer, data)[-1] for name, corpus in zip(unique, corpora, strict=True)}
+
+
+def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig) -> list[Store]:
+    """The corpus's store, followed by that of its held-out part, if it has one."""
+    sides = ["all"] if corpus.holdout is None else ["train", "valid"]
+
+    def fill(folder: Path) -> None:
+        with ExitStack() as stack, progress(f"Tokenizing {corpus.name}", None, "tokens") as bar:
+            writers = [
+                stack.enter_context(closing(StoreWriter(folder / side, tokenizer, data.min_length, data.max_length)))
+                for side in sides
+            ]
+            Pipeline(tokenizer, writers, _caps(corpus), bar.advance).run(split_documents(corpus, _divisible(data)))
+            for writer in writers:
+                if writer.summary["longest"] <= bool(writer.eos):
+                    raise UserError(_why_empty(corpus, writers))
+                writer.finish()
+
+    options = (data.min_length, data.max_length, corpus.holdout and _divisible(data))
+    name = digest(VERSION, corpus.fingerprint, tokenizer.spec, options)
+    folder = cached(cache_root(data.cache_dir) / "tokens" / name, fill)
+    opened = [Store.open(folder / side) for side in sides]
+    if filtered := sum(store.summary["filtered"] for store in opened):
+        log.info(f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents.")
+    return opened
+
+
+def _divisible(data: DataConfig) -> bool:
+    return data.rows != "document" or data.crop == "random"
+
+
+def _caps(corpus: Located) -> list[float]:
+    """Tokens to store on each side. A held-out share keeps its proportion to the slice."""
+    cap, holdout = corpus.reading.max_tokens or math.inf, corpus.holdout
+    return [cap] if holdout is None else [cap, cap * holdout / (1 - holdout) if holdout < 1 else math.inf]
+
+
+def _why_empty(corpus: Located, writers: Sequence[StoreWriter]) -> str:
+    if any(writer.summary["filtered"] for writer in writers):
+        return f"data.min_length and data.max_length leave too few documents of {corpus.path}."
+    if any(writer.summary["longest"] > 1 for writer in writers):
+        return f"{corpus.path} is too small to hold validation data out of. Set data.valid."
+    return f"{corpus.path} is empty: it holds no text."
+
+
+def _tokenizer(data: DataConfig, corpora: Corpora) -> Tokenizer:
+    name = data.tokenizer
+    if name == "bytes":
+        return Bytes()
+    if name == "ids":
+        size = data.vocab_size or 0
+        return Identity(size, size if data.eos_id is None and data.rows != "packed" else data.eos_id)
+    if name in ("char", "bpe"):
+        key = (name, corpora.fingerprints(), data.vocab_size, _divisible(data))
+        return cached_tokenizer(
+            data.cache_dir, key, lambda: (_fit_characters if name == "char" else _fit_bpe)(data, corpora)
+        )
+    if Path(name).expanduser().exists():
+        return load_tokenizer(name, data.allow_unknown)
+    return hub_tokenizer(name, data.allow_unknown, data.cache_dir)
+
+
+def _fit_characters(data: DataConfig, corpora: Corpora) -> Tokenizer:
+    alphabet: set[str] = set()
+    for text in _texts([*corpora.train, *corpora.valid], data, math.inf, held_out=True):
+        alphabet.update(text)
+    return Characters("".join(sorted(alphabet)))
+
+
+def _fit_bpe(data: DataConfig, corpora: Corpora) -> Tokenizer:
+    log.info("Fitting a BPE to the training data.")
+    texts = list(_texts(corpora.train, data, BPE_SAMPLE / len(corpora.train), held_out=False))
+    return train_bpe((run for text in texts for run in _runs(text)), data.vocab_size or BPE_SIZE)
+
+
+def _runs(text: str) -> list[str]:
+    return [text] if " " in text else [text[start : start + BPE_WORD] for start in range(0, len(text), BPE_WORD)]
+
+
+def _texts(corpora: Sequence[Located], data: DataConfig, limit: float, held_out: bool) -> Iterator[str]:
+    """Text to fit a tokenizer to: up to `limit` characters of each corpus, and little more than its cap will keep."""
+    for corpus in corpora:
+        room = [min(limit, cap + 2 * BATCH) for cap in _caps(corpus)][: 2 if held_out else 1]
+        for side, document in split_documents(corpus, _divisible(data)):
+            if max(room) <= 0:
+                break
+            for piece in chain([] if document.prompt is None else [document.prompt], document.pieces):
+                if not isinstance(piece, str):
+                    raise UserError(
+                        f"{document.where} holds token ids, not text. Set data.tokenizer=ids and data.vocab_size, "
+                        "or name the tokenizer that made them."
+                    )
+                if side >= len(room) or room[side] <= 0:
+                    break
+                room[side] -= len(piece)
+                yield piece.encode(errors="ignore").decode()  # a lone surrogate is reported when it is tokenized

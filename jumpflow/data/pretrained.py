@@ -1,0 +1,46 @@
+"""Hugging Face tokenizers, from the hub or from a path."""
+
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ..errors import UserError, brief
+from .cache import cached_tokenizer
+from .tokenizers import EOS, Subwords, Tokenizer
+
+ALIASES = {"gpt2": "openai-community/gpt2"}
+USUAL_EOS = (EOS, "</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>")
+
+
+def hub_tokenizer(name: str, allow_unknown: bool, cache_dir: str | None) -> Tokenizer:
+    """Once it is cached, it needs neither the network nor `transformers`."""
+    name = ALIASES.get(name, name)
+    return cached_tokenizer(cache_dir, (name, allow_unknown), lambda: load_tokenizer(name, allow_unknown))
+
+
+def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
+    """`name` is a hub id, a folder or a `tokenizer.json`. A tokenizer with no end-of-text token gets one added."""
+    path = Path(name).expanduser()
+    try:
+        if path.is_file():
+            backend = tokenizers.Tokenizer.from_file(str(path))
+            eos = next((i for token in USUAL_EOS if (i := backend.token_to_id(token)) is not None), None)
+            bos = None
+        else:
+            from transformers import AutoTokenizer
+
+            source = str(path) if path.is_dir() else name
+            wrapper = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+            backend = wrapper.backend_tokenizer
+            eos = wrapper.sep_token_id if wrapper.eos_token_id is None else wrapper.eos_token_id
+            bos = wrapper.cls_token_id if wrapper.bos_token_id is None else wrapper.bos_token_id
+    except Exception as error:  # both libraries raise bare exceptions
+        raise UserError(
+            f"Cannot load the tokenizer {name}: {brief(error)}\n"
+            "data.tokenizer is bytes, char, bpe, ids, a hub name, a folder or a tokenizer.json."
+        ) from None
+    if eos is None:
+        backend.add_special_tokens([EOS])
+        eos = backend.token_to_id(EOS)
+    return Subwords(backend.to_str(), eos, eos if bos is None else bos, allow_unknown)

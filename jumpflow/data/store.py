@@ -1,0 +1,100 @@
+"""A tokenized corpus on disk.
+
+tokens.bin      the documents end to end, each as [prompt, EOS,] text, EOS
+documents.bin   a `DOCUMENT` record for each
+store.json      sizes, label names, and a hash of the tokens
+counts.npy      how often each id occurs
+"""
+
+import hashlib
+import json
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .tokenizers import Ids, Tokenizer
+
+# Where a document ends, how many of its tokens are the prompt's, its label (or −1), and its text's size in UTF-8.
+DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8")])
+
+
+@dataclass(frozen=True)
+class Store:
+    tokens: np.ndarray
+    documents: np.ndarray
+    labels: list[str]
+    counts: np.ndarray
+    summary: dict[str, Any]
+    """`bytes` of text (0 for data that came as ids), the `longest` document, how many were `filtered`, `sha256`."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Store":
+        summary = json.loads((folder / "store.json").read_text())
+        tokens = np.asarray(np.memmap(folder / "tokens.bin", summary.pop("dtype"), "r"))
+        documents = np.asarray(np.memmap(folder / "documents.bin", DOCUMENT, "r"))
+        return cls(tokens, documents, summary.pop("labels"), np.load(folder / "counts.npy"), summary)
+
+    def document(self, index: int) -> tuple[np.ndarray, np.ndarray, str | None]:
+        """The prompt, the text and the label of one document."""
+        end, given, label, _ = self.documents[index].item()
+        tokens = self.tokens[self.documents[index - 1]["end"] if index else 0 : end]
+        return tokens[:given], tokens[given:], None if label < 0 else self.labels[label]
+
+
+class StoreWriter:
+    """Appends documents part by part, in constant memory, and takes back those that the length limits leave out."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, shortest: int | None, longest: int | None) -> None:
+        folder.mkdir()
+        self.folder, self.vocab_size = folder, tokenizer.vocab_size
+        self.code = "H" if tokenizer.vocab_size <= 2**16 else "I"
+        self.eos = b"" if tokenizer.eos is None else array(self.code, [tokenizer.eos]).tobytes()
+        self.width = array(self.code).itemsize
+        self.lengths = range(shortest or 0, (longest or 2**62) + 1)
+        self.tokens, self.index = (folder / "tokens.bin").open("wb"), (folder / "documents.bin").open("wb")
+        self.labels: dict[str, int] = {}
+        self.size = self.start = self.given = self.text_bytes = 0
+        self.summary = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False}
+
+    def add(self, ids: Ids, text_bytes: int) -> None:
+        self.tokens.write(
+            np.ascontiguousarray(ids, self.code) if isinstance(ids, np.ndarray) else array(self.code, ids)
+        )
+        self.size += len(ids)
+        self.text_bytes += text_bytes
+
+    def end_prompt(self) -> None:
+        self.size += self.tokens.write(self.eos) // self.width
+        self.given, self.text_bytes = self.size - self.start, 0
+        self.summary["prompted"] = True
+
+    def end_document(self, label: str | None) -> None:
+        if self.size - self.start in self.lengths:
+            self.size += self.tokens.write(self.eos) // self.width
+            number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
+            self.index.write(array("q", (self.size, self.given, number, self.text_bytes)))
+            self.summary["bytes"] += self.text_bytes
+            self.summary["longest"] = max(self.summary["longest"], self.size - self.start)
+        else:
+            self.size = self.tokens.seek(self.start * self.width) // self.width
+            self.summary["filtered"] += 1
+        self.start, self.given, self.text_bytes = self.size, 0, 0
+
+    def close(self) -> None:
+        self.tokens.close()
+        self.index.close()
+
+    def finish(self) -> None:
+        self.tokens.truncate()
+        self.close()
+        counts, digest = np.zeros(self.vocab_size, np.int64), hashlib.sha256()
+        with (self.folder / "tokens.bin").open("rb") as file:
+            while block := file.read(1 << 21):
+                digest.update(block)
+                counts += np.bincount(np.frombuffer(block, self.code), minlength=self.vocab_size)
+        np.save(self.folder / "counts.npy", counts)
+        described = {"dtype": np.dtype(self.code).str, "labels": list(self.labels), "sha256": digest.hexdigest()}
+        (self.folder / "store.json").write_text(json.dumps(self.summary | described))

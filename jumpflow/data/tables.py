@@ -1,0 +1,155 @@
+"""Reading the wanted columns of JSON, CSV, Parquet and `datasets` data. A cell of text is never retyped."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ..config.data import Reading
+from ..errors import UserError, brief
+from .files import DECOMPRESSORS, open_bytes, open_text
+
+JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
+NO_DELIMITER = "\x1f"
+Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
+Columns = dict[str, str]  # config key -> column name
+
+
+def _find(name: str, header: Sequence[str]) -> list[int]:
+    """Where a column is. Case and outer spaces count only if they tell two columns apart."""
+    exact = [i for i, column in enumerate(header) if column == name]
+    return exact or [i for i, column in enumerate(header) if column.strip().casefold() == name.strip().casefold()]
+
+
+def positions(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[int]:
+    found = []
+    for key, name in columns.items():
+        matches = _find(name, header)
+        if len(matches) > 1:
+            raise UserError(f"{where} has {len(matches)} columns named {name!r}. Rename all but one.")
+        if not matches:
+            has = ", ".join(repr(column[:60]) for column in header[:30])
+            raise UserError(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.")
+        found += matches
+    return found
+
+
+def read_json(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    """One object a line, or one array of objects."""
+    header: list[str] = []
+    names: list[str] = []
+    for where, row in _json_values(path, encoding):
+        if not isinstance(row, dict):
+            raise UserError(f'{where}: expected an object, such as {{"text": "..."}}, not {str(row)[:40]}.')
+        if not header or list(row) != header:
+            header = list(row)
+            names = [header[i] for i in positions(columns, header, where)]
+        yield where, [row[name] for name in names]
+
+
+def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+    with open_text(path, encoding) as file:
+        is_array = file.read(4096).lstrip().startswith("[") and ".jsonl" not in path.name.lower()
+    number = 1
+    try:
+        with open_text(path, encoding) as file:
+            if is_array:
+                if (
+                    path.stat().st_size > 4 * JSON_ARRAY_LIMIT
+                    or len(text := file.read(JSON_ARRAY_LIMIT + 1)) > JSON_ARRAY_LIMIT
+                ):
+                    raise UserError(f"{path} is one JSON array of over 256 MB. Save it as JSON Lines.")
+                yield from ((f"{path}, item {i}", row) for i, row in enumerate(json.loads(text), 1))
+                return
+            for number, line in enumerate(file, 1):
+                if not line.isspace():
+                    yield f"{path}, line {number}", json.loads(line.rstrip("\n"))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {number + error.lineno - 1}: broken JSON ({error.msg}, at column {error.colno}). "
+            "The file must hold one object a line, or one array of objects."
+        ) from None
+
+
+def read_csv(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    """The first row that is not blank is the header. The separator is the one under which it names the columns."""
+    csv.field_size_limit(2**31 - 1)
+    with open_text(path, encoding) as file:
+        skipped, first = next(((i, line) for i, line in enumerate(file) if line.strip(" ,;\t|\n")), (0, ""))
+        if not first:
+            return
+
+        def fit(delimiter: str) -> tuple[int, int]:
+            header = next(csv.reader([first], delimiter=delimiter))
+            return sum(bool(_find(name, header)) for name in columns.values()), len(header)
+
+        delimiter = max([NO_DELIMITER, ",", "\t", ";", "|"], key=fit)
+        reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+        line = skipped + 1
+        try:
+            header = next(reader)
+            wanted = positions(columns, header, f"{path}, line {line},", ", or delete any title above the header")
+            width = max(i for i, name in enumerate(header) if name.strip()) + 1
+            line += 1
+            for row in reader:
+                if "".join(row).strip():
+                    if len(row) <= max(wanted) or "".join(row[width:]).strip():
+                        raise csv.Error(f"{len(row)} cells, where the header has {width}")
+                    yield f"{path}, line {line}", [row[i] for i in wanted]
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(
+                f'{path}, line {line}: broken row ({error}). Put "quotes" around a cell that holds a separator, '
+                "a quote or a line break, and double the quotes inside it."
+            ) from None
+
+
+def read_parquet(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        with open_bytes(path) as stream:
+            seekable = io.BytesIO(stream.read()) if path.suffix.lower() in DECOMPRESSORS else stream
+            file = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
+            header = file.schema_arrow.names
+            names = [header[i] for i in positions(columns, header, str(path))]
+            batches = file.iter_batches(batch_size=256, columns=list(set(names)))
+            yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()), names)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"Cannot read {path} as Parquet: {brief(error)}") from None
+
+
+def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> Iterator[Record]:
+    """A folder from `save_to_disk`, or a hub data set, which is streamed so that a slice costs only its own size."""
+    import datasets
+
+    split = reading.split or "train"
+    try:
+        if saved:
+            rows = datasets.load_from_disk(path)
+        else:
+            rows = datasets.load_dataset(path, reading.config, revision=reading.revision, streaming=True)
+        if isinstance(rows, dict):
+            if split not in rows:
+                advice = "Set data.split or data.valid_split (split, in evaluation)."
+                raise UserError(f"{path} has no split {split!r}; it has {', '.join(map(str, rows))}. {advice}")
+            rows = rows[split]
+        stream = iter(rows)
+        if (first := next(stream, None)) is not None:
+            header = list(first)
+            yield from _numbered(path, chain([first], stream), [header[i] for i in positions(columns, header, path)])
+    except UserError:
+        raise
+    except Exception as error:  # datasets raises many kinds, and its transports more
+        what = f"Cannot read {path}" if saved else f"{path} is no local path, and reading it from the hub failed"
+        raise UserError(f"{what}: {brief(error)}") from None
+
+
+def _numbered(name: str, rows: Iterable[dict[str, Any]], names: Sequence[str]) -> Iterator[Record]:
+    return ((f"{name}, row {number}", [row[name] for name in names]) for number, row in enumerate(rows, 1))
+
+
+READERS = {"json": read_json, "csv": read_csv, "parquet": read_parquet}

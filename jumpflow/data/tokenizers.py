@@ -1,0 +1,167 @@
+"""Tokenizers. Each is described whole by `spec`, a dict of plain values that checkpoints carry."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby, pairwise
+from json import loads
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from ..errors import UserError
+
+EOS = "<|endoftext|>"
+UNKNOWN = "<|not in the vocabulary|>"
+Ids = Sequence[int] | np.ndarray
+
+
+class Unrepresentable(UserError):
+    def __init__(self, character: str, advice: str) -> None:
+        super().__init__(f"the tokenizer cannot represent {character!r} (U+{ord(character[0]):04X}). {advice}")
+
+
+class Tokenizer(ABC):
+    spec: dict[str, Any]
+    vocab_size: int
+    eos: int | None
+    bos: int | None
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        """Ids for each text, with no special token added, and none read out of the text."""
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    def encode(self, text: str) -> list[int]:
+        return list(map(int, self.encode_batch([text])[0]))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The end of a document is shown as a line break."""
+        runs = groupby((i for i in ids if i != self.bos or i == self.eos), key=lambda i: i == self.eos)
+        return "".join("\n" * len(list(run)) if is_eos else self._decode(list(run)) for is_eos, run in runs)
+
+
+class Bytes(Tokenizer):
+    def __init__(self) -> None:
+        self.spec = {"kind": "bytes"}
+        self.vocab_size, self.eos, self.bos = 257, 256, 256
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def _decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+
+class Characters(Tokenizer):
+    def __init__(self, alphabet: str) -> None:
+        self.spec = {"kind": "char", "alphabet": alphabet}
+        self.alphabet = alphabet
+        self.vocab_size = len(alphabet) + 1
+        self.eos = self.bos = len(alphabet)
+        self._ids = np.full(0x110000, -1, np.int32)
+        self._ids[list(map(ord, alphabet))] = range(len(alphabet))
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        joined = "".join(texts)
+        ids = self._ids[np.frombuffer(joined.encode("utf-32-le"), np.uint32)]
+        if (ids < 0).any():
+            advice = "It knows only its training data's characters; data.tokenizer=bytes and bpe take any text."
+            raise Unrepresentable(joined[int(ids.argmin())], advice)
+        ends = np.cumsum([0, *map(len, texts)]).tolist()
+        return [ids[start:end] for start, end in pairwise(ends)]
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(self.alphabet[i] for i in ids)
+
+
+class Subwords(Tokenizer):
+    """Anything that the `tokenizers` library can run, from its JSON."""
+
+    def __init__(self, json: str, eos: int, bos: int, allow_unknown: bool = False) -> None:
+        self.spec = {"kind": "subwords", "json": json, "eos": eos, "bos": bos, "allow_unknown": allow_unknown}
+        self.backend = backend = tokenizers.Tokenizer.from_str(json)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text
+        self.vocab_size, self.eos, self.bos = max(backend.get_vocab().values()) + 1, eos, bos
+        self._unknown = None
+        if not allow_unknown:
+            model = loads(json)["model"]
+            self._unknown = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+            if isinstance(backend.model, tokenizers.models.BPE) and self._unknown is None:
+                backend.model.unk_token = UNKNOWN  # it then fails where it would drop a character
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        ids = self._known(texts)
+        if ids is None:
+            characters = dict.fromkeys("".join(texts))
+            words = (word for text in texts for word in text.split())
+            culprit = next((part for part in chain(characters, words) if self._known([part]) is None), texts[0])
+            raise Unrepresentable(culprit[:40], "Set data.allow_unknown=true to accept the loss.")
+        return ids
+
+    def _known(self, texts: Sequence[str]) -> list[list[int]] | None:
+        try:
+            ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # the library has no narrower type
+            if UNKNOWN in str(error):
+                return None
+            raise
+        return None if self._unknown is not None and any(self._unknown in row for row in ids) else ids
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.backend.decode(ids, skip_special_tokens=False))
+
+
+class Identity(Tokenizer):
+    """For data that is ids already. Its text is the ids, with spaces between.
+
+    With no `eos` among its `size` ids, documents are joined with nothing between, unless `eos` is one more id.
+    """
+
+    def __init__(self, size: int, eos: int | None) -> None:
+        self.spec = {"kind": "ids", "size": size, "eos": eos}
+        self.size, self.vocab_size = size, size + (eos == size)
+        self.eos = self.bos = eos
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        for word in (word for text in texts for word in text.split()):
+            if not (word.isdecimal() and int(word) < self.size):
+                raise UserError(f"{word[:40]!r} is no token id from 0 to {self.size - 1} (data.tokenizer is ids).")
+        return [[int(word) for word in text.split()] for text in texts]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._decode([i for i in ids if i < self.size])
+
+    def _decode(self, ids: list[int]) -> str:
+        return " ".join(map(str, ids))
+
+
+def from_spec(spec: dict[str, Any]) -> Tokenizer:
+    kinds: dict[str, type[Tokenizer]] = {"bytes": Bytes, "char": Characters, "subwords": Subwords, "ids": Identity}
+    return kinds[spec["kind"]](**{name: value for name, value in spec.items() if name != "kind"})
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int) -> Subwords:
+    """A byte-level BPE, which can represent any text. A small corpus may yield fewer than `vocab_size` tokens."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=[EOS], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return Subwords(backend.to_str(), eos=0, bos=0)
+
+
+def tolerant(tokenizer: Tokenizer, allow_unknown: bool | None) -> Tokenizer:
+    """A checkpoint's tokenizer, allowed its unknown token if that is asked for."""
+    return (
+        from_spec(tokenizer.spec | {"allow_unknown": True})
+        if allow_unknown and isinstance(tokenizer, Subwords)
+        else tokenizer
+    )

@@ -1,0 +1,97 @@
+"""Tokenizing a stream of documents into stores, a batch at a time."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ..errors import UserError
+from .documents import Document, Piece
+from .store import StoreWriter
+from .tokenizers import Identity, Ids, Tokenizer
+
+BATCH = 1 << 20  # characters that are tokenized at once, on all cores
+
+
+class _Part(NamedTuple):
+    side: int
+    document: Document
+    piece: Piece
+    ends: str  # "prompt", "document" or ""
+
+
+class Pipeline:
+    """Feeds each side's writer until it holds its cap of tokens, which is checked after every piece."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        writers: Sequence[StoreWriter],
+        caps: Sequence[float],
+        on_tokens: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        self.tokenizer, self.writers, self.caps, self.on_tokens = tokenizer, writers, caps, on_tokens
+        self.full = [False] * len(writers)
+        self.parts: list[_Part] = []
+        self.size = 0
+
+    def run(self, stream: Iterable[tuple[int, Document]]) -> None:
+        for side, document in stream:
+            if all(self.full):
+                break
+            if not self.full[side]:
+                self._queue_document(side, document)
+        self._flush()
+
+    def _queue_document(self, side: int, document: Document) -> None:
+        if document.prompt is not None:
+            self._queue(_Part(side, document, document.prompt, "prompt"))
+        pieces = iter(document.pieces)
+        piece: Piece | None = next(pieces, "")
+        while piece is not None and not self.full[side]:
+            following = next(pieces, None)
+            self._queue(_Part(side, document, piece, "document" if following is None else ""))
+            piece = following
+
+    def _queue(self, part: _Part) -> None:
+        self.parts.append(part)
+        self.size += len(part.piece) + 16  # so that short documents fill a batch too
+        if self.size >= BATCH:
+            self._flush()
+
+    def _flush(self) -> None:
+        parts, self.parts, self.size = self.parts, [], 0
+        try:
+            encoded = iter(self.tokenizer.encode_batch([part.piece for part in parts if isinstance(part.piece, str)]))
+        except (UserError, UnicodeError, TypeError):
+            for part in parts:
+                self._encode_alone(part)
+            raise
+        has_text, before = not isinstance(self.tokenizer, Identity), sum(writer.size for writer in self.writers)
+        for part in parts:
+            side, document, piece, ends = part
+            ids = next(encoded) if isinstance(piece, str) else self._encode_alone(part)
+            if self.full[side]:
+                continue
+            writer = self.writers[side]
+            writer.add(ids, len(piece.encode()) if has_text and isinstance(piece, str) else 0)
+            if ends == "prompt":
+                writer.end_prompt()
+            elif ends or writer.size >= self.caps[side]:
+                writer.end_document(document.label)
+                self.full[side] = writer.size >= self.caps[side]
+        self.on_tokens(sum(writer.size for writer in self.writers) - before)
+
+    def _encode_alone(self, part: _Part) -> Ids:
+        """The ids of one part, or an error that says where it is."""
+        piece, where = part.piece, part.document.where
+        if isinstance(piece, str):
+            try:
+                piece.encode()
+                return self.tokenizer.encode(piece)
+            except (UserError, UnicodeError) as error:
+                raise UserError(f"{where}: {error}") from None
+        size = self.tokenizer.size if isinstance(self.tokenizer, Identity) else self.tokenizer.vocab_size
+        if len(outside := piece[(piece < 0) | (piece >= size)]):
+            raise UserError(
+                f"{where}: the id {outside[0]} is outside the vocabulary, 0 to {size - 1}. Check data.vocab_size."
+            )
+        return piece

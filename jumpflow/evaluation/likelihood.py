@@ -1,0 +1,153 @@
+"""Likelihood bounds of a data set, and of single documents, with their Monte Carlo errors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..blueprint import Model
+from ..console import progress
+from ..data.scoring import ScoredRows
+from ..data.store import DOCUMENT, Store
+from ..flow import MaskSource, estimate_bounds, mean_and_stderr
+from ..flow.bounds import NOISE_BINS, REPLICATES
+from ..ranks import Ranks
+
+DEFAULT_DRAWS = 16
+MOST_DRAWS = 4096  # where the pursuit of a target error ends
+
+
+@dataclass(frozen=True)
+class Score:
+    """The reversal bound of one text: an upper bound on its negative log-likelihood."""
+
+    nats: float
+    stderr: float
+    """The Monte Carlo error of `nats`."""
+    tokens: int
+    nats_per_token: float
+    bits_per_byte: float | None
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    rows: ScoredRows
+    bounds: dict[str, Tensor]
+    """By name, [replicates, rows] in nats."""
+    by_noise: Tensor
+    draws: int
+
+    def summary(self) -> dict[str, dict[str, Any]]:
+        store, tokens = self.rows.store, int(self.rows.counts.sum())
+        # The rows may be a sample of the store. They are taken to hold as many bytes a token as all of it does.
+        text_bytes = store.summary["bytes"] * tokens / self.rows.total
+        result = {}
+        for name, nats in self.bounds.items():
+            mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
+            to_bits = tokens / text_bytes / math.log(2) if text_bytes else None
+            result[name] = {
+                "nats_per_token": mean,
+                "stderr": stderr,
+                "perplexity_bound": math.exp(min(mean, 700)),
+                "bits_per_byte": to_bits and mean * to_bits,
+                "bits_per_byte_stderr": to_bits and stderr * to_bits,
+                "tokens": tokens,
+                "draws": self.draws,
+            }
+        return result
+
+    def loss_by_noise(self) -> dict[float, float]:
+        """The mean cross-entropy, by the share of tokens that are noise."""
+        return {
+            (i + 0.5) / NOISE_BINS: loss / weight for i, (loss, weight) in enumerate(self.by_noise.T.tolist()) if weight
+        }
+
+    def scores(self) -> list[Score]:
+        """One for each document, if the rows are by document."""
+        documents, owner = self.rows.store.documents, self.rows.spans["document"]
+        nats = self.bounds["elbo"]
+        totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)
+        counts = np.bincount(owner, self.rows.counts, len(documents)).astype(int).tolist()
+        scores = []
+        for replicates, tokens, text_bytes in zip(totals.T, counts, documents["bytes"].tolist(), strict=True):
+            mean, stderr = mean_and_stderr(replicates)
+            scores.append(
+                Score(
+                    mean, stderr, tokens, mean / max(1, tokens), mean / text_bytes / math.log(2) if text_bytes else None
+                )
+            )
+        return scores
+
+
+def measure(
+    model: Model,
+    rows: ScoredRows,
+    draws: int,
+    seed: int,
+    batch_size: int,
+    ranks: Ranks,
+    *,
+    title: str | None = None,
+    turn: int = 0,
+) -> Likelihood:
+    """`draws` network passes over each row. Each `turn` of one seed is independent of the others."""
+    with (
+        progress(title or "", math.ceil(len(rows) * draws / ranks.size), "passes", shown=bool(title)) as bar,
+        model.autocast(),
+    ):
+        mine = estimate_bounds(
+            model.network,
+            model.path,
+            rows,
+            draws=draws,
+            seed=(seed, 2, turn),
+            batch_size=batch_size,
+            share=(ranks.rank, ranks.size),
+            on_batch=bar.advance,
+        )
+    bounds = {"elbo": ranks.summed(mine.elbo)}
+    if not isinstance(model.path.source, MaskSource):
+        bounds["flow_bound"] = ranks.summed(mine.flow_bound)
+    if not bounds["elbo"].isfinite().all():
+        raise FloatingPointError("the denoiser's logits are not finite")
+    return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws)
+
+
+def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood]) -> Likelihood:
+    """Add replicates until the error is at most `target` nats a token. `measure_turn` takes draws and a turn."""
+    result = measure_turn(REPLICATES, 0)
+    while result.summary()["elbo"]["stderr"] > target and result.draws < MOST_DRAWS:
+        more = measure_turn(REPLICATES, result.draws // REPLICATES)
+        bounds = {name: torch.cat([nats, more.bounds[name]]) for name, nats in result.bounds.items()}
+        result = Likelihood(result.rows, bounds, result.by_noise + more.by_noise, result.draws + more.draws)
+    return result
+
+
+def summary_line(bound: dict[str, Any]) -> str:
+    line = f"{bound['nats_per_token']:.3f} ± {bound['stderr']:.3f} nats a token"
+    if bound["bits_per_byte"] is not None:
+        line += f", {bound['bits_per_byte']:.3f} ± {bound['bits_per_byte_stderr']:.3f} bits a byte"
+    return line
+
+
+def store_in_memory(
+    prompts: Sequence[Sequence[int]],
+    texts: Sequence[Sequence[int]],
+    labels: Sequence[str | None],
+    sizes: Sequence[int],
+    eos: list[int],
+) -> Store:
+    """Documents that are tokenized already, as a store. `sizes` are the texts' sizes in bytes."""
+    names = sorted({label for label in labels if label is not None})
+    documents = np.zeros(len(texts), DOCUMENT)
+    documents["given"], documents["bytes"] = [len(prompt) for prompt in prompts], sizes
+    documents["end"] = np.cumsum(documents["given"] + [len(text) + len(eos) for text in texts])
+    documents["label"] = [-1 if label is None else names.index(label) for label in labels]
+    tokens = np.array(
+        [i for prompt, text in zip(prompts, texts, strict=True) for i in (*prompt, *text, *eos)], np.int64
+    )
+    return Store(tokens, documents, names, np.empty(0), {"bytes": sum(sizes)})

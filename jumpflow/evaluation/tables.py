@@ -1,0 +1,61 @@
+"""An evaluation's results as tables of text, for the terminal, the report and the model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Table = tuple[list[str], list[list[str]]]
+BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
+QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
+
+
+def saved_results(folder: Path) -> list[dict[str, Any]]:
+    """The evaluations that were saved in a work directory, oldest first."""
+    return [json.loads(file.read_text()) for file in sorted(folder.glob("evals/*.json"))]
+
+
+def figure(value: float | None, digits: int, error: float | None = None) -> str:
+    return "–" if value is None else f"{value:,.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
+
+
+def bound_table(result: dict[str, Any]) -> Table | None:
+    rows = [
+        [
+            name,
+            label,
+            figure(bound["nats_per_token"], 4, bound["stderr"]),
+            figure(bound["perplexity_bound"], 2),
+            figure(bound["bits_per_byte"], 4, bound["bits_per_byte_stderr"]),
+            f"{bound['tokens']:,}",
+            str(bound["draws"]),
+        ]
+        for name, data in result["datasets"].items()
+        for key, label in BOUNDS.items()
+        if (bound := data.get(key))
+    ]
+    return (
+        (["data", "bound", "nats a token", "perplexity bound", "bits a byte", "tokens", "passes"], rows)
+        if rows
+        else None
+    )
+
+
+def quality_cells(figures: dict[str, Any]) -> list[str]:
+    return [
+        figure(figures["generative_perplexity"], 1, figures["generative_perplexity_stderr"]),
+        figure(figures["entropy"], 3),
+        f"{figures['repetition']:.1%}",
+        figure(figures.get("network_calls"), 1),
+    ]
+
+
+def quality_table(result: dict[str, Any]) -> Table | None:
+    if not (generative := result.get("generative")):
+        return None
+    mauve = "mauve" in generative["samples"]
+    header = ["text", f"generative perplexity ({generative['judge']})", *QUALITY_HEADER, *["MAUVE"] * mauve]
+    rows = [
+        [f"{figures['samples']} {name}", *quality_cells(figures), *[figure(figures.get("mauve"), 3)] * mauve]
+        for name, figures in (("samples", generative["samples"]), ("real", generative["real"]))
+    ]
+    return header, rows

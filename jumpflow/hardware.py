@@ -1,0 +1,57 @@
+"""Choosing a device and a precision."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from .errors import UserError
+
+
+def pick_device(stated: str | torch.device | None) -> torch.device:
+    """CUDA, then MPS, then the CPU. Under torchrun each rank gets its own GPU."""
+    alone = int(os.environ.get("WORLD_SIZE", "1")) == 1
+    there = {"cuda": torch.cuda.is_available(), "mps": alone and torch.backends.mps.is_available(), "cpu": True}
+    kinds = [kind for kind, present in there.items() if present]
+    kind, _, index = str(stated or kinds[0]).partition(":")
+    if kind not in kinds or not (index or "0").isdecimal():
+        raise UserError(f"The device {stated} is not available. This machine has: {', '.join(kinds)}.")
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
+    if number >= torch.cuda.device_count():
+        raise UserError(f"There is no GPU {number}: this machine has {torch.cuda.device_count()}. Start fewer ranks.")
+    return torch.device(kind, number)
+
+
+def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it natively. Emulated, it is many times slower than float32."""
+    if stated is None:
+        if device.type == "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            native = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+        return torch.bfloat16 if native else torch.float32
+    name = str(stated).removeprefix("torch.")
+    if name not in ("float32", "bfloat16", "float16"):
+        raise UserError(f"dtype must be float32, bfloat16 or float16, not {stated}.")
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    reduced = dtype != torch.float32
+    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
+
+
+@contextmanager
+def memory_advice(key: str) -> Iterator[None]:
+    """Turn running out of memory into advice to lower `key`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        signs = ("out of memory", "can't allocate memory", "bad_alloc")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise UserError(f"Out of memory. Set a lower {key}: it does not change the results.") from None
+        raise

@@ -1,0 +1,45 @@
+"""What a result was made with."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import __version__
+
+PACKAGES = ("torch", "numpy", "tokenizers", "transformers", "datasets", "hydra-core")
+
+
+def environment(device: torch.device, ranks: int) -> dict[str, Any]:
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(sys.orig_argv),
+        "jumpflow": __version__,
+        "commit": _commit(),
+        "python": platform.python_version(),
+        "packages": {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)},
+        "platform": platform.platform(),
+        "device": torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{device.type} ({platform.machine()})",
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "ranks": ranks,
+    }
+
+
+def _commit() -> str | None:
+    """The checkout's commit, marked if there are changes on top of it. None for an installed package."""
+    root = Path(__file__).parents[1]
+    if not (root / ".git").exists() or not shutil.which("git"):
+        return None
+    describe = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(describe, capture_output=True, text=True, check=False).stdout.strip() or None

@@ -1,0 +1,68 @@
+"""The processes of one job. A job of one process needs no process group, and takes the same code path."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def summed(self, values: Tensor) -> Tensor:
+        """The sum over ranks, in float64 and on the CPU, which every backend supports."""
+        values = values.cpu().double().clone()
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def gathered(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Do `work` on the first rank. Every rank gets its result, or its error."""
+        outcome: Any = None
+        if self.is_first:
+            try:
+                outcome = work()
+            except (UserError, OSError) as error:
+                outcome = UserError(str(error))
+        outcome = self.gathered(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    """Join the ranks that torchrun started, if any. Tensors on the CPU travel by gloo, and those on CUDA by NCCL."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield Ranks()
+        return
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()

@@ -1,0 +1,119 @@
+"""The Python interface: `jumpflow.load`, and the `Run` that it returns."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import flow
+from .blueprint import Model
+from .checkpoints.format import Checkpoint
+from .checkpoints.loading import load_checkpoint
+from .config.fields import build
+from .config.inference import SampleOptions
+from .data.scoring import ScoredRows
+from .data.tokenizers import Identity
+from .errors import UserError
+from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, store_in_memory
+from .hardware import pick_device, pick_dtype
+from .ranks import Ranks
+from .sampling.generate import Sample, Sampling
+from .sampling.prompts import Prompt
+
+__all__ = ["Run", "Sample", "Score", "load"]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    weights: str | None = None,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    cache_dir: str | None = None,
+) -> "Run":
+    """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
+
+    `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed.
+    """
+    return Run(load_checkpoint(path, cache_dir), weights, device, dtype)
+
+
+class Run:
+    """A trained model, with its `config`, `tokenizer`, `labels`, `step`, and which `weights` it has.
+
+    `network` and `path` are what the functions of `jumpflow.flow` take.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weights: str | None,
+        device: str | torch.device | None,
+        dtype: str | torch.dtype | None,
+    ) -> None:
+        self.weights, state = checkpoint.weights(weights)
+        self.device = pick_device(device)
+        self.dtype = pick_dtype(dtype or (None if self.device.type == "cuda" else "float32"), self.device)
+        self._model = model = Model(checkpoint.blueprint, state, self.device, self.dtype)
+        self.config, self.tokenizer, self.network, self.path = model.config, model.tokenizer, model.network, model.path
+        self.labels, self.step = checkpoint.blueprint.labels, checkpoint.step
+
+    def sample(
+        self, *, prompt: str | Sequence[str] | None = None, label: str | None = None, **options: Any
+    ) -> list[Sample]:
+        """`num_samples` samples for the prompt, or for each of several. The options are the keys of `jumpflow sample`."""
+        texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
+        prompts = [Prompt(text, None if label is None else str(label)) for text in texts]
+        return list(Sampling(self._model, build(SampleOptions, options), prompts))
+
+    def score(
+        self,
+        texts: Sequence[str],
+        *,
+        prompts: Sequence[str] | None = None,
+        labels: Sequence[str] | None = None,
+        whole: bool | None = None,
+        draws: int = DEFAULT_DRAWS,
+        seed: int = 0,
+        batch_size: int = 16,
+    ) -> list[Score]:
+        """The reversal bound of each text, given its prompt and its label if there are any.
+
+        If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
+        a document a row.
+        """
+        if any(
+            isinstance(part, str) or (part is not None and len(part) != len(texts)) for part in (texts, prompts, labels)
+        ):
+            raise UserError("score takes a list of texts, and lists of as many prompts and labels.")
+        if draws < 2:
+            raise UserError("draws must be at least 2, to give a standard error.")
+        model, layout = self._model, self._model.layout
+        between = layout.eos if self.config.data.paired else []
+        given = [self.tokenizer.encode(prompt) + between for prompt in prompts] if prompts else [[]] * len(texts)
+        sizes = [0 if isinstance(self.tokenizer, Identity) else len(text.encode()) for text in texts]
+        ids = [self.tokenizer.encode(text) for text in texts]
+        if not ids:
+            return []
+        store = store_in_memory(given, ids, labels or [None] * len(texts), sizes, layout.eos)
+        rows = ScoredRows.by_document(store, layout, ends=layout.rows == "document" if whole is None else whole)
+        return measure(model, rows, draws, seed, batch_size, Ranks()).scores()
+
+    def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
+        """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""
+        tokens = torch.as_tensor(x_t).cpu().long()
+        size = self.tokenizer.vocab_size
+        limit = size + 1 + len(self.labels) if isinstance(self.path.source, flow.MaskSource) or self.labels else size
+        times = torch.as_tensor(t).cpu().double().flatten()
+        if tokens.ndim != 2 or not ((tokens >= 0) & (tokens < limit)).all():
+            raise UserError(f"x_t must be [batch, length], with ids from 0 to {limit - 1}.")
+        if len(times) not in (1, len(tokens)) or not ((times >= 0) & (times <= 1)).all():
+            raise UserError("t must be one time from 0 to 1, or one for each row.")
+        times = times.expand(len(tokens))
+        kappa = times.clone().apply_(self.path.schedule.kappa)
+        with self._model.autocast():
+            return flow.log_posterior(
+                self.network, self.path.source, flow.Sequences(tokens, tokens <= size), times, kappa
+            )

@@ -1,0 +1,1 @@
+"""Training. `loop.py` is the place to start reading."""

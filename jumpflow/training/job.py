@@ -1,0 +1,98 @@
+"""A training job from start to finish: its folder, its ranks, its logs and its last words."""
+
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from ..config.arguments import Request
+from ..hardware import memory_advice, pick_device
+from ..provenance import environment
+from ..ranks import Ranks, joined
+from .learner import micro_batches
+from .loop import Training
+from .metrics import MetricsLog
+from .plan import make_plan
+from .workdir import WorkDir, earlier_folder, new_folder
+
+log = logging.getLogger(__name__)
+
+
+def train(request: Request) -> None:
+    stated = request.stated.get("work_dir")
+    path = Path(stated).expanduser() if stated else earlier_folder(request)
+    folder = WorkDir(path) if path else None
+    with ExitStack() as stack:
+        if folder and (folder.path / ".lock").exists() and os.environ.get("RANK", "0") == "0":
+            stack.callback(folder.release)
+            folder.hold()
+        # The data is prepared before the ranks join, so no collective's timeout runs while one of them tokenizes.
+        plan = make_plan(request.stated, folder)
+        config = plan.blueprint.config
+        device = pick_device(config.training.device)
+        ranks = stack.enter_context(joined(device))
+        micro_batches(config.training, ranks)
+        chosen = ranks.on_first(lambda: path or new_folder(request))
+        folder = folder if folder and folder.path == chosen else WorkDir(chosen)
+        config.work_dir = str(folder.path.absolute())
+        stack.callback(folder.release)
+        stack.enter_context(memory_advice("training.micro_batch_size"))
+        training = Training(plan, folder, device, ranks)
+        ranks.on_first(folder.hold)
+
+        metrics = None
+        if ranks.is_first:
+            folder.record(asdict(config), request, environment(device, ranks.size))
+            stack.enter_context(_logging_to(folder.path / "train.log"))
+            resumed_step = plan.resumed.step if plan.resumed else None
+            metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
+        parameters = sum(parameter.numel() for parameter in training.learner.parameters.values())
+        log.info(
+            f"{parameters:,} parameters, {plan.data.tokenizer.vocab_size:,} ids, "
+            f"{sum(len(store.tokens) for store in plan.data.train):,} training tokens; "
+            f"{ranks.size} × {device.type} in {str(training.learner.dtype).removeprefix('torch.')}."
+        )
+        resume = _resume_command(folder.path, ranks)
+        log.info(f"Resuming from step {training.step:,}." if plan.resumed else f"To resume this run: {resume}")
+        signalled = training.run(metrics)
+        if not training.finished:
+            log.info(f"Saved and stopped at step {training.step:,}. To go on: {resume}")
+        elif training.step < config.optim.n_iters:
+            log.info(
+                f"Stopped early at step {training.step:,}, for lack of a new best. The best is checkpoints/best.pth."
+            )
+        else:
+            log.info(f"Finished at step {training.step:,}.")
+        if ranks.is_first:
+            print(folder.path)
+    if signalled and not training.finished:
+        sys.exit(128 + signalled)
+
+
+def _resume_command(folder: Path, ranks: Ranks) -> str:
+    script = getattr(sys.modules["__main__"], "__file__", "")
+    program = [os.path.relpath(script)] if script.endswith("train.py") else ["-m", "jumpflow", "train"]
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    nodes = "--standalone" if local == ranks.size else f"--nnodes={ranks.size // local}"
+    launcher = ["python"] if ranks.size == 1 else ["torchrun", nodes, f"--nproc_per_node={local}"]
+    return shlex.join([*launcher, *program, f"work_dir={folder}"])
+
+
+@contextmanager
+def _logging_to(file: Path) -> Iterator[None]:
+    handler = logging.FileHandler(file, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logging.getLogger("jumpflow").addHandler(handler)
+    try:
+        yield
+    except Exception as error:
+        handler.emit(logging.makeLogRecord({"msg": f"Error: {error}"}))
+        raise
+    finally:
+        logging.getLogger("jumpflow").removeHandler(handler)
+        with suppress(OSError):
+            handler.close()

@@ -1,0 +1,78 @@
+"""Where a run's numbers go: `metrics.jsonl`, always, and wandb if it is on."""
+
+import json
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..atomic import sync, write_text
+from ..config.train import TrainConfig
+from ..errors import brief
+
+log = logging.getLogger(__name__)
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """A last line with no end was cut by a kill, or is still being written."""
+    file = folder / "metrics.jsonl"
+    lines = file.read_text(encoding="utf-8-sig").splitlines(keepends=True) if file.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n") and line.strip()]
+
+
+class MetricsLog:
+    def __init__(self, folder: Path, config: TrainConfig, resumed_step: int | None) -> None:
+        """Lines past the checkpoint are dropped, since those steps will be taken again."""
+        self.file = folder / "metrics.jsonl"
+        kept = [line for line in read_metrics(folder) if resumed_step is not None and line["step"] <= resumed_step]
+        write_text(self.file, "".join(json.dumps(line) + "\n" for line in kept))
+        self.wandb: Any = None
+        if config.logging.enable_wandb:
+            with self._optional():
+                self.wandb = _start_wandb(folder, config)
+
+    def write(self, line: dict[str, Any]) -> None:
+        with self.file.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self.wandb:
+            with self._optional():
+                self.wandb.log(line)
+
+    def sync(self) -> None:
+        sync(self.file)
+
+    def close(self) -> None:
+        if self.wandb:
+            with self._optional():
+                self.wandb.finish()
+
+    @contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever befalls wandb, training goes on
+            log.warning(f"wandb failed, and is off for the rest of this job: {brief(error)}")
+            self.wandb = None
+
+
+def _start_wandb(folder: Path, config: TrainConfig) -> Any:
+    import wandb
+
+    if not (saved := folder / "wandb/id").exists():
+        write_text(saved, secrets.token_hex(6))
+    run = wandb.init(
+        id=saved.read_text(),
+        resume="allow",
+        dir=folder,
+        name=folder.resolve().name,
+        entity=config.logging.entity,
+        project=config.logging.project,
+        group=config.logging.group,
+        config=asdict(config),
+    )
+    # Our step is the x axis. wandb's own may only rise, so it would drop the steps that a resume takes again.
+    run.define_metric("*", step_metric="step")
+    return run

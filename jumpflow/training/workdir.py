@@ -1,0 +1,144 @@
+"""A run's folder: choosing it, holding it, and keeping its checkpoints."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from ..atomic import replacing, sync, write_text
+from ..checkpoints.format import FORMAT, Checkpoint, Damaged, check_version, read_file
+from ..config.arguments import Request
+from ..data.cache import digest
+from ..errors import UserError, brief
+
+log = logging.getLogger(__name__)
+RUNS = Path("runs")
+
+
+def _job_tag(request: Request) -> str:
+    """The same for every rank and every restart of one job. Slurm and torchrun keep a job's id when they restart it."""
+    return digest(os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID"), request.stated)[:6]
+
+
+def earlier_folder(request: Request) -> Path | None:
+    """The folder that this job had before it was restarted."""
+    restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
+    # torchrun does not count a restart that another node caused, so its job's id has to do.
+    named = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" and "SLURM_JOB_ID" not in os.environ
+    return max(RUNS.glob(f"*-{_job_tag(request)}"), default=None) if restarted or named else None
+
+
+def new_folder(request: Request) -> Path:
+    RUNS.mkdir(exist_ok=True)
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in count():
+        with suppress(FileExistsError):
+            (folder := RUNS / f"{stamp}{f'.{attempt}' if attempt else ''}-{_job_tag(request)}").mkdir()
+            break
+    return folder
+
+
+class WorkDir:
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoints = path, path / "checkpoints"
+        self.latest = self.checkpoints / "checkpoint.pth"
+        self._lock: int | None = None
+
+    def hold(self) -> None:
+        """Take the folder for this process. The system lets go of it when the process ends, however it ends."""
+        if self._lock is None:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job is training in {self.path}. Stop it, or choose another work_dir."
+                ) from None
+            except OSError as error:
+                log.warning(f"{self.path} cannot be locked ({error.strerror}): take care that no second job uses it.")
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def stored_config(self) -> dict[str, Any] | None:
+        if not (file := self.path / ".hydra/config.yaml").is_file():
+            return None
+        try:
+            stored: dict[str, Any] = yaml.safe_load(file.read_text(encoding="utf-8-sig"))
+        except yaml.YAMLError as error:
+            raise UserError(f"{file} is broken ({brief(error)}). Mend it, or delete it.") from None
+        if "jumpflow_format" not in (stored or {}):
+            raise UserError(
+                f"{self.path} is another program's run. To go on from it, use init_from and a new work_dir."
+            )
+        current = check_version(stored) == FORMAT  # an older one is read from the checkpoint, which gets migrated
+        return {name: value for name, value in stored.items() if name != "jumpflow_format"} if current else None
+
+    def record(self, config: dict[str, Any], request: Request, environment: dict[str, Any]) -> None:
+        files = {
+            "config": {"jumpflow_format": FORMAT} | config,
+            "overrides": list(request.overrides),
+            "hydra": request.hydra,
+        }
+        for name, values in files.items():
+            write_text(self.path / f".hydra/{name}.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+        with (self.path / "environment.jsonl").open("a") as file:
+            file.write(json.dumps(environment) + "\n")
+
+    def numbered(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.checkpoints.glob("step_[0-9]*[0-9].pth"), key=lambda file: (len(file.name), file.name))
+
+    def resumable(self) -> Checkpoint | None:
+        """The latest checkpoint that is whole."""
+        files = [file for file in (self.latest, *reversed(self.numbered())) if file.exists()]
+        for file in files:
+            try:
+                contents = read_file(file, verify=True)
+            except Damaged:
+                continue
+            if "jumpflow_format" not in contents:
+                raise UserError(f"{file} is another program's. To go on from it, use init_from and a new work_dir.")
+            if file != files[0]:
+                log.warning(f"{files[0]} is damaged. Resuming from {file.name} instead.")
+            return Checkpoint.from_contents(contents)
+        if files:
+            raise UserError(
+                f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose a new work_dir."
+            )
+        return None
+
+    def save(self, checkpoint: Checkpoint, best: bool, keep: int) -> None:
+        """The latest is replaced last, and old files go only then. So a kill at any point leaves a whole run."""
+        file = self.checkpoints / f"step_{checkpoint.step:06}.pth"
+        try:
+            with replacing(file) as aside, aside.open("wb") as stream:
+                torch.save(checkpoint.contents(), stream)
+            for name in ["best.pth"] * best + [self.latest.name]:
+                with replacing(self.checkpoints / name) as aside:
+                    try:
+                        aside.hardlink_to(file)
+                    except OSError:  # not every file system has hard links
+                        shutil.copyfile(file, aside)
+            sync(self.checkpoints)
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise UserError(
+                f"Cannot save step {checkpoint.step} in {self.checkpoints}: {brief(cause)}.\n"
+                "The earlier checkpoints are whole. Free some space, and resume."
+            ) from None
+        numbered = self.numbered()
+        for old in [*numbered[: numbered.index(file) + 1][:-keep], *self.checkpoints.glob(".*.partial")]:
+            old.unlink()
