@@ -19,7 +19,8 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     which, state = checkpoint.weights(which)
     weights = {name: tensor.to(dtype, copy=True).contiguous() for name, tensor in state.items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    contents = replace(checkpoint, model=None, ema=None, training=None).contents() | {"weights": which}
+    contents = replace(checkpoint, model=None, ema=None, training=None).contents()
+    contents["weights"] = which
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
     if contents["token_counts"] is not None:
         contents["token_counts"] = contents["token_counts"].tolist()

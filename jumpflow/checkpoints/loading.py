@@ -8,8 +8,8 @@ from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
 
+from ..cache import cache_root, cached, digest
 from ..console import progress
-from ..data.cache import cache_root, cached, digest
 from ..data.corpora import HUB_ID
 from ..errors import UserError, brief
 from . import exports, foreign
@@ -98,10 +98,13 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
 def _download(url: str, cache_dir: str | None) -> Path:
     def fill(folder: Path) -> None:
         try:
-            with urllib.request.urlopen(url, timeout=60) as response, (folder / "checkpoint.pth").open("wb") as file:
-                with progress("Downloading", response.length, "bytes") as bar:
-                    while block := response.read(1 << 20):
-                        bar.advance(file.write(block))
+            with (
+                urllib.request.urlopen(url, timeout=60) as response,
+                (folder / "checkpoint.pth").open("wb") as file,
+                progress("Downloading", response.length, "bytes") as bar,
+            ):
+                while block := response.read(1 << 20):
+                    bar.advance(file.write(block))
             read_file(folder / "checkpoint.pth", verify=True)  # so that a bad download is not cached
         except (OSError, HTTPException, UserError) as error:
             raise UserError(f"Cannot get {url}: {brief(error).replace(str(folder / 'checkpoint.pth'), 'it')}") from None

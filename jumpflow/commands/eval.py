@@ -1,7 +1,7 @@
 """`jumpflow eval`."""
 
 from ..config.arguments import Request
-from ..config.fields import build, hints, listed
+from ..config.fields import build, hints
 from ..config.inference import EvalConfig, SampleOptions
 from ..errors import UserError
 
@@ -13,9 +13,8 @@ FOR_BOUNDS = {"draws", "target_stderr", "scores"}
 def run(request: Request) -> None:
     config = build(EvalConfig, request.stated)
     config.path()
-    metrics = set(listed(config.metrics))
     for keys, users in ((FOR_SAMPLES, ["generative", "mauve"]), (FOR_BOUNDS, ["elbo"])):
-        if metrics.isdisjoint(users) and (idle := sorted({name.split(".")[0] for name in request.stated} & keys)):
+        if config.wanted.isdisjoint(users) and (idle := sorted({name.split(".")[0] for name in request.stated} & keys)):
             raise UserError(
                 f"{', '.join(idle)} would have no effect. Add {users[0]} to metrics, as in metrics=[elbo,generative]."
             )

@@ -79,8 +79,8 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
             single.append(work)
 
     single: list[Callable[[], None]] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
-    primary = ["train"] if hasattr(schema, "GROUPS") else []
-    main = hydra.main(str(CONFIGS), *primary, version_base="1.3")(job)
+    primary = "train" if hasattr(schema, "GROUPS") else None
+    main = hydra.main(str(CONFIGS), primary, version_base="1.3")(job)
     try:
         with patch.object(sys, "argv", ["jumpflow", *flags, *QUIET, *overrides]):
             os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
@@ -98,6 +98,7 @@ def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[l
     verbatim: dict[str, Any] = {}
     for before, argument in zip(["", *argv], argv, strict=False):
         name, equals, value = argument.lstrip("+").partition("=")
+        verbatim.pop(name, None)  # the last value of a key wins
         if argument.startswith("-") or before in FLAGS_WITH_VALUE:
             flags.append(argument)
         elif not equals:

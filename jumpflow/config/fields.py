@@ -102,6 +102,9 @@ def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
     number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if dataclasses.is_dataclass(kind):
+        examples = [f"{name}.{field.name}" for field in dataclasses.fields(kind) if field.name in ("train", "path")]
+        raise UserError(f"{name} is a group of keys. Set {examples[0] if examples else 'one of them'}; see --help.")
     for option in alternatives(kind):
         if get_origin(option) is Literal:
             if str(value).lower() in get_args(option):

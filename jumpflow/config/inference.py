@@ -10,6 +10,8 @@ from .train import DEFAULT_JUDGE, ScheduleName
 
 Weights = Literal["ema", "raw"]
 DType = Literal["float32", "bfloat16", "float16"]
+GRID_KEYS = ("steps", "scheduler_type", "exponent")  # they make the `kappas` of a sampler that takes a grid
+SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last")  # only some samplers can use them
 Metric = Literal["elbo", "generative", "mauve"]
 
 
@@ -82,6 +84,10 @@ class EvalConfig(Judging):
         super().__post_init__()
         if self.draws and self.target_stderr:
             raise UserError("Give draws or target_stderr, not both.")
+
+    @property
+    def wanted(self) -> set[str]:
+        return {self.metrics} if isinstance(self.metrics, str) else set(self.metrics)
 
 
 @dataclass

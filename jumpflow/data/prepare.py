@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from ..cache import VERSION, cache_root, cached, digest
 from ..config.data import DataConfig
 from ..console import progress
 from ..errors import UserError
-from .cache import VERSION, cache_root, cached, cached_tokenizer, digest
 from .corpora import Located, training_corpora, validation_corpora
 from .holdout import TRAIN, split_documents
-from .pretrained import hub_tokenizer, load_tokenizer
+from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .store import Store, StoreWriter
 from .tokenizers import Bytes, Characters, Identity, Tokenizer, train_bpe
 from .writing import BATCH, Pipeline

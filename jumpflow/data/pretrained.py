@@ -1,13 +1,15 @@
-"""Hugging Face tokenizers, from the hub or from a path."""
+"""Tokenizers that are made once and kept: Hugging Face ones, from the hub or a path, and those in our cache."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from ..cache import VERSION, cache_root, cached, digest
 from ..errors import UserError, brief
-from .cache import cached_tokenizer
-from .tokenizers import EOS, Subwords, Tokenizer
+from .tokenizers import EOS, Subwords, Tokenizer, from_spec
 
 ALIASES = {"gpt2": "openai-community/gpt2"}
 USUAL_EOS = (EOS, "</s>", "<eos>", "[SEP]", "[EOS]", "<|end_of_text|>")
@@ -42,5 +44,13 @@ def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
         ) from None
     if eos is None:
         backend.add_special_tokens([EOS])
-        eos = backend.token_to_id(EOS)
+        eos = backend.get_vocab()[EOS]
     return Subwords(backend.to_str(), eos, eos if bos is None else bos, allow_unknown)
+
+
+def cached_tokenizer(cache_dir: str | None, key: Any, make: Callable[[], Tokenizer]) -> Tokenizer:
+    def fill(folder: Path) -> None:
+        (folder / "spec.json").write_text(json.dumps(make().spec))
+
+    folder = cached(cache_root(cache_dir) / "tokenizers" / digest(VERSION, key), fill)
+    return from_spec(json.loads((folder / "spec.json").read_text()))

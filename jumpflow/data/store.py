@@ -60,9 +60,7 @@ class StoreWriter:
         self.summary = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False}
 
     def add(self, ids: Ids, text_bytes: int) -> None:
-        self.tokens.write(
-            np.ascontiguousarray(ids, self.code) if isinstance(ids, np.ndarray) else array(self.code, ids)
-        )
+        self.tokens.write(ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids))
         self.size += len(ids)
         self.text_bytes += text_bytes
 

@@ -14,7 +14,9 @@ from ..data.tokenizers import tolerant
 from ..errors import UserError
 
 # Keys that name a part of the run's own corpus, and so say nothing of another.
-OWN = ("config", "revision", "split", "valid_split", "max_documents", "max_tokens", "min_length", "max_length")
+OWN: dict[str, Any] = dict.fromkeys(
+    ("config", "revision", "split", "valid_split", "max_documents", "max_tokens", "min_length", "max_length")
+)
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
     data = replace(checkpoint.blueprint.config.data, cache_dir=config.cache_dir)
     stated = Reading(**{field.name: getattr(config, field.name) for field in fields(Reading)})
     if config.data:
-        data = replace(data, **dict.fromkeys(OWN))
+        data = replace(data, **OWN)
         corpora = [locate(name, data, "valid", stated) for name in listed(config.data)]
     elif stated != Reading():
         raise UserError("Keys that say how data is read need data= as well.")

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from ..atomic import check_writable, write_text
+from ..cache import digest
 from ..checkpoints.loading import load_checkpoint
-from ..config.fields import listed
 from ..config.inference import EvalConfig, Judging, SampleOptions
 from ..console import print_table, progress
-from ..data.cache import digest
 from ..data.scoring import ScoredRows
 from ..hardware import memory_advice
 from ..provenance import environment
 from ..ranks import Ranks, joined
+from ..records import run_folder
 from ..run import Run
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, prompts_like
@@ -94,12 +94,12 @@ def evaluating(config: Judging) -> Iterator[Evaluation]:
 
 
 def evaluate(config: EvalConfig) -> None:
-    metrics = listed(config.metrics)
+    metrics = config.wanted
     if "mauve" in metrics:
         require_mauve()
     with evaluating(config) as job:
         # Whatever can be refused is set up before the long work starts.
-        judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if set(metrics) - {"elbo"} else None
+        judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None
         for name in filter(None, (config.output, config.scores)):
             job.ranks.on_first(partial(check_writable, Path(name).expanduser()))
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
@@ -147,12 +147,6 @@ def _write_scores(job: Evaluation, config: EvalConfig, path: Path) -> None:
             json.dumps({"data": data.name, "document": i} | asdict(score)) + "\n" for i, score in enumerate(scores)
         )
     job.ranks.on_first(lambda: write_text(path, "".join(lines)))
-
-
-def run_folder(location: str) -> Path | None:
-    """The work directory that a location is, or lies in."""
-    path = Path(location).expanduser().absolute()
-    return next((folder for folder in (path, *path.parents[:2]) if (folder / "metrics.jsonl").is_file()), None)
 
 
 def _save(result: dict[str, Any], config: EvalConfig) -> None:

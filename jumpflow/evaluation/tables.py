@@ -1,17 +1,10 @@
 """An evaluation's results as tables of text, for the terminal, the report and the model card."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 Table = tuple[list[str], list[list[str]]]
 BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
 QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
-
-
-def saved_results(folder: Path) -> list[dict[str, Any]]:
-    """The evaluations that were saved in a work directory, oldest first."""
-    return [json.loads(file.read_text()) for file in sorted(folder.glob("evals/*.json"))]
 
 
 def figure(value: float | None, digits: int, error: float | None = None) -> str:

@@ -12,12 +12,10 @@ import yaml
 
 from ..blueprint import make_schedule
 from ..config.fields import CONFIGS
-from ..config.inference import SampleOptions
+from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.train import FlowConfig
 from ..errors import UserError, brief
 from ..flow.sampling import Sampler
-
-GRID_KEYS = ("steps", "scheduler_type", "exponent")  # they make the `kappas` of a sampler that takes a grid
 
 
 def _entry(name: str) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -49,11 +47,7 @@ def bind_sampler(options: SampleOptions, flow: FlowConfig, length: int) -> Sampl
         raise UserError(
             f"The {options.sampler} sampler needs the {needed} source; this model has {flow.source_distribution}."
         )
-    stated = {
-        key: value
-        for key in (*GRID_KEYS, "eta", "gamma", "greedy_last")
-        if (value := getattr(options, key)) is not None
-    }
+    stated = {key: value for key in SAMPLER_KEYS if (value := getattr(options, key)) is not None}
     stated |= options.options
     if unused := [key for key in stated if not takes(options.sampler, key)]:
         raise UserError(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -104,9 +105,8 @@ class Sampling:
     def total_cost(self) -> Cost:
         """Over all ranks. Every rank must ask."""
         costs = self.ranks.gathered(self.cost)
-        return Cost(
-            *(sum(getattr(cost, name) for cost in costs) for name in ("calls", "rows", "tokens")), self.cost.seconds
-        )
+        calls, rows, tokens = np.sum([(cost.calls, cost.rows, cost.tokens) for cost in costs], axis=0).tolist()
+        return Cost(calls, rows, tokens, self.cost.seconds)
 
     def _batch(self, numbers: list[int]) -> list[Sample]:
         prompts = [number // self.options.num_samples for number in numbers]
@@ -114,28 +114,20 @@ class Sampling:
         rows = [Row(self.canvases[prompt].tokens.copy(), self.canvases[prompt].free) for prompt in prompts]
         windows = [self._windows(row, self.heads[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
         while current := {i: window for i, pending in enumerate(windows) if (window := next(pending, None))}:
-
-            def copy_back(tokens: Tensor, current: dict[int, tuple[Row, np.ndarray]] = current) -> None:
-                for drawn, (i, (_, place)) in zip(
-                    tokens.numpy()[:, len(self.heads[0]) :], current.items(), strict=True
-                ):
-                    place[:] = drawn[: len(place)]
-                for watch in self.watchers:
-                    watch(numbers, rows)
-
-            start = collate([row for row, _ in current.values()])
+            starts, places = zip(*current.values(), strict=True)
+            on_step = partial(self._show, numbers, rows, places)
             with self.model.autocast():
-                flow.sample(
-                    self.denoiser,
-                    self.model.path,
-                    self.sampler,
-                    start,
-                    [rngs[i] for i in current],
-                    self.shaping,
-                    copy_back,
-                )
+                own = [rngs[i] for i in current]
+                flow.sample(self.denoiser, self.model.path, self.sampler, collate(starts), own, self.shaping, on_step)
         self.cost.tokens += sum(int(row.free.sum()) for row in rows)
         return [self._finished(row, self.prompts[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
+
+    def _show(self, numbers: list[int], rows: list[Row], places: Sequence[np.ndarray], tokens: Tensor) -> None:
+        """Copy the windows' tokens into their canvases, and let the watchers see them."""
+        for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
+            place[:] = drawn[: len(place)]
+        for watch in self.watchers:
+            watch(numbers, rows)
 
     def _windows(self, row: Row, head: list[int]) -> Iterator[tuple[Row, np.ndarray]]:
         """The rows that fill a canvas, each with its part of the canvas. A later one is given half of the one before."""

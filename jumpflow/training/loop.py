@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..checkpoints.format import Checkpoint
+from ..config.train import TrainConfig
 from ..console import progress
 from ..data.examples import Examples
 from ..errors import UserError
@@ -33,6 +34,9 @@ class History:
     unlogged: list[list[float]] = field(default_factory=list)
     """The loss and the gradient's norm at each step since the last line of metrics."""
 
+    def ends(self, step: int, config: TrainConfig) -> bool:
+        return step >= config.optim.n_iters or self.validations_since_best >= (config.training.patience or math.inf)
+
 
 class Training:
     def __init__(self, plan: Plan, folder: WorkDir, device: torch.device, ranks: Ranks) -> None:
@@ -51,8 +55,7 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        patience = self.config.training.patience or math.inf
-        return self.step >= self.config.optim.n_iters or self.history.validations_since_best >= patience
+        return self.history.ends(self.step, self.config)
 
     def run(self, metrics: MetricsLog | None) -> int:
         """Train to the end or to a stop. Returns the number of the signal that stopped it, or 0."""

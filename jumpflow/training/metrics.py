@@ -12,15 +12,9 @@ from typing import Any
 from ..atomic import sync, write_text
 from ..config.train import TrainConfig
 from ..errors import brief
+from ..records import read_metrics
 
 log = logging.getLogger(__name__)
-
-
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """A last line with no end was cut by a kill, or is still being written."""
-    file = folder / "metrics.jsonl"
-    lines = file.read_text(encoding="utf-8-sig").splitlines(keepends=True) if file.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n") and line.strip()]
 
 
 class MetricsLog:

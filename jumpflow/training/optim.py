@@ -70,7 +70,8 @@ class Optimizers:
     """Muon and AdamW as one. Their state is kept by parameter name, whole, so it fits any layout of ranks."""
 
     def __init__(self, network: Network, optim: OptimConfig, dtype: torch.dtype) -> None:
-        self.optim, self.names = optim, {parameter: name for name, parameter in network.named_parameters()}
+        self.optim = optim
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         in_blocks = network.blocks.parameters() if optim.optimizer == "muon" else ()
         matrices = {parameter: None for parameter in in_blocks if parameter.ndim == 2}
         rest = [p for p in network.parameters() if p not in matrices and p is not network.embedding.weight]

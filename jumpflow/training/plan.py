@@ -41,7 +41,7 @@ class Plan:
 
 
 def make_plan(stated: dict[str, Any], folder: WorkDir | None) -> Plan:
-    stored = folder and folder.stored_config()
+    stored = folder.stored_config() if folder else None
     if folder and (checkpoint := folder.resumable()):
         return _resume(stated, stored, checkpoint)
     if stored and set(stated) <= {"work_dir"}:  # it was stopped before its first checkpoint

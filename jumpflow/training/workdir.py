@@ -15,10 +15,11 @@ import torch
 import yaml
 
 from ..atomic import replacing, sync, write_text
+from ..cache import digest
 from ..checkpoints.format import FORMAT, Checkpoint, Damaged, check_version, read_file
 from ..config.arguments import Request
-from ..data.cache import digest
 from ..errors import UserError, brief
+from ..records import read_config
 
 log = logging.getLogger(__name__)
 RUNS = Path("runs")
@@ -73,13 +74,9 @@ class WorkDir:
             self._lock = None
 
     def stored_config(self) -> dict[str, Any] | None:
-        if not (file := self.path / ".hydra/config.yaml").is_file():
+        if (stored := read_config(self.path)) is None:
             return None
-        try:
-            stored: dict[str, Any] = yaml.safe_load(file.read_text(encoding="utf-8-sig"))
-        except yaml.YAMLError as error:
-            raise UserError(f"{file} is broken ({brief(error)}). Mend it, or delete it.") from None
-        if "jumpflow_format" not in (stored or {}):
+        if "jumpflow_format" not in stored:
             raise UserError(
                 f"{self.path} is another program's run. To go on from it, use init_from and a new work_dir."
             )

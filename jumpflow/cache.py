@@ -10,8 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..atomic import sync
-from .tokenizers import Tokenizer, from_spec
+from .atomic import sync
 
 VERSION = 1  # raise it when the same files would give other tokens
 
@@ -41,11 +40,3 @@ def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
     return folder
-
-
-def cached_tokenizer(cache_dir: str | None, key: Any, make: Callable[[], Tokenizer]) -> Tokenizer:
-    def fill(folder: Path) -> None:
-        (folder / "spec.json").write_text(json.dumps(make().spec))
-
-    folder = cached(cache_root(cache_dir) / "tokenizers" / digest(VERSION, key), fill)
-    return from_spec(json.loads((folder / "spec.json").read_text()))

@@ -1,0 +1,81 @@
+"""An export's model card. It holds only results that were measured on the exported weights."""
+
+import re
+from pathlib import Path
+
+from ..checkpoints.format import Checkpoint
+from ..config.fields import listed
+from ..config.inference import ExportConfig
+from ..console import printable
+from ..records import read_metrics, read_results, run_folder
+from .tables import Table, bound_table, figure, quality_table
+
+CARD = """---
+library_name: jumpflow
+pipeline_tag: text-generation
+tags: [discrete-flow-matching, discrete-diffusion]
+---
+
+# {name}
+
+A discrete flow model. Load it from its folder, or as `hf://owner/name`:
+
+```python
+import jumpflow
+
+run = jumpflow.load("path/to/this/folder")
+print(run.sample(num_samples=1{condition})[0].text)
+```
+
+{facts}
+
+## Results
+
+{results}
+"""
+
+
+def _text(value: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", printable(value).replace("\n", " "))
+
+
+def _markdown(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table[0], *table[1]))
+    return "\n".join([header, "|---" * len(table[0]) + "|", *rows])
+
+
+def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
+    config, (which, state) = checkpoint.blueprint.config, checkpoint.weights(export.weights)
+    model, flow = config.model, config.flow
+    facts = [
+        ["network", f"{model.architecture}, {model.n_blocks} × {model.hidden_size}, length {model.length}"],
+        ["parameters", f"{sum(tensor.numel() for tensor in state.values()):,}"],
+        ["weights", f"{which}, step {checkpoint.step:,}, {export.dtype}"],
+        ["source and loss", f"{flow.source_distribution}, {flow.loss_function}"],
+        ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
+    ]
+    if checkpoint.data:
+        facts.append(["training data", ", ".join(Path(name).name for name in listed(config.data.train))])
+    if checkpoint.blueprint.labels:
+        facts.append(["labels", ", ".join(checkpoint.blueprint.labels)])
+    return CARD.format(
+        name=_text(Path(export.output or "").resolve().name),
+        condition=', prompt="..."' if config.data.paired else "",
+        facts=_markdown((["", ""], facts)),
+        results="\n\n".join(_results(run_folder(export.work_dir or ""), checkpoint.step, which))
+        or "None were measured.",
+    )
+
+
+def _results(folder: Path | None, step: int, weights: str) -> list[str]:
+    if folder is None:
+        return []
+    results = [r for r in read_results(folder) if (r["model"]["step"], r["model"]["weights"]) == (step, weights)]
+    parts = [_markdown(table) for r in results for table in (bound_table(r), quality_table(r)) if table]
+    for line in read_metrics(folder):
+        if line["step"] == step and weights == "ema" and "valid/nats_per_token" in line:
+            bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
+            parts.append(
+                f"In training, on a sample of the validation data, the reversal bound was {bound} nats a token."
+            )
+    return parts

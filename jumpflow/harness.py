@@ -1,0 +1,99 @@
+"""An adapter for lm-evaluation-harness. This module is the harness's own command, with the model `jumpflow` added:
+
+python -m jumpflow.harness --model jumpflow --model_args work_dir=runs/mine --tasks lambada_openai
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lm_eval.api.model import LM
+from lm_eval.api.registry import register_model
+
+from .config.fields import build
+from .config.inference import SampleOptions
+from .evaluation.likelihood import DEFAULT_DRAWS
+from .flow import MaskSource
+from .run import load
+from .sampling.generate import Sampling
+from .sampling.prompts import Prompt
+
+GENERATED_TOKENS = 256  # the harness's usual default
+
+
+@register_model("jumpflow")
+class JumpflowLM(LM):
+    """A log-likelihood is minus the reversal bound. Further keyword arguments are keys of `jumpflow sample`."""
+
+    def __init__(
+        self,
+        work_dir: str,
+        weights: str | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+        draws: int = DEFAULT_DRAWS,
+        batch_size: int | str = 16,
+        max_batch_size: int | None = None,
+        seed: int = 0,
+        **sampling: Any,
+    ) -> None:
+        super().__init__()
+        # The harness's command passes cuda:0 unless told otherwise, on any machine.
+        self.run = load(work_dir, weights=weights, device=None if device == "cuda:0" else device, dtype=dtype)
+        self.draws, self.sampling = draws, sampling
+        self.common: dict[str, Any] = {
+            "seed": seed,
+            "batch_size": int(batch_size) if str(batch_size).isdecimal() else 16,
+        }
+        build(SampleOptions, sampling)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        """The flag says whether sampling at temperature 0 gives the continuation."""
+        # Tokenizers attach a space to the word after it, so spaces that end a context go to its continuation.
+        contexts = [request.args[0].rstrip(" ") for request in requests]
+        texts = ["".join(request.args)[len(context) :] for request, context in zip(requests, contexts, strict=True)]
+        scores = self.run.score(texts, prompts=contexts, whole=False, draws=self.draws, **self.common)
+        return [(-score.nats, self._is_greedy(c, text)) for score, c, text in zip(scores, contexts, texts, strict=True)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        """A long text is scored in consecutive rows, none of which sees another."""
+        texts = [request.args[0] for request in requests]
+        return [-score.nats for score in self.run.score(texts, whole=False, draws=self.draws, **self.common)]
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        answers: list[str] = []
+        for context, asked in (request.args for request in requests):
+            temperature = asked.get("temperature", 1.0) if asked.get("do_sample") else 0.0
+            options = {"temperature": temperature} | self.sampling
+            options["seed"] = self.common["seed"] * len(requests) + len(answers)
+            tokens = self._continue(context, asked.get("max_gen_toks", GENERATED_TOKENS), options)
+            eos, until = self.run.tokenizer.eos, asked.get("until", [])
+            answer = self.run.tokenizer.decode(
+                tokens[: tokens.index(eos)] if eos is not None and eos in tokens else tokens
+            )
+            for stop in filter(None, [until] if isinstance(until, str) else until):
+                answer = answer.partition(stop)[0]
+            answers.append(answer)
+        return answers
+
+    def _is_greedy(self, context: str, text: str) -> bool:
+        ids = self.run.tokenizer.encode(text)
+        sampler = "confidence" if isinstance(self.run.path.source, MaskSource) else "flow"
+        return not ids or ids == self._continue(
+            context, len(ids), {"temperature": 0, "steps": len(ids), "sampler": sampler}
+        )
+
+    def _continue(self, context: str, count: int, options: dict[str, Any]) -> list[int]:
+        """A context that does not fit loses its start."""
+        layout = self.run._model.layout
+        ids = self.run.tokenizer.encode(context) + (layout.eos if self.run.config.data.paired else [])
+        given = tuple(layout.cropped_prompt(np.array(ids, int), count).tolist())
+        length = min(len(given) + count, layout.width) if layout.rows == "document" else len(given) + count
+        checked = build(SampleOptions, options | {"num_samples": 1, "length": length})
+        return next(iter(Sampling(self.run._model, checked, [Prompt(ids=given)]))).generated
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

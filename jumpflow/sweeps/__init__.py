@@ -1,0 +1,1 @@
+"""Grids of experiments: their points, running them, and their state."""

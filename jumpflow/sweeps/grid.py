@@ -1,0 +1,121 @@
+"""A sweep file, and the points that it stands for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import yaml
+
+from ..cache import digest
+from ..config.arguments import Request, for_each_job
+from ..config.fields import build, key
+from ..config.train import TrainConfig
+from ..errors import UserError
+
+VERSION = 1
+# These keys change how a point is run, and not what it learns. So they do not change its folder.
+INCIDENTAL = (
+    *("logging.", "data.cache_dir", "data.num_workers", "model.compile", "model.activation_checkpointing"),
+    *("training.micro_batch_size", "training.device", "training.strategy", "training.snapshot"),
+    *("training.keep_checkpoints", "training.stop_at"),
+)
+
+
+@dataclass
+class Resources:
+    ranks: int = key(1, "Processes on each node.", at_least=1)
+    nodes: int = key(1, "Nodes, on Slurm.", at_least=1)
+    slurm: dict[str, Any] = key({}, "Options for sbatch, as submitit names them.")
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    overrides: Sequence[str]
+    stated: dict[str, Any]
+    group: str
+    resources: Resources
+    folder: Path
+
+
+def read_points(file: Path, root: Path) -> list[Point]:
+    """One point for each way to take one bundle from every axis."""
+    sweep = _read(file)
+    groups = {"default": Resources()}
+    for name, values in _mapping(sweep.get("resources") or {}, f"{file}: resources").items():
+        groups[name] = build(Resources, _mapping(values, f"{file}: resources.{name}"))
+    axes = [
+        [
+            (name, _bundle(bundle, f"{file}: grid.{axis}.{name}"))
+            for name, bundle in _mapping(bundles, f"{file}: grid.{axis}").items()
+        ]
+        for axis, bundles in _mapping(sweep.get("grid"), f"{file}: grid").items()
+    ]
+    base = _bundle(sweep.get("base"), f"{file}: base")
+    points: dict[str, Point] = {}
+    for choice in product(*axes):
+        name = "-".join(name for name, _ in choice)
+        try:
+            point = _point(name, [*base, *(item for _, bundle in choice for item in bundle)], groups, root)
+        except UserError as error:
+            raise UserError(f"{file}, point {name}: {error}") from None
+        if (other := points.setdefault(point.folder.name[-8:], point)) is not point:
+            raise UserError(f"{file}: the points {other.name} and {name} are the same experiment.")
+    if not points:
+        raise UserError(f"{file}: an axis of the grid has no bundles.")
+    return list(points.values())
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as stream:
+            tree = yaml.compose(stream)
+            stream.seek(0)
+            sweep = _mapping(yaml.safe_load(stream), str(file))
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if sweep.get("version") != VERSION:
+        raise UserError(f"{file} must have `version: {VERSION}`, which is the one that this jumpflow reads.")
+    if unknown := set(sweep) - {"version", "base", "grid", "resources"}:
+        raise UserError(f"{file} has {', '.join(sorted(unknown))}. A sweep has version, base, grid and resources.")
+    return sweep | {name: value for name, value in _as_typed(tree, file).items() if name in ("base", "grid")}
+
+
+def _as_typed(node: Any, file: Path) -> Any:
+    """YAML with every scalar as text: a bundle may be called `on` or `1e-3`. A repeated name would lose a bundle."""
+    if isinstance(node, yaml.MappingNode):
+        names = [str(name.value) for name, _ in node.value]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise UserError(f"{file} has {repeated[0]} twice in one place.")
+        return {name: _as_typed(value, file) for name, (_, value) in zip(names, node.value, strict=True)}
+    return [_as_typed(item, file) for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
+
+
+def _mapping(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{where} must be a mapping of names to values.")
+    return {str(name): item for name, item in value.items()}
+
+
+def _bundle(value: Any, where: str) -> list[str]:
+    if value and not (isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)):
+        raise UserError(f"{where} must be a list of KEY=VALUE, as on the command line.")
+    return value or []
+
+
+def _point(name: str, items: Sequence[str], groups: dict[str, Resources], root: Path) -> Point:
+    values = dict(item.split("=", 1) for item in items)  # a later bundle wins
+    if (group := values.pop("resources", "default")) not in groups:
+        raise UserError(f"there are no resources named {group}.")
+    if "work_dir" in values or any(name.startswith("-") for name in values):
+        raise UserError("a point cannot set work_dir or flags. To move the whole sweep, give folder=.")
+    overrides = [f"{name}={value}" for name, value in values.items()]
+    requests: list[Request] = []
+    for_each_job(TrainConfig, overrides, requests.append)
+    stated = requests[0].stated
+    tag = digest({name: value for name, value in stated.items() if not name.startswith(INCIDENTAL)})[:8]
+    folder = next(root.glob(f"*-{tag}"), root / f"{quote(name, safe='')[:100]}-{tag}")  # bundles may have been renamed
+    return Point(name, overrides, stated, group, groups[group], folder)

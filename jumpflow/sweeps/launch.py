@@ -1,0 +1,127 @@
+"""Running a sweep's points, each as an ordinary training command."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, brief
+from ..ranks import Ranks
+from ..training.learner import micro_batches
+from ..training.plan import make_plan
+from ..training.signals import SIGNALS
+from ..training.workdir import WorkDir
+from .grid import Point
+from .status import FAILED_FILE, JOB_FILE, state
+
+log = logging.getLogger(__name__)
+SECONDS_TO_SAVE = 80  # submitit has Slurm give 90 s of warning
+
+
+def launch(points: Sequence[Point], launcher: str) -> int:
+    """Start whatever is neither finished nor under way. Returns an exit status."""
+    pending = [point for point in points if state(point)[0] not in ("finished", "running", "queued")]
+    for point in pending:  # every point is checked, and its data prepared, before any starts
+        try:
+            if launcher == "local" and point.resources.nodes > 1:
+                raise UserError("it asks for several nodes, which needs launcher=slurm.")
+            config = make_plan(point.stated, WorkDir(point.folder)).blueprint.config
+            micro_batches(config.training, Ranks(0, point.resources.ranks * point.resources.nodes))
+        except UserError as error:
+            raise UserError(f"Point {point.name}: {error}") from None
+    if launcher == "slurm":
+        _submit(pending)
+        return 0
+    status = 0
+    for number, point in enumerate(pending, 1):
+        log.info(f"Point {number} of {len(pending)}: {point.name}")
+        job = Job(point)
+        status = int(job.run(SIGNALS) != 0) or status
+        if job.signalled:
+            return 128 + job.signalled
+    return status
+
+
+@dataclass
+class Job:
+    """One point's training process, on one node. Signals to this process are passed on to it."""
+
+    point: Point
+    child: subprocess.Popen[bytes] | None = None
+    signalled: int = 0
+
+    def run(self, forwarded: Sequence[int], rendezvous: Sequence[str] = ("--standalone",)) -> int:
+        point, ranks, nodes = self.point, self.point.resources.ranks, self.point.resources.nodes
+        torchrun = (
+            ["-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}"] if ranks * nodes > 1 else []
+        )
+        command = [sys.executable, *torchrun, "-m", "jumpflow", "train", *point.overrides, f"work_dir={point.folder}"]
+        point.folder.mkdir(parents=True, exist_ok=True)
+        (point.folder / FAILED_FILE).unlink(missing_ok=True)
+        previous = {number: signal.signal(number, self._forward) for number in forwarded}
+        try:
+            self.child = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+            while (status := self.child.poll()) is None:
+                time.sleep(0.1)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+        if status and not self.signalled:
+            (point.folder / FAILED_FILE).write_text(f"exit status {status}\n")
+        return status
+
+    def _forward(self, number: int, frame: Any = None) -> None:
+        self.signalled = number
+        if self.child:
+            self.child.terminate()
+
+    def __call__(self) -> None:
+        """What Slurm runs, once on each node."""
+        import submitit
+
+        rendezvous = ["--standalone"]
+        if self.point.resources.nodes > 1:
+            host, job = submitit.JobEnvironment().hostnames[0], os.environ["SLURM_JOB_ID"]
+            rendezvous = [f"--nnodes={self.point.resources.nodes}", "--rdzv-backend=c10d", f"--rdzv-id={job}"]
+            rendezvous.append(f"--rdzv-endpoint={host}:{20000 + int(job) % 10000}")
+        if status := self.run([signal.SIGTERM], rendezvous):
+            raise RuntimeError(f"training ended with exit status {status}")
+
+    def checkpoint(self) -> Any:
+        """submitit calls this at a preemption or near the time limit, and requeues what it returns."""
+        import submitit
+
+        self._forward(signal.SIGTERM)
+        deadline = time.monotonic() + SECONDS_TO_SAVE
+        while self.child and self.child.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return submitit.helpers.DelayedSubmission(Job(self.point))
+
+
+def _submit(points: Sequence[Point]) -> None:
+    """One job array for each group of resources."""
+    try:
+        import submitit
+    except ImportError:
+        raise UserError("Slurm is an optional extra. In jumpflow's folder, run: pip install '.[slurm]'") from None
+    arrays = []
+    try:
+        for group in dict.fromkeys(point.group for point in points):
+            members = [point for point in points if point.group == group]
+            resources, root = members[0].resources, members[0].folder.parent
+            executor = submitit.SlurmExecutor(Path(root, "slurm"), max_num_timeout=1000)
+            fixed = {"nodes": resources.nodes, "ntasks_per_node": 1}
+            executor.update_parameters(**{"job_name": root.name, "time": 24 * 60} | resources.slurm | fixed)
+            arrays.append((executor, members))
+        for executor, members in arrays:
+            for point, job in zip(members, executor.submit_array([Job(point) for point in members]), strict=True):
+                point.folder.mkdir(parents=True, exist_ok=True)
+                (point.folder / JOB_FILE).write_text(f"{job.job_id}\n")
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot submit to Slurm: {brief(error)}") from None

@@ -1,0 +1,64 @@
+"""How far each point of a sweep has come."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+
+from ..checkpoints.format import Checkpoint, read_file
+from ..errors import UserError
+from ..evaluation.tables import Table, figure
+from ..records import best_validation, read_metrics
+from ..training.loop import History
+from ..training.workdir import WorkDir
+from .grid import Point
+
+JOB_FILE = "slurm_job"
+FAILED_FILE = "failed"
+
+
+def state(point: Point) -> tuple[str, int]:
+    """One of finished, running, queued, failed, stopped and new; and the step that is saved."""
+    step, latest = 0, WorkDir(point.folder).latest
+    if latest.exists():
+        try:
+            checkpoint = Checkpoint.from_contents(read_file(latest))
+        except UserError:
+            return "failed", 0
+        step = checkpoint.step
+        if checkpoint.training and History(**checkpoint.training["history"]).ends(step, checkpoint.blueprint.config):
+            return "finished", step
+    if _locked(point):
+        return "running", step
+    if _queued(point):
+        return "queued", step
+    if (point.folder / FAILED_FILE).exists():
+        return "failed", step
+    return "stopped" if (point.folder / ".hydra").exists() else "new", step
+
+
+def _locked(point: Point) -> bool:
+    try:
+        with (point.folder / ".lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _queued(point: Point) -> bool:
+    if not (file := point.folder / JOB_FILE).exists() or not shutil.which("squeue"):
+        return False
+    query = ["squeue", "--noheader", "--jobs", file.read_text().strip()]
+    return bool(subprocess.run(query, capture_output=True, check=False).stdout.strip())
+
+
+def table(points: Sequence[Point]) -> Table:
+    rows = []
+    for point in points:
+        (word, step), best = state(point), best_validation(read_metrics(point.folder))
+        bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
+        bits = figure(best.get("valid/bits_per_byte"), 3)
+        rows.append([point.name, word, f"{step:,}", bound, bits, os.path.relpath(point.folder)])
+    return ["point", "state", "step", "best bound (nats a token)", "bits a byte", "folder"], rows

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+import torch
+from support import Commands, write_corpus
+
+torch.set_num_threads(1)  # the tests run in several processes, on tiny models
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_MODE": "offline"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["JUMPFLOW_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("corpus") / "sentences.txt")
+
+
+@pytest.fixture(scope="session")
+def cli(corpus, cache):
+    return Commands(corpus)
+
+
+@pytest.fixture(scope="session")
+def trained(cli, tmp_path_factory):
+    """A small finished run for a source, made once. Tests must not change it."""
+    runs = {}
+
+    def get(source="mask"):
+        if source not in runs:
+            folder = tmp_path_factory.mktemp(source) / "run"
+            keys = ["data.tokenizer=bytes", "model.length=32", "optim.n_iters=200", "training.eval_freq=100"]
+            runs[source] = cli.train(folder, f"flow.source_distribution={source}", *keys)
+        return runs[source]
+
+    return get

@@ -1,0 +1,145 @@
+"""Running the commands, in this process and in real ones."""
+
+import contextlib
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from jumpflow.cli import main
+
+ROOT = Path(__file__).parents[1]
+SMALL = [
+    *("model.hidden_size=32", "model.n_blocks=2", "model.n_heads=2", "model.length=16", "model.cond_dim=16"),
+    *("data.tokenizer=char", "training.batch_size=8", "training.eval_tokens=128", "training.num_samples=1"),
+    *("training.device=cpu", "training.precision=float32", "optim.n_iters=8", "logging.log_freq=2"),
+]
+
+
+def write_corpus(path, lines=400, seed=0):
+    rng = random.Random(seed)
+    parts = [["the cat", "a dog", "one bird"], ["sees", "likes", "finds"], ["the moon", "a tree", "some fish"]]
+    path.write_text("".join(" ".join(map(rng.choice, parts)) + ".\n" for _ in range(lines)))
+    return path
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
+
+
+def saved(folder, name="checkpoint.pth"):
+    return torch.load(Path(folder, "checkpoints", name), weights_only=True)
+
+
+def losses(folder):
+    """The lines of metrics, without what depends on the clock."""
+    lines = read_jsonl(Path(folder, "metrics.jsonl"))
+    return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
+
+
+def assert_same_run(a, b, tolerance=0.0):
+    for part in ("step", "model", "ema"):
+        torch.testing.assert_close(saved(a)[part], saved(b)[part], atol=tolerance, rtol=0)
+    torch.testing.assert_close(losses(a), losses(b), atol=tolerance, rtol=0)
+
+
+def snapshot(folder):
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in Path(folder).rglob("*") if file.is_file()}
+
+
+def randomised(network, scale=0.2):
+    """Zero-initialised layers would hide most faults."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in network.parameters():
+        parameter.data = torch.randn(parameter.shape, generator=generator) * scale
+    return network.eval()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def shared(name):
+    if not (path := ROOT.parent / "shared" / name).exists():
+        pytest.skip(f"{name} is outside data, and is not beside this checkout")
+    return path
+
+
+def from_hub(name):
+    """Skip where the hub cannot be reached."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    return name
+
+
+class Output(NamedTuple):
+    out: str
+    err: str
+
+
+class Commands:
+    def __init__(self, corpus):
+        self.small = [*SMALL, f"data.train={corpus}"]
+
+    def __call__(self, *arguments):
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+            main([str(argument) for argument in arguments])
+        return Output(out.getvalue(), err.getvalue())
+
+    def error(self, *arguments):
+        """The message of a command that must be refused."""
+        with pytest.raises(SystemExit) as stop:
+            self(*arguments)
+        message = stop.value.code
+        assert isinstance(message, str) and message.count("\n") <= 1, message
+        return message
+
+    def train(self, folder, *keys):
+        self("train", *self.small, f"work_dir={folder}", *keys)
+        return Path(folder)
+
+    def evaluate(self, folder, *keys):
+        self("eval", f"work_dir={folder}", "output=result.json", *keys)
+        return json.loads(Path("result.json").read_text())
+
+    def sample(self, folder, *keys):
+        self("sample", f"work_dir={folder}", "output=samples.jsonl", *keys)
+        return read_jsonl("samples.jsonl")
+
+    def start(self, *arguments, ranks=None, launcher=("--standalone",), env=None, **options):
+        """A real process, under torchrun if `ranks` is given."""
+        torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc_per_node={ranks}"] if ranks else []
+        command = [sys.executable, *torchrun, "-m", "jumpflow", *map(str, arguments)]
+        env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+        return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+    def finish(self, process, status=0):
+        try:
+            output = Output(*process.communicate(timeout=300))
+        finally:
+            process.terminate()
+        assert process.returncode == status, output.err
+        return output
+
+    def spawn(self, *arguments, status=0, **options):
+        return self.finish(self.start(*arguments, **options), status)

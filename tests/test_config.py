@@ -1,0 +1,93 @@
+"""The command line: help, mistakes, and the bundles of keys."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+from jumpflow.cli import COMMANDS
+from jumpflow.config.arguments import for_each_job
+from jumpflow.config.fields import as_flat, build
+from jumpflow.config.train import TrainConfig
+
+
+def composed(*arguments):
+    requests = []
+    for_each_job(TrainConfig, arguments, requests.append)
+    return as_flat(build(TrainConfig, requests[0].stated))
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("optim.n_iter=5", "Did you mean optim.n_iters?"),
+        ("batch_size=5", "Did you mean training.batch_size?"),
+        ("hydra_dir=/x", "use work_dir"),
+        ("compute.ngpus=8", "--nproc_per_node"),
+        ("optim.n_iters=many", "must be a whole number"),
+        ("optim.n_iters=1.5", "must be a whole number"),
+        ("optim.n_iters=0", "at least 1"),
+        ("optim.lr=nan", "must be a number"),
+        ("optim.lr=1,2", "Ambiguous value"),
+        ("model.compile=maybe", "true or false"),
+        ("flow.source_distribution=gauss", "one of mask, uniform, unigram"),
+        ("model=huge", "large medium mini small tiny"),
+        ("model.n_heads=3", "multiple of twice"),
+        ("data=x.txt", "data.train"),
+        ("data.train=missing.txt", "No file or folder matches missing.txt"),
+        ("data.tokenizer=ids", "data.vocab_size"),
+        ("data.encoding=klingon", "no known encoding"),
+        ("training.device=tpu", "not available"),
+        ("experiment=finetune", "init_from="),
+        ("stray", "KEY=VALUE"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_makes_no_folder(cli, argument, expected):
+    assert expected in cli.error("train", *cli.small, argument)
+    assert not list(Path().iterdir())
+
+
+def test_help_and_a_mistyped_key_do_not_import_torch():
+    script = (
+        "import sys, contextlib; from jumpflow.cli import main, COMMANDS\n"
+        "for name in COMMANDS:\n"
+        "    main([name, '--help'])\n"
+        "    with contextlib.suppress(SystemExit): main([name, 'typo=1'])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert all(f"jumpflow {name}" in result.stdout for name in COMMANDS) and "optim.n_iters" in result.stdout
+
+
+@pytest.mark.parametrize("bundle", sorted(ROOT.glob("configs/[cem]*/*.yaml")), ids=lambda file: file.stem)
+def test_every_bundle_gives_a_valid_config(bundle):
+    config = composed(f"{bundle.parent.name}={bundle.stem}", "init_from=x", "data.train=y")
+    assert (config != composed("init_from=x", "data.train=y")) != (bundle.stem == "tiny")
+
+
+def test_metas_experiment_has_its_published_settings_and_yields_to_overrides():
+    config = composed("experiment=fineweb_uniform_kl", "optim.n_iters=1e6", "model.n_blocks=6")
+    expected = {"model.architecture": "dit", "model.hidden_size": 768, "model.n_blocks": 6, "training.batch_size": 512}
+    expected |= {"optim.lr": 3e-4, "optim.embedding_lr": 3e-4, "optim.weight_decay": 0.03, "optim.warmup": 2500}
+    expected |= {"optim.decay": "cosine", "optim.eta_min_ratio": 0.1, "optim.n_iters": 1_000_000, "optim.beta2": 0.95}
+    expected |= {"flow.source_distribution": "uniform", "flow.loss_function": "generalized_kl"}
+    assert {name: config[name] for name in expected} == expected
+    assert composed("experiment=mdlm_owt", "model=mini")["model.hidden_size"] == 256
+
+
+def test_a_users_own_experiment_is_found_with_config_dir():
+    Path("mine/experiment").mkdir(parents=True)
+    Path("mine/experiment/wide.yaml").write_text("# @package _global_\nmodel:\n  hidden_size: 512\n")
+    assert composed("--config-dir", "mine", "experiment=wide")["model.hidden_size"] == 512
+
+
+@pytest.mark.parametrize("path", ["a b/é.txt", "a[1].txt", "${x}.txt", "007", "a,b=c.txt", "???"])
+def test_paths_arrive_as_typed(path):
+    assert composed(f"data.train={path}")["data.train"] == path
+
+
+@pytest.mark.parametrize("steps", [1, 9, 100, 10**6])
+def test_the_default_warm_up_is_at_most_a_tenth(steps):
+    assert composed(f"optim.n_iters={steps}")["optim.warmup"] <= steps / 10

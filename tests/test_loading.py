@@ -1,0 +1,279 @@
+"""Checkpoints from anywhere: ours, exported, remote and foreign, and fine-tuning from them."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support import ROOT, from_hub, losses, saved, shared, write_corpus, write_jsonl
+
+import jumpflow
+from jumpflow import UserError
+from jumpflow.checkpoints import format as checkpoint_format
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def logits(location, **options):
+    run = jumpflow.load(location, **options)
+    x_t = torch.arange(12).view(2, 6)
+    if run.config.flow.source_distribution == "mask":
+        x_t[:, ::2] = run.tokenizer.vocab_size
+    return run.log_posterior(x_t, [0.2, 0.7])[:, ::2]
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, atol=0, rtol=0)
+
+
+def test_the_named_file_and_the_named_weights_are_loaded(trained):
+    run = trained()
+    shutil.copy(run / "checkpoints/step_000100.pth", "alone.pth")
+    assert (jumpflow.load(run).step, jumpflow.load("alone.pth").step, jumpflow.load(run / "checkpoints").step) == (
+        200,
+        100,
+        200,
+    )
+    for weights, part in (("ema", "ema"), ("raw", "model")):
+        assert_same(jumpflow.load(run, weights=weights).network.state_dict(), saved(run)[part])
+    assert_same(logits("alone.pth"), logits(run / "checkpoints/step_000100.pth"))
+    torch.testing.assert_close(logits(run, dtype="bfloat16").exp(), logits(run).exp(), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("version", range(1, checkpoint_format.FORMAT + 1))
+def test_stored_runs_of_every_format_keep_their_logits_and_resume(cli, version):
+    expected = json.loads((FIXTURES / f"format{version}.json").read_text())
+    for name, values in expected.items():
+        file = FIXTURES / f"format{version}_{name}.pth"
+        torch.testing.assert_close(logits(file), torch.tensor(values), atol=1e-5, rtol=0)
+        Path(name, "checkpoints").mkdir(parents=True)
+        shutil.copy(file, Path(name, "checkpoints/checkpoint.pth"))
+        cli("train", f"work_dir={name}", f"data.train={write_corpus(Path('a.txt'))}", "optim.n_iters=22")
+        assert saved(name)["step"] == 22
+
+
+def test_migrations_run_in_turn(trained, monkeypatch):
+    monkeypatch.setattr(checkpoint_format, "FORMAT", 3)
+    migrations = {1: lambda c: c | {"step": c["step"] + 1}, 2: lambda c: c | {"step": c["step"] * 2}}
+    monkeypatch.setattr(checkpoint_format, "MIGRATIONS", migrations)
+    assert jumpflow.load(trained()).step == 402
+
+
+class Payload:
+    def __reduce__(self):
+        return Path("ran").touch, ()
+
+
+def test_bad_checkpoints_get_clear_messages(cli, trained):
+    good, whole = saved(trained()), (trained() / "checkpoints/checkpoint.pth").read_bytes()
+    cases = {
+        "Upgrade jumpflow": good | {"jumpflow_format": 99},
+        "cut short": whole[: len(whole) // 2],
+        "is not a checkpoint": b"some text",
+        "not a checkpoint of jumpflow": {"weights": torch.ones(2)},
+        "could run code": good | {"extra": Payload()},
+        "tokenizer does not match": good | {"tokenizer": {"kind": "char", "alphabet": "ab"}},
+        "blocks.0.mix": good | {"ema": {name: w for name, w in good["ema"].items() if name != "blocks.0.mix"}},
+    }
+    for number, (expected, contents) in enumerate(cases.items()):
+        file = Path(f"{number}.pth")
+        file.write_bytes(contents) if isinstance(contents, bytes) else torch.save(contents, file)
+        assert expected in cli.error("sample", f"work_dir={file}")
+    assert not Path("ran").exists()
+    assert "hf://owner/name" in cli.error("sample", "work_dir=owner/name")
+    assert "holds no checkpoints" in cli.error("sample", "work_dir=.")
+
+
+@pytest.mark.parametrize("source", ["mask", "unigram"])
+def test_an_export_gives_the_logits_of_its_run(cli, source):
+    run = cli.train("run", "data.tokenizer=bpe", "data.vocab_size=280", f"flow.source_distribution={source}")
+    bound = json.loads(Path(cli("eval", "work_dir=run").err.split()[-1]).read_text())["elbo"]["nats_per_token"]
+    cli("export", "work_dir=run", "output=ema")
+    cli("export", "work_dir=run", "output=raw", "weights=raw", "dtype=bfloat16")
+    assert {file.name for file in Path("ema").iterdir()} == {
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "README.md",
+    }
+    assert_same(logits("ema"), logits(run))
+    assert_same(logits("raw", dtype="bfloat16"), logits(run, weights="raw", dtype="bfloat16"))
+    assert (
+        f"{bound:.4f}" in Path("ema/README.md").read_text()
+        and "None were measured" in Path("raw/README.md").read_text()
+    )
+    assert "exists already" in cli.error("export", "work_dir=run", "output=ema")
+    assert "has no ema weights" in cli.error("sample", "work_dir=raw", "weights=ema")
+    tokenizer = Path("ema/tokenizer.json")
+    tokenizer.write_text(tokenizer.read_text().replace('"a"', '"å"'))
+    assert "does not match its weights" in cli.error("sample", "work_dir=ema")
+
+
+@pytest.fixture
+def server():
+    """The current folder, served as the hub serves repositories."""
+    root, requests = Path().absolute(), []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            file = root / re.sub(r"^/owner/(.*?)/resolve/(.*?)/", r"/\1@\2/", self.path).lstrip("/")
+            body = file.read_bytes() if file.is_file() else b""
+            self.send_response(200 if body else 404)
+            self.send_header("X-Repo-Commit", hashlib.sha1("/".join(self.path.split("/")[:5]).encode()).hexdigest())
+            self.send_header(*(("ETag", hashlib.sha1(body).hexdigest()) if body else ("X-Error-Code", "EntryNotFound")))
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}", requests
+        httpd.shutdown()
+
+
+def test_a_url_is_downloaded_once_and_a_bad_one_never_cached(trained, server):
+    (url, requests), whole = server, (trained() / "checkpoints/checkpoint.pth").read_bytes()
+    with pytest.raises(UserError, match="404"):
+        jumpflow.load(f"{url}/a.pth", cache_dir="cache")
+    Path("a.pth").write_bytes(whole[:999])
+    with pytest.raises(UserError, match="cut short"):
+        jumpflow.load(f"{url}/a.pth", cache_dir="cache")
+    Path("a.pth").write_bytes(whole)
+    for _ in range(2):
+        assert_same(logits(f"{url}/a.pth", cache_dir="cache"), logits(trained()))
+    assert len(requests) == 3
+
+
+def test_the_hub_serves_exports_and_runs_by_revision(cli, trained, server):
+    cli("export", f"work_dir={trained()}", "output=model@main")
+    shutil.copytree(trained("uniform"), "model@v2")
+    env = {"HF_ENDPOINT": server[0], "HF_HOME": str(Path("hf").absolute()), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    for name, run in (("model", trained()), ("model@v2", trained("uniform"))):
+        assert (
+            cli.spawn("sample", f"work_dir=hf://owner/{name}", "cache_dir=cache", env=env).out
+            == cli("sample", f"work_dir={run}").out
+        )
+    assert list(Path("cache").rglob("model.safetensors"))
+
+
+@pytest.mark.parametrize("source", ["mask", "uniform"])
+def test_metas_runs_give_their_reference_posteriors_and_can_be_used(cli, corpus, source):
+    folder = shared(f"reference-runs/{source}")
+    from_hub("openai-community/gpt2")
+    expected = json.loads((folder / "expected.json").read_text())
+    x_t = torch.tensor(expected["x_t"])
+    ours = jumpflow.load(folder).log_posterior(x_t, expected["t"])[..., expected["token_ids"]]
+    compared = (x_t == 50257) | (source != "mask")
+    torch.testing.assert_close(ours[compared], torch.tensor(expected["log_posterior"])[compared], atol=1e-4, rtol=0)
+    assert len(cli.sample(folder, "steps=2", "num_samples=1")[0]["tokens"]) == 32
+    keys = [f"init_from={folder}", f"data.train={corpus}", "training.num_samples=0", "training.eval_tokens=64"]
+    cli("train", *keys, "work_dir=tuned", "optim.n_iters=4", "training.batch_size=2")
+    assert losses("tuned")[-1]["valid/nats_per_token"] < losses("tuned")[0]["valid/nats_per_token"]
+    assert "use init_from" in cli.error("train", f"work_dir={folder}")
+
+
+def test_mdlms_format_opens_with_time_fixed_at_zero():
+    """Meta's reference weights under MDLM's names: the networks are the same."""
+    folder = shared("reference-runs/mask")
+    from_hub("openai-community/gpt2")
+    theirs, renamed = saved(folder)["model"], {}
+    for name, tensor in theirs.items():
+        if name.endswith("qw.weight"):
+            tensor = torch.cat([theirs[name.replace("qw", part)] for part in ("qw", "kw", "vw")])
+        name = (
+            name.replace("qw", "attn_qkv")
+            .replace("time_embedding", "sigma_map")
+            .replace("embed.weight", "embed.embedding")
+        )
+        if not name.endswith(("kw.weight", "vw.weight")):
+            renamed[f"backbone.{name}"] = tensor
+    Path("mdlm").mkdir()
+    safetensors.torch.save_file(renamed, "mdlm/model.safetensors")
+    config = {"model_type": "mdlm", "vocab_size": 50258, "model_length": 32, "hidden_dim": 8, "cond_dim": 8}
+    Path("mdlm/config.json").write_text(json.dumps(config | {"n_blocks": 2, "n_heads": 2, "time_conditioning": False}))
+    x_t, run = [[5, 50257, 9, 50257]], jumpflow.load("mdlm")
+    assert_same(run.log_posterior(x_t, 0.6), jumpflow.load(folder).log_posterior(x_t, 0.0))
+    assert run.config.data.rows == "wrapped" and len(run.sample(steps=2, num_samples=1)[0].tokens) == 30
+
+
+def test_fine_tuning_starts_at_step_0_from_the_weights_and_resumes_as_itself(cli, trained):
+    data = write_corpus(Path("new.txt"), seed=9)
+    keys = ["experiment=finetune", f"init_from={trained()}", f"data.train={data}", "work_dir=tuned", "optim.n_iters=6"]
+    keys += ["model.length=24", "flow.loss_function=elbo", "training.eval_tokens=500", "logging.log_freq=3"]
+    cli("train", *keys, "training.stop_at=3")
+    first = losses("tuned")[0]
+    assert first["step"] == 0 and first["valid/bits_per_byte"] < 2.5
+    assert_same(saved("tuned", "step_000000.pth")["model"], saved(trained())["ema"])
+    assert "Resuming from step 3" in cli("train", *keys).err
+    assert [line["step"] for line in losses("tuned")] == [0, 3, 6]
+    assert "model.hidden_size" in cli.error("train", f"init_from={trained()}", "model.hidden_size=64")
+
+
+def test_fine_tuning_can_add_labels(cli, trained):
+    write_jsonl("a.jsonl", [{"text": "a dog", "kind": "xy"[i % 2]} for i in range(30)])
+    cli(
+        "train",
+        f"init_from={trained()}",
+        "data.train=a.jsonl",
+        "data.label_column=kind",
+        "work_dir=tuned",
+        "optim.n_iters=2",
+    )
+    assert jumpflow.load("tuned").labels == ("x", "y") and cli.sample("tuned", "label=y")[0]["label"] == "y"
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "modernbert"])
+def test_a_masked_language_model_is_a_denoiser_that_trains_and_reloads(cli, corpus, family):
+    import transformers
+
+    from jumpflow.data.tokenizers import train_bpe
+
+    special = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<m>", "pad_token": "<p>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=train_bpe([], 257).backend, model_max_length=30, **special
+    )
+    sizes = {
+        "vocab_size": 264,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    theirs = transformers.AutoModelForMaskedLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes, **ids)
+    ).eval()
+    theirs.save_pretrained("lm")
+    tokenizer.save_pretrained("lm")
+
+    real = [i for i in range(len(tokenizer)) if i not in (tokenizer.mask_token_id, tokenizer.pad_token_id)]
+    x_t = torch.arange(12).view(2, 6).index_fill(1, torch.tensor([0, 2, 4]), tokenizer.mask_token_id)
+    torch.testing.assert_close(logits("lm")[..., real], theirs(x_t).logits[:, ::2, real].log_softmax(-1))
+    keys = ["init_from=lm", f"data.train={corpus}", "training.eval_tokens=64", "training.num_samples=0"]
+    cli("train", *keys, "work_dir=tuned", "optim.n_iters=10")
+    assert losses("tuned")[-1]["valid/nats_per_token"] < losses("tuned")[0]["valid/nats_per_token"] - 0.3
+    assert "at most 30" in cli.error("train", *keys, "model.length=64")
+    shutil.rmtree("lm")
+    cli("export", "work_dir=tuned", "output=export")
+    assert_same(logits("export"), logits("tuned"))
+
+
+def test_a_real_encoder_infills_before_any_training():
+    run = jumpflow.load("hf://" + from_hub("distilbert/distilbert-base-uncased"))
+    (sample,) = run.sample(prompt="paris is the <mask:1> of france.", temperature=0, num_samples=1)
+    assert sample.text == "paris is the capital of france."
+    good, bad = run.score(["the dog ran home.", "home the. ran dog"], draws=8)
+    assert good.nats < bad.nats

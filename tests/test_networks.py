@@ -1,0 +1,58 @@
+import pytest
+import torch
+import yaml
+from support import ROOT, randomised
+
+from jumpflow.model import DiT, Shape, Transformer
+
+
+def encode(network, tokens, at=None, present=None, t=0.3):
+    at = torch.arange(tokens.numel()) if at is None else at
+    return network.encode(tokens, torch.full((len(tokens),), t), at, torch.ones_like(tokens, dtype=torch.bool), present)
+
+
+@pytest.fixture(params=[Transformer, DiT])
+def architecture(request):
+    return request.param
+
+
+def test_padding_changes_no_real_position(architecture):
+    network, tokens = randomised(architecture(Shape(9, 16, 2, 2, time_conditioning=True))), torch.randint(9, (1, 6))
+    for pad in (0, 8):
+        padded = torch.cat([tokens, torch.full((1, 5), pad)], dim=1)
+        torch.testing.assert_close(
+            encode(network, padded, torch.arange(6), torch.arange(11)[None] < 6), encode(network, tokens)
+        )
+
+
+def test_chosen_positions_get_the_states_that_they_have_among_all(architecture):
+    network, tokens, at = (
+        randomised(architecture(Shape(9, 16, 2, 2))),
+        torch.randint(9, (3, 7)),
+        torch.tensor([1, 6, 15, 20]),
+    )
+    torch.testing.assert_close(encode(network, tokens, at), encode(network, tokens)[at])
+
+
+def test_attention_is_bidirectional_and_knows_positions(architecture):
+    network, tokens = (
+        randomised(architecture(Shape(9, 16, 1, 2, cond_dim=4)), 0.3),
+        torch.zeros(1, 20, dtype=torch.long),
+    )
+    states = [encode(network, tokens.index_fill(1, torch.tensor(place), 1))[0] for place in (10, 15)]
+    assert not torch.allclose(states[0], encode(network, tokens)[0], atol=1e-5)
+    assert not torch.allclose(*states, atol=1e-5)
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_time_matters_only_if_it_is_an_input(architecture, timed):
+    network, tokens = randomised(architecture(Shape(9, 16, 1, 2, time_conditioning=timed))), torch.randint(9, (1, 6))
+    assert torch.equal(encode(network, tokens, t=0.1), encode(network, tokens, t=0.9)) != timed
+
+
+def test_the_small_dit_has_the_published_size():
+    """MDLM has 169,627,218 parameters, of which 769 are the mask's logit."""
+    sizes = yaml.safe_load((ROOT / "configs/model/small.yaml").read_text())
+    assert sizes.pop("length") == 1024
+    with torch.device("meta"):
+        assert sum(p.numel() for p in DiT(Shape(50257, **sizes)).parameters()) == 169_627_218 - 769

@@ -1,0 +1,70 @@
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import yaml
+from support import ROOT, assert_same_run, snapshot, wait_for
+
+from jumpflow.sweeps.grid import read_points
+
+GRID = {
+    "source": {"mask": [], "uniform": ["flow.source_distribution=uniform"]},
+    "size": {"on": ["optim.n_iters=100", "training.snapshot=5"], "1e-3": ["model.hidden_size=16"]},
+}
+
+
+def write(cli, grid=GRID, **more):
+    Path("grid.yaml").write_text(
+        yaml.safe_dump({"version": 1, "base": cli.small, "grid": grid} | more, sort_keys=False)
+    )
+    return "grid.yaml"
+
+
+def states(table):
+    return dict(re.findall(r"^(\S+) +(finished|stopped|new|failed|running)", table, re.MULTILINE))
+
+
+def test_an_interrupted_sweep_resumes_and_a_finished_one_does_nothing(cli):
+    process = cli.start("sweep", write(cli))
+    wait_for(lambda: list(Path().glob("runs/grid/uniform-on-*/checkpoints/checkpoint.pth")))
+    process.send_signal(signal.SIGTERM)
+    expected = {"mask-on": "finished", "mask-1e-3": "finished", "uniform-on": "stopped", "uniform-1e-3": "new"}
+    assert states(cli.finish(process, 143).out) == states(cli("sweep", "grid.yaml", "status=true").out) == expected
+    assert set(states(cli.spawn("sweep", "grid.yaml").out).values()) == {"finished"}
+    assert_same_run(
+        *Path().glob("runs/grid/uniform-on-*"), cli.train("whole", *GRID["source"]["uniform"], *GRID["size"]["on"])
+    )
+    before = snapshot("runs")
+    write(cli, {"renamed": {"first": [*GRID["size"]["on"], "training.micro_batch_size=2"]}})
+    assert states(cli("sweep", "grid.yaml").out) == {"first": "finished"} and snapshot("runs") == before
+
+
+def test_a_point_that_fails_is_shown_and_the_others_run_on_their_ranks(cli):
+    grid = {"x": {"bad": ["optim.lr=1e30"], "good": ["resources=pair"]}}
+    output = cli.spawn("sweep", write(cli, grid, resources={"pair": {"ranks": 2}}), status=1)
+    assert states(output.out) == {"bad": "failed", "good": "finished"} and "2 × cpu" in output.err
+
+
+@pytest.mark.parametrize(
+    ("bundle", "expected"),
+    [
+        (["optim.lrr=1"], "point b: Unknown key optim.lrr"),
+        (["model.n_heads=3"], "Point b: model.hidden_size"),
+        (["data.train=missing.txt"], "Point b: No file"),
+        (["resources=big"], "no resources named big"),
+        (["logging.log_freq=7"], "the same experiment"),
+        ({"optim.lr": 1}, "list of KEY=VALUE"),
+    ],
+)
+def test_a_bad_point_is_refused_before_any_starts(cli, bundle, expected):
+    assert expected in cli.error("sweep", write(cli, {"x": {"a": [], "b": bundle}}))
+    assert not Path("runs").exists()
+
+
+def test_another_version_is_refused(cli):
+    assert "version: 1" in cli.error("sweep", write(cli, version=2))
+
+
+def test_the_example_has_four_points():
+    assert len(read_points(ROOT / "configs/sweep/sources.yaml", Path("runs"))) == 4
