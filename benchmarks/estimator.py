@@ -24,7 +24,7 @@ TARGET = 0.005
 
 
 def plain_pass(run: Run, rows: ScoredRows, rng: np.random.Generator) -> np.ndarray:
-    """Each row's bound from the usual estimator: t uniform below 0.999, independent masks, and a weight of 1/(1 − t)."""
+    """The usual estimator, for each row: t uniform below 0.999, independent masks, and a weight of 1/(1 − t)."""
     nats = []
     for first in range(0, len(rows), 32):
         x_1 = rows[range(first, min(first + 32, len(rows)))]
@@ -45,7 +45,7 @@ def main() -> None:
     checkpoint = load_checkpoint(options.run)
     run = Run(checkpoint, None, None, "float32")
     store = find_data(EvalConfig(data=options.data), checkpoint)[0].store
-    rows = ScoredRows.of(store, run._model.layout).thinned(250_000)
+    rows = ScoredRows.of(store, run._model.layout, 250_000)
     tokens = int(rows.counts.sum())
 
     ours = measure(run._model, rows, 16, 0, 32, Ranks()).summary()["elbo"]
@@ -64,7 +64,7 @@ def main() -> None:
         ],
     )
 
-    few = rows.thinned(2048)
+    few = ScoredRows.of(store, run._model.layout, 2048)
     repeats = [measure(run._model, few, 16, seed, 32, Ranks()).summary()["elbo"] for seed in range(options.seeds)]
     means, errors = np.array([(bound["nats_per_token"], bound["stderr"]) for bound in repeats]).T
     print(

@@ -86,7 +86,7 @@ def main() -> None:
         torch.testing.assert_close(weights, expected[0], atol=0, rtol=0)
         assert metrics == expected[1]
     print(
-        f"{options.ranks} rank(s): {options.kills} kills over the first {reached} steps, {in_saves} of them inside a save. "
+        f"{options.ranks} rank(s): {options.kills} kills over the first {reached} steps, {in_saves} inside a save. "
         f"The weights, the EMA, the best checkpoint and all {len(metrics)} lines of metrics equal an unbroken run's."
     )
 

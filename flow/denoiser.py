@@ -61,11 +61,16 @@ class Sequences:
         return Sequences(self.tokens[index], self.free[index], None if self.present is None else self.present[index])
 
 
+def moved(part: Tensor, device: torch.device) -> Tensor:
+    """A copy to CUDA need not be waited for. One to MPS must be: it would read the source after it is freed."""
+    return part.to(device, non_blocking=device.type == "cuda")
+
+
 def hidden_states(denoiser: Denoiser, x_t: Sequences, t: Tensor, at: Tensor) -> Tensor:
     """Run the first half, on the denoiser's device."""
     device = denoiser.head.weight.device
-    tokens, t, at, free = (part.to(device, non_blocking=True) for part in (x_t.tokens, t.float(), at, x_t.free))
-    present = None if x_t.present is None else x_t.present.to(device, non_blocking=True)
+    tokens, t, at, free = (moved(part, device) for part in (x_t.tokens, t.float(), at, x_t.free))
+    present = None if x_t.present is None else moved(x_t.present, device)
     return denoiser.encode(tokens, t, at, free, present)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .denoiser import Denoiser, chunks, copy_bonus, full_precision, hidden_states
+from .denoiser import Denoiser, chunks, copy_bonus, full_precision, hidden_states, moved
 from .path import Noised
 from .sources import MaskSource, Source, TokenSource
 from .terms import TERMS, Scored, Term, masked
@@ -46,15 +46,15 @@ def _scored_chunks(
 ) -> Iterator[tuple[slice, Scored]]:
     dtype, device = torch.promote_types(weight.dtype, torch.float32), weight.device
 
-    def moved(part: Tensor) -> Tensor:
-        return (part.to(dtype) if part.is_floating_point() else part).to(device, non_blocking=True)
+    def placed(part: Tensor) -> Tensor:
+        return moved(part.to(dtype) if part.is_floating_point() else part, device)
 
     x, kappa, rest = noised.x_1.flatten()[noised.at], noised.kappa[noised.row], noised.rest[noised.row]
     z, log_p0, bonus = x, torch.empty(0), None  # the mask has no logit, and its term reads neither z nor p0
     if isinstance(source, TokenSource):
         z, log_p0 = noised.x_t.tokens.flatten()[noised.at], source.log_probs
-        bonus = moved(copy_bonus(source, z, kappa, rest)) if denoiser.predicts_posterior else None
-    x, z, kappa, rest, log_p0 = map(moved, (x, z, kappa, rest, log_p0))
+        bonus = placed(copy_bonus(source, z, kappa, rest)) if denoiser.predicts_posterior else None
+    x, z, kappa, rest, log_p0 = map(placed, (x, z, kappa, rest, log_p0))
 
     for chunk in chunks(len(hidden), denoiser.head):
         logits = full_precision(F.linear(hidden[chunk], weight, bias))
@@ -96,7 +96,7 @@ class _HeadAndLoss(torch.autograd.Function):
         d_hidden, d_weight = torch.empty_like(hidden), full_precision(torch.zeros_like(weight))
         d_bias = None if bias is None else d_weight.new_zeros(len(bias))
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        weights = noised.weight[noised.row].to(d_weight.dtype).to(hidden.device, non_blocking=True)
+        weights = moved(noised.weight[noised.row].to(d_weight.dtype), hidden.device)
         total = d_weight.new_zeros(())
         with torch.autocast(device, enabled=False):
             for chunk, scored in _scored_chunks(hidden, weight, bias, denoiser, source, noised):

@@ -47,7 +47,10 @@ class Ask:
 
 @dataclass(frozen=True)
 class Draws:
-    """The answer to an `Ask`: a token for each index, its probability, and the entropy if it was asked for."""
+    """The answer to an `Ask`: a token for each index, its probability, and the entropy if it was asked for.
+
+    The last two are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
+    """
 
     tokens: np.ndarray
     probability: np.ndarray
@@ -143,6 +146,8 @@ def _answer(
         if greedy[chunk].any():
             tokens = torch.where(greedy[chunk, None].to(probs.device), probs.argmax(-1, keepdim=True), tokens)
         tokens.clamp_(max=probs.shape[1] - 1)  # only NaNs reach past the end, and they are reported below
+        if shaping != Shaping():
+            probs = Shaping().probabilities(logits)
         drawn[:2, chunk] = torch.cat([tokens, probs.gather(1, tokens)], dim=1).T
         if any(ask.entropy for ask in asks):
             drawn[2, chunk] = torch.special.entr(probs).sum(-1)

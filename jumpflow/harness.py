@@ -12,9 +12,10 @@ from lm_eval.api.registry import register_model
 
 from .config.fields import build
 from .config.inference import SampleOptions
+from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS
 from .flow import MaskSource
-from .run import load
+from .run import Score, load
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
 
@@ -35,16 +36,19 @@ class JumpflowLM(LM):
         batch_size: int | str = 16,
         max_batch_size: int | None = None,
         seed: int = 0,
+        label: str | None = None,
         **sampling: Any,
     ) -> None:
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
         self.run = load(work_dir, weights=weights, device=None if device == "cuda:0" else device, dtype=dtype)
-        self.draws, self.sampling = draws, sampling
+        self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {
             "seed": seed,
             "batch_size": int(batch_size) if str(batch_size).isdecimal() else 16,
         }
+        if idle := {"prompt", "length", "num_samples"} & set(sampling):
+            raise UserError(f"The task decides {', '.join(sorted(idle))}.")
         build(SampleOptions, sampling)
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
@@ -52,19 +56,23 @@ class JumpflowLM(LM):
         # Tokenizers attach a space to the word after it, so spaces that end a context go to its continuation.
         contexts = [request.args[0].rstrip(" ") for request in requests]
         texts = ["".join(request.args)[len(context) :] for request, context in zip(requests, contexts, strict=True)]
-        scores = self.run.score(texts, prompts=contexts, whole=False, draws=self.draws, **self.common)
+        scores = self._score(texts, contexts)
         return [(-score.nats, self._is_greedy(c, text)) for score, c, text in zip(scores, contexts, texts, strict=True)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """A long text is scored in consecutive rows, none of which sees another."""
         texts = [request.args[0] for request in requests]
-        return [-score.nats for score in self.run.score(texts, whole=False, draws=self.draws, **self.common)]
+        return [-score.nats for score in self._score(texts, None)]
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         answers: list[str] = []
         for context, asked in (request.args for request in requests):
             temperature = asked.get("temperature", 1.0) if asked.get("do_sample") else 0.0
-            options = {"temperature": temperature} | self.sampling
+            options = (
+                {"temperature": temperature}
+                | {key: asked[key] for key in ("top_k", "top_p") if asked.get(key)}
+                | self.sampling
+            )
             options["seed"] = self.common["seed"] * len(requests) + len(answers)
             tokens = self._continue(context, asked.get("max_gen_toks", GENERATED_TOKENS), options)
             eos, until = self.run.tokenizer.eos, asked.get("until", [])
@@ -75,6 +83,10 @@ class JumpflowLM(LM):
                 answer = answer.partition(stop)[0]
             answers.append(answer)
         return answers
+
+    def _score(self, texts: list[str], prompts: list[str] | None) -> list[Score]:
+        labels = None if self.label is None else [self.label] * len(texts)
+        return self.run.score(texts, prompts=prompts, labels=labels, whole=False, draws=self.draws, **self.common)
 
     def _is_greedy(self, context: str, text: str) -> bool:
         ids = self.run.tokenizer.encode(text)
@@ -90,7 +102,7 @@ class JumpflowLM(LM):
         given = tuple(layout.cropped_prompt(np.array(ids, int), count).tolist())
         length = min(len(given) + count, layout.width) if layout.rows == "document" else len(given) + count
         checked = build(SampleOptions, options | {"num_samples": 1, "length": length})
-        return next(iter(Sampling(self.run._model, checked, [Prompt(ids=given)]))).generated
+        return next(iter(Sampling(self.run._model, checked, [Prompt(label=self.label, ids=given)]))).generated
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The processes of one job. A job of one process needs no process group, and takes the same code path."""
 
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from torch import Tensor
 from .errors import UserError
 
 T = TypeVar("T")
+TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,28 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Ranks()
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=1))
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    own = dist.PrefixStore(_attempt(store, rank, size), store)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=TIMEOUT)
+    yield Ranks(rank, size)
+    dist.destroy_process_group()  # not after an error: under NCCL it would wait for ranks that wait for this one
+
+
+def _attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A new name that all ranks agree on.
+
+    torchrun keeps its store across restarts, dead workers' addresses included, and its count of restarts differs
+    between nodes. So each rank greets the first with a random word, and is answered under that word.
+    """
+    word = secrets.token_hex(8)
+    if rank:
+        store.set(f"greeting/{rank}", word)
+        word = store.get(f"answer/{word}").decode()
+        store.set(f"{word}/heard/{rank}", "yes")
+        return word
+    for other in range(1, size):
+        while not store.check([f"{word}/heard/{other}"]):
+            store.set(f"answer/{store.get(f'greeting/{other}').decode()}", word)
+            time.sleep(0.005)
+    return word

@@ -37,7 +37,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
     """The evaluations that were saved in it, oldest first."""
-    return [json.loads(file.read_text()) for file in sorted(folder.glob("evals/*.json"))]
+    files = (json.loads(file.read_text(encoding="utf-8-sig")) for file in sorted(folder.glob("evals/*.json")))
+    return [result for result in files if "datasets" in result]  # a frontier's points may lie there too
 
 
 def best_validation(metrics: list[dict[str, Any]]) -> dict[str, Any]:
@@ -49,5 +50,12 @@ def best_validation(metrics: list[dict[str, Any]]) -> dict[str, Any]:
 def run_folder(location: str) -> Path | None:
     """The work directory that a location is, or whose checkpoint it is."""
     path = Path(location).expanduser().absolute()
-    folder = next((part.parent for part in (path, path.parent) if part.name == "checkpoints"), path)
-    return folder if (folder / "metrics.jsonl").is_file() else None
+    candidates = [
+        path,
+        *(
+            part.parent
+            for part in (path, path.parent)
+            if part.name == "checkpoints" and not (path / "config.json").exists()
+        ),
+    ]
+    return next((folder for folder in candidates if (folder / "metrics.jsonl").is_file()), None)

@@ -63,7 +63,7 @@ class Run:
     def sample(
         self, *, prompt: str | Sequence[str] | None = None, label: str | None = None, **options: Any
     ) -> list[Sample]:
-        """`num_samples` samples for the prompt, or for each of several. The options are the keys of `jumpflow sample`."""
+        """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`."""
         texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
         prompts = [Prompt(text, None if label is None else str(label)) for text in texts]
         return list(Sampling(self._model, build(SampleOptions, options), prompts))

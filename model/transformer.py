@@ -8,6 +8,7 @@ from .layers import TIME_FEATURES, Network, Shape, attend, residual_stream, rota
 
 REACH = 2  # neighbours mixed in on each side
 TIME_SCALE = 30  # radians that the fastest feature turns from t = 0 to 1
+TIME_GAIN = 0.05  # unscaled, the time's vector soon drowns the tokens', and learning stalls
 
 
 def norm(x: Tensor) -> Tensor:
@@ -19,7 +20,7 @@ class Block(nn.Module):
         super().__init__()
         size = shape.hidden_size
         self.n_heads = shape.n_heads
-        self.mix = nn.Parameter(torch.zeros(size, 1, 1, 2 * REACH + 1))
+        self.mix = nn.Parameter(torch.randn(size, 2 * REACH + 1) * 0.3)
         self.qkv = nn.Linear(size, 3 * size, bias=False)
         self.out = zeroed(nn.Linear(size, size, bias=False))
         self.up = nn.Linear(size, 4 * size, bias=False)
@@ -39,7 +40,9 @@ class Block(nn.Module):
     def neighbours(self, h: Tensor) -> Tensor:
         """A depthwise convolution along the row. Seen as a channels-last image, [B, L, D] needs no copy."""
         image = h[:, None].permute(0, 3, 1, 2)
-        return F.conv2d(image, self.mix, padding=(0, REACH), groups=len(self.mix)).permute(0, 2, 3, 1)[:, 0]
+        return F.conv2d(image, self.mix[:, None, None], padding=(0, REACH), groups=len(self.mix)).permute(0, 2, 3, 1)[
+            :, 0
+        ]
 
 
 class Transformer(Network):
@@ -49,6 +52,7 @@ class Transformer(Network):
         self.head_size = size // shape.n_heads
         self.predicts_posterior = shape.predicts_posterior
         self.embedding = nn.Embedding(shape.input_size, size)
+        self.embedding.weight.data[shape.vocab_size] *= 0.1  # a quiet mask lets its neighbours be heard
         self.time: nn.Module | None = None
         if shape.time_conditioning:
             self.time = nn.Sequential(
@@ -60,9 +64,10 @@ class Transformer(Network):
         self.head = zeroed(nn.Linear(size, shape.vocab_size, bias=False))
 
     def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        h = norm(residual_stream(self.embedding(tokens)))
+        h = residual_stream(self.embedding(tokens))
         if self.time is not None:
-            h = h + self.time(time_features(t.to(h.dtype) * TIME_SCALE))[:, None] + ~free[..., None] * self.given
+            time = TIME_GAIN * self.time(time_features(t.to(h.dtype) * TIME_SCALE))
+            h = h + time[:, None] + ~free[..., None] * self.given
         rotary = rotary_angles(tokens.shape[1], self.head_size, h)
         for block in self.blocks:
             h = block(h, rotary, present, at if block is self.blocks[-1] else None)

@@ -88,6 +88,10 @@ def test_paths_arrive_as_typed(path):
     assert composed(f"data.train={path}")["data.train"] == path
 
 
+def test_paths_in_a_list_do_too():
+    assert composed('data.train=[données 1.txt, ~/b, "c,d"]')["data.train"] == ["données 1.txt", "~/b", "c,d"]
+
+
 @pytest.mark.parametrize("steps", [1, 9, 100, 10**6])
 def test_the_default_warm_up_is_at_most_a_tenth(steps):
     assert composed(f"optim.n_iters={steps}")["optim.warmup"] <= steps / 10

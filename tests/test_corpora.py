@@ -109,6 +109,7 @@ def test_many_documents_are_held_out_whole_and_from_everywhere():
     assert sorted(train + valid) == list(range(1000)) and abs(len(valid) - 100) <= 2
     assert np.diff(valid).max() < 20 and abs(np.mean(np.array(valid) % 2) - 0.5) < 0.1
     assert texts(prepared("a.txt", split_by="line", holdout=3), "valid") == ["997", "998", "999"]
+    assert texts(prepared("a.txt", split_by="line", holdout=0.001), "valid") == ["999"]
 
 
 def test_the_default_corpus_is_the_standard_library_with_whole_files_held_out():
@@ -133,15 +134,39 @@ def test_caps_stop_the_reading(monkeypatch):
 
 # preset: its id, config, revision, column, the split that validates, a row, and that row once it is cleaned
 PRESETS = {
-    "wikitext103": ("Salesforce/wikitext", "wikitext-103-raw-v1", None, "text", "validation", ' = = A = = " b " ( c ) 1 @,@ 0 , d @-@ e \'s . \n', ' == A == "b" (c) 1,0, d-e\'s.\n'),
-    "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1", None, "text", "validation", " x @.@ y ; z \n", " x.y; z\n"),
+    "wikitext103": (
+        "Salesforce/wikitext",
+        "wikitext-103-raw-v1",
+        None,
+        "text",
+        "validation",
+        ' = = A = = " b " ( c ) 1 @,@ 0 , d @-@ e \'s . \n',
+        ' == A == "b" (c) 1,0, d-e\'s.\n',
+    ),
+    "wikitext2": (
+        "Salesforce/wikitext",
+        "wikitext-2-raw-v1",
+        None,
+        "text",
+        "validation",
+        " x @.@ y ; z \n",
+        " x.y; z\n",
+    ),
     "text8": ("afmck/text8", None, None, "text", "validation", " anarchism originated", " anarchism originated"),
     "lm1b": ("dvruette/lm1b", None, None, "text", "test", "It 's $ 5 , he said .", "It's $5, he said."),
-    "ptb": ("ptb-text-only/ptb_text_only", None, "refs/convert/parquet", "sentence", "validation", "it is n't $ N", "it isn't $1"),
+    "ptb": (
+        "ptb-text-only/ptb_text_only",
+        None,
+        "refs/convert/parquet",
+        "sentence",
+        "validation",
+        "it is n't $ N",
+        "it isn't $1",
+    ),
     "lambada": ("EleutherAI/lambada_openai", None, None, "text", "test", "“Hi” ", '\n"Hi"'),
     "openwebtext": ("Skylion007/openwebtext", None, None, "text", None, "a , b", "a , b"),
     "fineweb-edu": ("HuggingFaceFW/fineweb-edu", "CC-MAIN-2024-10", None, "text", None, "a , b", "a , b"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -168,6 +193,32 @@ def test_a_preset_reads_a_stand_in_with_its_columns_and_splits(preset, monkeypat
     assert valid == [cleaned] * (1 if split else 100_000 if preset == "openwebtext" else 4) + blank
     monkeypatch.setattr(datasets, "load_dataset", None)  # a warm cache needs no network
     assert len(next(iter(prepared(preset, **keys).valid.values())).documents) == len(valid)
+
+
+def test_stated_keys_outrank_a_training_preset_and_leave_other_presets_alone():
+    bundle = {"fineweb-edu": Corpus(path="HuggingFaceFW/fineweb-edu", config="CC-MAIN-2024-10")}
+    found = Corpora.find(
+        DataConfig(train="fineweb-edu", valid=["lambada", "openwebtext"], config="mine", corpora=bundle)
+    )
+    described = [(c.reading.config, c.reading.split, c.holdout) for c in (*found.train, *found.valid)]
+    assert described == [("mine", None, None), (None, "test", None), (None, None, 100_000)]
+    named = DataConfig(valid="x", corpora={"x": Corpus(path="owner/name", split="test")})
+    assert Corpora.find(named).valid[0].reading.split == "test"
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"train": "text8"}, "both a preset and a local path"),
+        ({"train": "./text8", "split": "test"}, "no splits"),
+        ({"train": "ptb", "valid": "ptb", "corpora": {"ptb": Corpus(path="./text8")}}, "no splits"),
+        ({"train": "owner/name", "holdout": 5, "max_tokens": 99}, "beyond max_tokens"),
+    ],
+)
+def test_ambiguous_corpora_are_refused(keys, expected):
+    Path("text8").write_text("abc")
+    with pytest.raises(UserError, match=expected):
+        Corpora.find(DataConfig(**keys))
 
 
 def test_named_corpora_have_their_own_keys():

@@ -168,13 +168,13 @@ def test_generative_perplexity_can_be_measured_in_training(cli, judge):
 def test_the_frontier_has_a_point_for_each_setting_that_a_sampler_can_use(cli, trained, judge):
     keys = ["sampler=[flow,random_order]", "steps=[1,4]", "temperature=[0.5,1]", "eta=1", "num_samples=4"]
     cli("frontier", f"work_dir={trained()}", f"judge={judge}", *keys)
-    points = json.loads(Path("frontier.json").read_text())["points"]
+    points = json.loads(Path("frontier.points.json").read_text())["points"]
     assert [point["network_calls"] for point in points] == [1, 1, 4, 4, 32, 32]
     assert Path("frontier.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_harness_runs_all_three_kinds_of_request(trained):
-    import lm_eval
+    import lm_eval.tasks
 
     from jumpflow.harness import JumpflowLM
 

@@ -87,6 +87,8 @@ def test_bad_checkpoints_get_clear_messages(cli, trained):
         assert expected in cli.error("sample", f"work_dir={file}")
     assert not Path("ran").exists()
     assert "hf://owner/name" in cli.error("sample", "work_dir=owner/name")
+    Path("other.safetensors").write_bytes(safetensors.torch.save({"a": torch.ones(1)}))
+    assert "other.safetensors is not a checkpoint" in cli.error("sample", "work_dir=other.safetensors")
     assert "holds no checkpoints" in cli.error("sample", "work_dir=.")
 
 
@@ -109,6 +111,7 @@ def test_an_export_gives_the_logits_of_its_run(cli, source):
         and "None were measured" in Path("raw/README.md").read_text()
     )
     assert "exists already" in cli.error("export", "work_dir=run", "output=ema")
+    assert "holds an export" in cli.error("train", "init_from=ema", "work_dir=ema")
     assert "has no ema weights" in cli.error("sample", "work_dir=raw", "weights=ema")
     tokenizer = Path("ema/tokenizer.json")
     tokenizer.write_text(tokenizer.read_text().replace('"a"', '"å"'))
@@ -205,7 +208,7 @@ def test_mdlms_format_opens_with_time_fixed_at_zero():
     config = {"model_type": "mdlm", "vocab_size": 50258, "model_length": 32, "hidden_dim": 8, "cond_dim": 8}
     Path("mdlm/config.json").write_text(json.dumps(config | {"n_blocks": 2, "n_heads": 2, "time_conditioning": False}))
     x_t, run = [[5, 50257, 9, 50257]], jumpflow.load("mdlm")
-    assert_same(run.log_posterior(x_t, 0.6), jumpflow.load(folder).log_posterior(x_t, 0.0))
+    torch.testing.assert_close(run.log_posterior(x_t, 0.6), jumpflow.load(folder).log_posterior(x_t, 0.0))
     assert run.config.data.rows == "wrapped" and len(run.sample(steps=2, num_samples=1)[0].tokens) == 30
 
 

@@ -84,6 +84,14 @@ def test_a_single_column_may_hold_bare_commas():
     assert read(written("a.csv", "text\none, two; three\n")) == ["one, two; three"]
 
 
+def test_quotes_can_be_plain_text():
+    assert read(written("a.tsv", BROKEN["quotes.tsv"][0]), unquoted=True) == ['"Stop', '6 feet 2"']
+
+
+def test_ids_written_as_text_are_not_cut_in_two():
+    assert set(store(written("a.txt", "1234\n" * 10_000), tokenizer="ids", vocab_size=2000).tokens) == {1234}
+
+
 def test_text_is_a_document_a_file_or_a_line():
     written("folder/b.txt", "\ufeffone\r\n\r\n two\r\n")
     written("folder/a.md.gz", gzip.compress(b"zero"))
@@ -136,6 +144,10 @@ BROKEN = {
     "twice.csv": ("text,text\na,b\n", "2 columns named"),
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3: broken row"),
     "short.csv": ("id,text\n\n1\n", "line 3: broken row"),
+    "spill.csv": ("text,note\nHello, world,\n", "line 2: broken row"),
+    "cut.csv": ("id,text,note\n2,trunc\n", "line 2: broken row"),
+    "quotes.tsv": ('id\ttext\n1\t"Stop\n2\t6 feet 2"\n', "data.unquoted"),
+    "cut.bin.gz": (gzip.compress(b"a\0" * 99999, mtime=0)[:-20], "Cannot read"),
     "open.csv": ('id,text\n1,"a\n2,b\n', "line 2: broken row"),
     "line.jsonl": ('{"text": "a"}\n\n{"text": "b\n', "line 3: broken JSON"),
     "key.jsonl": ('{"text": "a"}\n{"body": "b"}\n', "line 2 has no column 'text'"),

@@ -83,6 +83,12 @@ def test_the_entropy_budget_leaves_out_the_largest_entropy():
     assert [asked for _, asked in denoiser.calls] == [10, 7, 4, 1]
 
 
+def test_temperature_0_leaves_positions_their_entropies():
+    denoiser = Exact("mask")
+    draw(denoiser, "mask", samplers.entropy_bounded, rows=1, length=6, shaping=flow.Shaping(temperature=0))
+    assert len(denoiser.calls) == 6
+
+
 def test_confidence_order_keeps_the_more_probable_draw():
     marginals, law = (JOINT.sum(1), JOINT.sum(0)), np.zeros((3, 3))
     for a, b in np.ndindex(3, 3):

@@ -50,6 +50,9 @@ def test_prompt_files_are_lines_or_tables(cli, trained):
         cli.sample(trained(), f"prompt_file={name}", "num_samples=2") for name in ("é 1.txt", "p.csv", "p.jsonl")
     ]
     assert results[0] == results[1] == results[2]
+    assert "would be overwritten" in cli.error(
+        "sample", f"work_dir={trained()}", "prompt_file=p.jsonl", "output=p.jsonl"
+    )
     assert [sample["text"][:3] for sample in results[0]] == ["a d", "a d", "007", "007"]
 
 

@@ -72,6 +72,18 @@ def test_validating_does_not_change_training(cli):
     torch.testing.assert_close(saved(often)["model"], saved(never)["model"], atol=0, rtol=0)
 
 
+def test_a_run_that_died_before_saving_keeps_its_config(cli):
+    shutil.rmtree(cli.train("run") / "checkpoints")
+    cli("train", "work_dir=run", "training.micro_batch_size=8")
+    assert_same_run("run", cli.train("whole"))
+
+
+def test_a_run_that_kept_only_its_best_resumes_from_it(cli):
+    for file in cli.train("run").glob("checkpoints/[cs]*.pth"):
+        file.unlink()
+    assert "Resuming from best.pth" in cli("train", "work_dir=run", "optim.n_iters=10").err
+
+
 def test_a_finished_run_can_be_extended(cli):
     run = cli.train("run")
     before = saved(run)["model"]
@@ -188,7 +200,7 @@ def test_the_learning_rate_warms_up_holds_and_decays():
 def test_muon_agrees_with_that_of_torch():
     torch.manual_seed(0)
     ours, theirs = ([torch.nn.Parameter(torch.zeros(shape)) for shape in ((24, 8), (24, 8), (8, 16))] for _ in range(2))
-    optimizers = Muon(ours, 0.02, 0.1, torch.float32), torch.optim.Muon(theirs, 0.02, 0.1)
+    optimizers = Muon(ours, 0.02, 0.95, 0.1, torch.float32), torch.optim.Muon(theirs, 0.02, 0.1)
     for _ in range(3):
         for a, b in zip(ours, theirs, strict=True):
             a.grad = b.grad = torch.randn_like(a)

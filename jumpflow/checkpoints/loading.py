@@ -33,7 +33,7 @@ def load_checkpoint(location: str | os.PathLike[str], cache_dir: str | None = No
     if not path.exists():
         hint = f" For a model on the hub, write hf://{location}." if HUB_ID.fullmatch(location) else ""
         raise UserError(f"There is no run or checkpoint at {location}.{hint}")
-    if path.is_file() and path.suffix != ".safetensors":
+    if path.is_file() and path.name != "model.safetensors":
         return _from_file(path, _local_fetch(path.parent.parent)(foreign.META_CONFIG), cache_dir)
     folder = (
         path.parent if path.is_file() or ((path / "checkpoint.pth").exists() and path.name == "checkpoints") else path

@@ -4,6 +4,7 @@ Only stated keys come out, not defaults, so a caller can lay them over a stored 
 Hydra's grammar and arrive as typed, except under `--multirun`, where commas must keep their meaning.
 """
 
+import csv
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -80,7 +81,7 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
 
     single: list[Callable[[], None]] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
     primary = "train" if hasattr(schema, "GROUPS") else None
-    main = hydra.main(str(CONFIGS), primary, version_base="1.3")(job)
+    main = hydra.main(primary and str(CONFIGS), primary, version_base="1.3")(job)
     try:
         with patch.object(sys, "argv", ["jumpflow", *flags, *QUIET, *overrides]):
             os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
@@ -109,15 +110,15 @@ def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[l
             overrides.append(argument)
         elif name in getattr(schema, "GROUPS", ()):
             overrides.append(f"{name}={value}")
-        elif multirun or not _is_text(kinds := alternatives(type_of(schema, name)), value):
-            type_of(schema, name)
+        elif str not in (kinds := alternatives(type_of(schema, name))) or multirun:
             overrides.append(f"++{name}={value}")
         else:
-            unset = value in ("", "null") and NoneType in kinds and name not in ALWAYS_TEXT
-            verbatim[name] = None if unset else value
+            verbatim[name] = _text(name, value, kinds)
     return flags, overrides, verbatim
 
 
-def _is_text(kinds: Sequence[Any], value: str) -> bool:
-    is_list = list[str] in kinds and value.startswith("[") and value.endswith("]") and not os.path.exists(value)
-    return str in kinds and not is_list
+def _text(name: str, value: str, kinds: Sequence[Any]) -> str | list[str] | None:
+    """`[a, b]` is a list, for a key that takes one. An item with a comma in it goes in double quotes."""
+    if list[str] in kinds and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
+        return [item.strip() for row in csv.reader([value[1:-1]], skipinitialspace=True) for item in row]
+    return None if value in ("", "null") and NoneType in kinds and name not in ALWAYS_TEXT else value

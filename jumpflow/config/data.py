@@ -17,6 +17,7 @@ class Reading:
     label_column: str | None = key(None, "A column of class labels.")
     split_by: Literal["file", "line"] | None = key(None, "What a document is in a text file (default: file).")
     encoding: str | None = key(None, "The encoding of files (default: UTF-8).")
+    unquoted: bool | None = key(None, "Quotes in a CSV or TSV file are plain text, and enclose no cells.")
     clean: Literal["wikitext", "ptb", "lm1b", "lambada"] | None = key(None, "Undo a benchmark's own tokenization.")
     keep_blank: bool | None = key(None, "Keep blank documents, as the WikiText papers do (default: skip them).")
     config: str | None = key(None, "The configuration of a hub data set.")

@@ -95,7 +95,7 @@ class FrontierConfig(Judging):
     sampler: str | list[str] = key("flow", "The samplers to compare.")  # type: ignore[assignment]
     steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1)  # type: ignore[assignment]
     temperature: float | list[float] = key([0.7, 0.85, 1.0], "The temperatures.", at_least=0)  # type: ignore[assignment]
-    output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The figures go beside it, as .json.")
+    output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The figures go to NAME.points.json.")
 
 
 @dataclass

@@ -18,7 +18,7 @@ class ModelConfig:
     )
     length: int = key(128, "Tokens in a row.", at_least=2)
     hidden_size: int = key(128, "The width.", at_least=2)
-    n_blocks: int = key(4, "The depth.", at_least=1)
+    n_blocks: int = key(2, "The depth.", at_least=1)
     n_heads: int = key(4, "Attention heads.", at_least=1)
     cond_dim: int = key(128, "The width of the time embedding.", at_least=1)
     dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
@@ -28,6 +28,8 @@ class ModelConfig:
     activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
 
     def __post_init__(self) -> None:
+        if self.architecture == "encoder" and self.dropout:
+            raise UserError("model.dropout has no effect on a pretrained encoder, which keeps its own.")
         if self.hidden_size % (2 * self.n_heads):
             raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
 
@@ -51,9 +53,9 @@ class TrainingConfig:
     micro_batch_size: int | None = key(None, "Rows on a device at once (default: its whole share).", at_least=1)
     seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0)
     ema_decay: float = key(0.9999, "The limit that the EMA's decay warms up to.", at_least=0, below=1)
-    snapshot: int = key(250, "Steps between checkpoints.", at_least=1)
+    snapshot: int = key(500, "Steps between checkpoints.", at_least=1)
     keep_checkpoints: int = key(3, "How many numbered checkpoints to keep, beside the best.", at_least=1)
-    eval_freq: int = key(250, "Steps between validations. 0 turns validation off.", at_least=0)
+    eval_freq: int = key(500, "Steps between validations. 0 turns validation off.", at_least=0)
     eval_tokens: int | None = key(16384, "Validate on about this many tokens of each set (null: all).", at_least=1)
     eval_draws: int = key(4, "Network passes over each validation row.", at_least=2)
     num_samples: int = key(2, "Samples to write at each validation.", at_least=0)
@@ -74,9 +76,10 @@ class TrainingConfig:
 @dataclass
 class OptimConfig:
     optimizer: Literal["muon", "adamw"] = key("muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.")
-    n_iters: int = key(1000, "Steps to train for.", at_least=1)
+    n_iters: int = key(1500, "Steps to train for.", at_least=1)
     lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
-    muon_lr: float = key(0.01, "Muon's learning rate.", above=0)
+    muon_lr: float = key(0.015, "Muon's learning rate.", above=0)
+    muon_momentum: float = key(0.85, "Muon's momentum.", at_least=0, below=1)
     embedding_lr: float | None = key(None, "The embedding's (default: 0.05 beside Muon, else optim.lr).", above=0)
     warmup: int | None = key(None, "Steps of linear warm-up (default: a 20th of n_iters, at most 200).", at_least=0)
     decay: Literal["linear", "cosine"] = key("linear", "The shape of the learning rates' decay.")
@@ -87,6 +90,13 @@ class OptimConfig:
     beta2: float = key(0.95, "AdamW's β₂.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's ε.", above=0)
     grad_clip: float = key(1.0, "The largest gradient norm. 0 turns clipping off.", at_least=0)
+
+    def __post_init__(self) -> None:
+        if self.optimizer != "muon" and (self.muon_lr, self.muon_momentum) != (
+            OptimConfig.muon_lr,
+            OptimConfig.muon_momentum,
+        ):
+            raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
 
     def rates(self) -> dict[str, float]:
         """The peak learning rate of each group of parameters."""

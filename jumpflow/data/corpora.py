@@ -58,8 +58,14 @@ def validation_corpora(data: DataConfig) -> list[Located]:
 def locate(
     name: str, data: DataConfig, role: Literal["train", "valid", "both"], stated: Reading | None = None
 ) -> Located:
-    """Find a corpus. Its keys come from `stated`, its entry in `data.corpora`, its preset and `data`, in that order."""
-    levels = [stated, data.corpora.get(name), _preset(name), data]
+    """Find a corpus. Its keys come from `stated`, its entry in `data.corpora`, `data` and its preset, in that order."""
+    preset, own, trained_on = _preset(name), data.corpora.get(name) or Corpus(), name in listed(data.train)
+    if preset:
+        if os.path.exists(name) and not own.path:
+            raise UserError(f"{name} is both a preset and a local path. Write ./{name}, or start from another folder.")
+        # `corpus=NAME` copies the preset into `data.corpora`, where it must not outrank the user's keys.
+        own = replace(own, **{key: None for key, value in asdict(own).items() if value == getattr(preset, key)})
+    levels = [stated, own, data if trained_on or not preset else None, preset]
 
     def setting(key: str) -> Any:
         return next((value for level in levels if (value := getattr(level, key, None)) is not None), None)
@@ -67,16 +73,26 @@ def locate(
     reading = Reading(**{field.name: setting(field.name) for field in fields(Reading)})
     path = os.path.expanduser(setting("path") or name)
     kind, files = _find(path)
-    if kind == "files":
-        reading = replace(reading, config=None, revision=None, split=None)
-    elif role == "valid":
-        reading.split = (stated and stated.split) or reading.valid_split or "validation"
-    reading.valid_split = None
-    holdout = None
+    split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
+    # A corpus with a holdout of its own is always split that way. A preset's is meant for the whole set.
+    sliced = role != "valid" and (reading.max_documents or reading.max_tokens)
+    holdout = own.holdout or (preset.holdout if preset and not sliced else None)
     if role == "both":
-        sliced = reading.max_documents or reading.max_tokens  # a preset's count is meant for the whole set
-        holdout = data.holdout or (None if sliced else setting("holdout")) or DEFAULT_HOLDOUT
-    return Located(name if any(levels[1:3]) or kind == "hub" else _short(path), kind, path, files, reading, holdout)
+        holdout = own.holdout or data.holdout or holdout or DEFAULT_HOLDOUT
+    elif role == "valid" and split:
+        holdout = None
+    if kind == "files":
+        both_uses = trained_on and name in listed(data.valid) and not holdout
+        if split or (role != "valid" and data.split) or (preset and both_uses):
+            raise UserError(f"{path} is plain files, which have no splits. Name the files of each use by their paths.")
+        reading = replace(reading, config=None, revision=None, split=None)
+    elif role == "valid" and not holdout:
+        reading.split = split or reading.valid_split or "validation"
+    reading.valid_split = None
+    if holdout and holdout >= 1 and reading.max_tokens:
+        raise UserError(f"The last {holdout:,.0f} documents of {name} lie beyond max_tokens. Hold out a share instead.")
+    named = preset or name in data.corpora or kind == "hub"
+    return Located(name if named else _short(path), kind, path, files, reading, holdout)
 
 
 def _short(path: str) -> str:

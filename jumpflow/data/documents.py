@@ -12,12 +12,13 @@ from ..config.data import Reading
 from ..errors import UserError, brief
 from .cleaning import clean
 from .corpora import Located
-from .files import format_of, open_bytes, open_text, wrong_encoding
+from .files import explained, format_of, open_bytes, open_text
 from .tables import READERS, Record, read_dataset
 
 PIECE = 16384  # characters or ids
-# Before the last single space between two words. Tokenizers split there anyway, so the cut changes no token.
+# Before the last single space between two words. The usual tokenizers split there anyway.
 SEAM = re.compile(r".*\w(?= \w)", re.DOTALL)
+LAST_BLANK = re.compile(r".*\S(?=\s)", re.DOTALL)
 Piece = str | np.ndarray
 
 
@@ -43,7 +44,7 @@ def _documents(corpus: Located) -> Iterator[Document]:
     for file in corpus.files:
         form = format_of(file)
         if form in READERS:
-            yield from _from_records(READERS[form](file, columns, reading.encoding), reading)
+            yield from _from_records(READERS[form](file, columns, reading), reading)
         elif len(columns) > 1:
             raise UserError(f"{file} has no columns for prompts or labels. Use JSON Lines, CSV or Parquet.")
         else:
@@ -52,15 +53,11 @@ def _documents(corpus: Located) -> Iterator[Document]:
 
 def _from_text(path: Path, reading: Reading) -> Iterator[Document]:
     def checked(chunks: Iterable[str]) -> Iterator[str]:
-        try:
+        with explained(path, reading.encoding):  # pieces are read later, outside the `with` below
             for chunk in chunks:
                 if "\0" in chunk:  # UTF-16 and binary files can pass for UTF-8
                     raise UnicodeError
                 yield chunk
-        except UnicodeError:
-            raise wrong_encoding(path, reading.encoding) from None
-        except (OSError, EOFError) as error:
-            raise UserError(f"Cannot read {path}: {brief(error)}") from None
 
     with open_text(path, reading.encoding) as file:
         if reading.split_by != "line":
@@ -87,12 +84,12 @@ def _rest_of_line(chunk: str, file: TextIO) -> Iterator[str]:
 
 
 def _pieces(chunks: Iterable[str], reading: Reading) -> Iterator[str]:
-    """The same text, cut at seams. Text with no seam in a whole piece, such as DNA, is cut where the piece ends."""
+    """The same text, cut at seams. Failing that, at a blank; and where there is none, as in DNA, at the limit."""
     text = ""
     for chunk in chain(chunks, [None]):
         text += chunk or ""
         while len(text) > PIECE or (chunk is None and text):
-            seam = SEAM.match(text, 0, PIECE) if len(text) > PIECE else None
+            seam = SEAM.match(text, 0, PIECE) or LAST_BLANK.match(text, 0, PIECE) if len(text) > PIECE else None
             end = seam.end() if seam else PIECE
             yield clean(text[:end], reading.clean) if reading.clean else text[:end]
             text = text[end:]
@@ -141,7 +138,8 @@ def _from_array(path: Path, form: str) -> Iterator[Document]:
         shape, dtype = _array_header(stream, path) if form == "npy" else ((-1,), np.dtype("<u2"))
 
         def read(count: int) -> np.ndarray:
-            data = stream.read(count * dtype.itemsize)
+            with explained(path):
+                data = stream.read(count * dtype.itemsize)
             if len(data) % dtype.itemsize or (form == "npy" and len(data) < count * dtype.itemsize):
                 raise UserError(f"{path} is cut short, or does not hold {dtype.name} values.")
             return np.frombuffer(data, dtype)

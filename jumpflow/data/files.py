@@ -48,25 +48,27 @@ def format_of(path: Path) -> str:
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    opener = DECOMPRESSORS.get(path.suffix.lower())
+def explained(path: Path, encoding: str | None = None) -> Iterator[None]:
+    """Turn what goes wrong in reading a file into a message that names it."""
     try:
-        with opener(path) if opener else path.open("rb") as stream:
-            yield stream
+        yield
+    except UnicodeError:
+        advice = "Set data.encoding (cp1252 or utf-16, say) to match."
+        raise UserError(f"{path} is not {encoding or 'utf-8'} text. {advice}") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}") from None
+
+
+@contextmanager
+def open_bytes(path: Path, encoding: str | None = None) -> Iterator[Any]:
+    opener = DECOMPRESSORS.get(path.suffix.lower())
+    with explained(path, encoding), opener(path) if opener else path.open("rb") as stream:
+        yield stream
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Line ends become \\n, and a UTF-8 byte order mark is dropped."""
     name = codecs.lookup(encoding or "utf-8").name
-    try:
-        with open_bytes(path) as stream:
-            yield io.TextIOWrapper(stream, encoding="utf-8-sig" if name == "utf-8" else name)
-    except UnicodeError:
-        raise wrong_encoding(path, name) from None
-
-
-def wrong_encoding(path: Path, encoding: str | None) -> UserError:
-    return UserError(f"{path} is not {encoding or 'utf-8'} text. Set data.encoding (cp1252 or utf-16, say) to match.")
+    with open_bytes(path, encoding) as stream:
+        yield io.TextIOWrapper(stream, encoding="utf-8-sig" if name == "utf-8" else name)

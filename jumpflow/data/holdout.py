@@ -11,37 +11,45 @@ from .documents import Document, Piece, documents
 
 GOLDEN = (math.sqrt(5) - 1) / 2
 TRAIN, VALID = 0, 1
+FEW = 20
 
 
 def split_documents(corpus: Located, divisible: bool) -> Iterator[tuple[int, Document]]:
     """Each document with its side, `TRAIN` or `VALID`.
 
-    A share is taken as whole documents, spread evenly. A corpus with too few for that gives the end of each one, or
-    its last document if they are not `divisible`.
+    A share is taken as whole documents, spread evenly. A corpus with too few for that gives its last documents, or,
+    if they are `FEW` and `divisible`, the end of each one.
     """
     share = corpus.holdout
     if share is None:
         return ((TRAIN, document) for document in documents(corpus))
     if share >= 1:
-        return _last(documents(corpus), int(share), corpus.name)
-    enough = math.ceil(2 / min(share, 1 - share))
+        total = None if corpus.kind == "hub" else sum(1 for _ in documents(corpus))
+        return _last(corpus, int(share), total)
+    enough = max(FEW, math.ceil(2 / min(share, 1 - share)))
     sizes = [sum(map(len, document.pieces)) for document in islice(documents(corpus), enough)]
     if len(sizes) == enough:
         # Multiples of the golden ratio never fall into step with a pattern in the file, as every tenth would.
         return ((int(i * GOLDEN % 1 < share), document) for i, document in enumerate(documents(corpus), 1))
-    return _ends(documents(corpus), sizes, share) if divisible else _last(documents(corpus), 1, corpus.name)
+    if divisible and len(sizes) < FEW:
+        return _ends(documents(corpus), sizes, share)
+    return _last(corpus, max(1, round(share * len(sizes))), len(sizes))
 
 
-def _last(stream: Iterable[Document], count: int, name: str) -> Iterator[tuple[int, Document]]:
+def _last(corpus: Located, count: int, total: int | None) -> Iterator[tuple[int, Document]]:
+    """Where the `total` would cost a second download, the latest `count` documents wait in memory instead."""
     waiting: deque[Document] = deque()
-    total = 0
-    for total, document in enumerate(stream, 1):
-        waiting.append(document._replace(pieces=list(document.pieces)))
-        if total > count:
-            yield TRAIN, waiting.popleft()
-    if 0 < total <= count:
+    number = 0
+    for number, document in enumerate(documents(corpus), 1):
+        if total is not None:
+            yield int(number > total - count), document
+        else:
+            waiting.append(document._replace(pieces=list(document.pieces)))
+            if number > count:
+                yield TRAIN, waiting.popleft()
+    if 0 < number <= count:
         raise UserError(
-            f"{name} has {total} document(s): too few to hold out {count}. "
+            f"{corpus.name} has {number} document(s): too few to hold out {count}. "
             "Set data.valid or data.holdout, or data.split_by=line if each line is a document."
         )
     yield from ((VALID, document) for document in waiting)

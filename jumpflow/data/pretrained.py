@@ -34,6 +34,8 @@ def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
 
             source = str(path) if path.is_dir() else name
             wrapper = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
+            if not hasattr(wrapper, "backend_tokenizer"):
+                raise ValueError("it has no tokenizer.json. For one that splits single letters, use char or bytes.")
             backend = wrapper.backend_tokenizer
             eos = wrapper.sep_token_id if wrapper.eos_token_id is None else wrapper.eos_token_id
             bos = wrapper.cls_token_id if wrapper.bos_token_id is None else wrapper.bos_token_id

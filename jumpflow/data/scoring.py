@@ -14,48 +14,58 @@ from .store import Store
 SPAN = np.dtype([("document", "<i8"), ("start", "<i8"), ("end", "<i8")])
 
 
+def evenly(size: int, most: int | None) -> np.ndarray:
+    """Evenly spaced numbers below `size`: `most` of them, or all."""
+    count = min(size, most or size)
+    return np.arange(count) * size // count
+
+
 @dataclass(frozen=True)
 class ScoredRows:
     store: Store
     layout: Layout
     spans: np.ndarray
-    total: int
-    """The tokens that are scored when no row is left out."""
+    bytes_per_token: float
+    """The mean over the text that the rows were taken from; 0 for data that came as ids."""
     fill: bool = True
     """Score the EOS that fills a document's row. Without it a text is scored as the start of a document."""
 
     @classmethod
-    def of(cls, store: Store, layout: Layout) -> "ScoredRows":
-        """Rows as in training, but that the last one may be short, and that a long document takes several."""
+    def of(cls, store: Store, layout: Layout, tokens: int | None = None) -> "ScoredRows":
+        """Rows as in training, but that the last one may be short, and that a long document takes several.
+
+        With `tokens`, only evenly spaced rows are kept, which have about that many positions.
+        """
+        most = math.ceil(tokens / layout.length) if tokens else None
         if layout.rows == "document" or store.summary["prompted"] or store.labels:
-            return cls.by_document(store, layout)
-        spans = np.full(math.ceil(len(store.tokens) / layout.width), -1, SPAN)
-        spans["start"] = np.arange(len(spans)) * layout.width
-        spans["end"] = np.minimum(spans["start"] + layout.width, len(store.tokens))
-        return cls(store, layout, spans, len(store.tokens))
+            rows = cls.by_document(store, layout, documents=evenly(len(store.documents), most))
+            return replace(rows, spans=rows.spans[evenly(len(rows), most)])
+        starts = evenly(math.ceil(len(store.tokens) / layout.width), most) * layout.width
+        spans = np.full(len(starts), -1, SPAN)
+        spans["start"], spans["end"] = starts, np.minimum(starts + layout.width, len(store.tokens))
+        return cls(store, layout, spans, store.summary["bytes"] / len(store.tokens))
 
     @classmethod
-    def by_document(cls, store: Store, layout: Layout, ends: bool = True) -> "ScoredRows":
+    def by_document(
+        cls, store: Store, layout: Layout, ends: bool = True, documents: np.ndarray | None = None
+    ) -> "ScoredRows":
         """No row holds two documents. Without `ends`, the EOS that ends each is not scored."""
+        chosen = np.arange(len(store.documents)) if documents is None else documents
         spans = []
-        for index, end in enumerate(store.documents["end"].tolist()):
+        for index, end in zip(chosen.tolist(), store.documents["end"][chosen].tolist(), strict=True):
             prompt, text, _ = store.document(index)
             start, end = end - len(text), end - (0 if ends else len(layout.eos))
             room = layout.width - len(layout.cropped_prompt(prompt, end - start))
             if layout.rows == "document" and ends and end - start == room + 1:
                 end -= 1  # a text that fills its row exactly has no EOS, in training either
             spans += [(index, first, min(first + room, end)) for first in range(start, end, room)]
-        return cls(store, layout, np.array(spans, SPAN), sum(end - start for _, start, end in spans), fill=ends)
+        ratio = int(store.documents["bytes"][chosen].sum()) / max(1, sum(end - start for _, start, end in spans))
+        return cls(store, layout, np.array(spans, SPAN), ratio, fill=ends)
 
     @property
     def counts(self) -> np.ndarray:
         """The tokens of text that each row scores. The fill is scored too, but not counted."""
         return self.spans["end"] - self.spans["start"]
-
-    def thinned(self, tokens: int | None) -> "ScoredRows":
-        """Evenly spaced rows that hold about this many tokens, or that many positions if rows are filled."""
-        keep = len(self) if tokens is None else min(len(self), math.ceil(tokens / self.layout.length))
-        return replace(self, spans=self.spans[np.arange(keep) * len(self) // keep])
 
     def __len__(self) -> int:
         return len(self.spans)

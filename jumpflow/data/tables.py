@@ -37,11 +37,11 @@ def positions(columns: Columns, header: Sequence[str], where: str, advice: str =
     return found
 
 
-def read_json(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
     """One object a line, or one array of objects."""
     header: list[str] = []
     names: list[str] = []
-    for where, row in _json_values(path, encoding):
+    for where, row in _json_values(path, reading.encoding):
         if not isinstance(row, dict):
             raise UserError(f'{where}: expected an object, such as {{"text": "..."}}, not {str(row)[:40]}.')
         if not header or list(row) != header:
@@ -74,10 +74,10 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
         ) from None
 
 
-def read_csv(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
     """The first row that is not blank is the header. The separator is the one under which it names the columns."""
     csv.field_size_limit(2**31 - 1)
-    with open_text(path, encoding) as file:
+    with open_text(path, reading.encoding) as file:
         skipped, first = next(((i, line) for i, line in enumerate(file) if line.strip(" ,;\t|\n")), (0, ""))
         if not first:
             return
@@ -87,7 +87,9 @@ def read_csv(path: Path, columns: Columns, encoding: str | None) -> Iterator[Rec
             return sum(bool(_find(name, header)) for name in columns.values()), len(header)
 
         delimiter = max([NO_DELIMITER, ",", "\t", ";", "|"], key=fit)
-        reader = csv.reader(chain([first], file), delimiter=delimiter, strict=True)
+        reader = csv.reader(
+            chain([first], file), delimiter=delimiter, strict=True, quotechar=None if reading.unquoted else '"'
+        )
         line = skipped + 1
         try:
             header = next(reader)
@@ -96,18 +98,21 @@ def read_csv(path: Path, columns: Columns, encoding: str | None) -> Iterator[Rec
             line += 1
             for row in reader:
                 if "".join(row).strip():
-                    if len(row) <= max(wanted) or "".join(row[width:]).strip():
+                    if not width <= len(row) <= len(header) or "".join(row[width:]).strip():
                         raise csv.Error(f"{len(row)} cells, where the header has {width}")
+                    if delimiter == "\t" and reading.unquoted is None and any("\t" in c and "\n" in c for c in row):
+                        raise csv.Error("a quote seems to swallow the next rows; if not, set data.unquoted=false")
                     yield f"{path}, line {line}", [row[i] for i in wanted]
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
                 f'{path}, line {line}: broken row ({error}). Put "quotes" around a cell that holds a separator, '
-                "a quote or a line break, and double the quotes inside it."
+                "a quote or a line break, and double the quotes inside it. If quotes are plain text in this file, "
+                "set data.unquoted=true."
             ) from None
 
 
-def read_parquet(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
+def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:

@@ -107,7 +107,7 @@ class Subwords(Tokenizer):
         try:
             ids = [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # the library has no narrower type
-            if UNKNOWN in str(error):
+            if UNKNOWN in str(error) or "Missing [UNK]" in str(error):
                 return None
             raise
         return None if self._unknown is not None and any(self._unknown in row for row in ids) else ids

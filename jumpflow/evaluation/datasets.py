@@ -1,5 +1,6 @@
 """Finding the data that an evaluation is to use."""
 
+import os
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -28,10 +29,12 @@ class DataSet:
 
 def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
     """`config.data`, read as the run's data was unless the config says otherwise; or else the run's validation data."""
-    data = replace(checkpoint.blueprint.config.data, cache_dir=config.cache_dir)
+    data = checkpoint.blueprint.config.data
+    usable = data.cache_dir if data.cache_dir and os.access(data.cache_dir, os.W_OK) else None
+    data = replace(data, cache_dir=config.cache_dir or usable)
     stated = Reading(**{field.name: getattr(config, field.name) for field in fields(Reading)})
     if config.data:
-        data = replace(data, **OWN)
+        data = replace(data, valid=None, **OWN)
         corpora = [locate(name, data, "valid", stated) for name in listed(config.data)]
     elif stated != Reading():
         raise UserError("Keys that say how data is read need data= as well.")

@@ -78,9 +78,10 @@ class Evaluation:
         calls = {"network_calls": sampling.total_cost().rows / len(samples)}
         return samples, quality(samples, self.run._model, judge, self.ranks) | calls
 
-    def real(self, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
-        """The same for real text, from the first set."""
-        real = real_samples(self.sets[0].store, self.run._model, self.config.num_samples, self.config.length)
+    def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
+        """The same for real text, from the first set, in runs as long as what is drawn."""
+        length = max(int(canvas.free.sum()) for canvas in sampling.canvases)
+        real = real_samples(self.sets[0].store, self.run._model, self.config.num_samples, length)
         return real, quality(real, self.run._model, judge, self.ranks)
 
 
@@ -89,7 +90,7 @@ def evaluating(config: Judging) -> Iterator[Evaluation]:
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
     run = Run(checkpoint, config.weights, config.device, config.dtype)
     sets = find_data(config, checkpoint)  # before the ranks join, as in training
-    with joined(run.device) as ranks, memory_advice("batch_size"):
+    with joined(run.device) as ranks, memory_advice("batch_size or judge_batch_size"):
         yield Evaluation(config, run, sets, ranks)
 
 
@@ -112,7 +113,7 @@ def evaluate(config: EvalConfig) -> None:
         if config.scores:
             _write_scores(job, config, Path(config.scores).expanduser())
         if judging:
-            (samples, ours), (real, theirs) = job.judged(*judging), job.real(judging[1])
+            (samples, ours), (real, theirs) = job.judged(*judging), job.real(*judging)
             result["generative"] = {"judge": config.judge, "samples": ours, "real": theirs}
             if "mauve" in metrics and job.ranks.is_first:
                 ours["mauve"] = mauve_score(samples, real, job.run._model, judging[1], config.seed)

@@ -42,13 +42,13 @@ def frontier(config: FrontierConfig) -> None:
         samplings = [job.sampling(**point) for point in points]
         judge = Judge(config.judge, config.judge_batch_size)
         results = [point | job.judged(sampling, judge)[1] for point, sampling in zip(points, samplings, strict=True)]
-        real = job.real(judge)[1]
+        real = job.real(samplings[0], judge)[1]
         if job.ranks.is_first:
             rows = [[r["sampler"], str(r["steps"] or "–"), f"{r['temperature']:g}", *quality_cells(r)] for r in results]
             header = ["sampler", "steps", "temperature", f"generative perplexity ({config.judge})", *QUALITY_HEADER]
             print_table(header, [*rows, ["real text", "", "", *quality_cells(real)]])
             record = {"points": results, "real": real, "data": job.sets[0].description} | job.record()
-            write_text(output.with_suffix(".json"), json.dumps(record, indent=2) + "\n")
+            write_text(output.with_suffix(".points.json"), json.dumps(record, indent=2) + "\n")
             _plot(results, real, config.judge).savefig(output, dpi=110)
 
 

@@ -42,13 +42,11 @@ class Likelihood:
     draws: int
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        store, tokens = self.rows.store, int(self.rows.counts.sum())
-        # The rows may be a sample of the store. They are taken to hold as many bytes a token as all of it does.
-        text_bytes = store.summary["bytes"] * tokens / self.rows.total
+        tokens, bytes_per_token = int(self.rows.counts.sum()), self.rows.bytes_per_token
+        to_bits = 1 / bytes_per_token / math.log(2) if bytes_per_token else None
         result = {}
         for name, nats in self.bounds.items():
             mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
-            to_bits = tokens / text_bytes / math.log(2) if text_bytes else None
             result[name] = {
                 "nats_per_token": mean,
                 "stderr": stderr,
@@ -120,7 +118,10 @@ def measure(
 def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood]) -> Likelihood:
     """Add replicates until the error is at most `target` nats a token. `measure_turn` takes draws and a turn."""
     result = measure_turn(REPLICATES, 0)
-    while result.summary()["elbo"]["stderr"] > target and result.draws < MOST_DRAWS:
+    # The error is itself an estimate. Stopping at its first dip would understate it, so it must pass with a margin.
+    while result.summary()["elbo"]["stderr"] * (1 + 1.6 / math.sqrt(2 * result.draws - 2)) > target:
+        if result.draws >= MOST_DRAWS:
+            break
         more = measure_turn(REPLICATES, result.draws // REPLICATES)
         bounds = {name: torch.cat([nats, more.bounds[name]]) for name, nats in result.bounds.items()}
         result = Likelihood(result.rows, bounds, result.by_noise + more.by_noise, result.draws + more.draws)

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..blueprint import Model
-from ..data.scoring import ScoredRows
+from ..data.scoring import evenly
 from ..data.store import Store
 from ..errors import UserError, brief
-from ..hardware import memory_advice
 from ..ranks import Ranks
 
 NGRAM = 4
@@ -58,21 +57,18 @@ class Judge:
             windows += [(number, torch.tensor([self.start, *ids[i : i + self.context - 1]])) for i in starts]
         totals, states = torch.zeros(len(texts), 2, dtype=torch.float64), {}
         self.model.to(device).eval()
-        with memory_advice("judge_batch_size"):
-            for first in range(0, len(windows), self.batch_size):
-                batch = windows[first : first + self.batch_size]
-                # Padding comes last, where a causal model's earlier positions cannot see it.
-                tokens = torch.nn.utils.rnn.pad_sequence([ids for _, ids in batch], batch_first=True).to(device)
-                output = self.model(
-                    tokens, attention_mask=torch.ones_like(tokens), use_cache=False, output_hidden_states=features
-                )
-                for row, (number, ids) in enumerate(batch):
-                    nats = F.cross_entropy(
-                        output.logits[row, : len(ids) - 1], tokens[row, 1 : len(ids)], reduction="sum"
-                    )
-                    totals[number] += torch.tensor([nats.item(), len(ids) - 1], dtype=torch.float64)
-                    if features:
-                        states[number] = output.hidden_states[-1][row, len(ids) - 1].cpu()
+        for first in range(0, len(windows), self.batch_size):
+            batch = windows[first : first + self.batch_size]
+            # Padding comes last, where a causal model's earlier positions cannot see it.
+            tokens = torch.nn.utils.rnn.pad_sequence([ids for _, ids in batch], batch_first=True).to(device)
+            output = self.model(
+                tokens, attention_mask=torch.ones_like(tokens), use_cache=False, output_hidden_states=features
+            )
+            for row, (number, ids) in enumerate(batch):
+                nats = F.cross_entropy(output.logits[row, : len(ids) - 1], tokens[row, 1 : len(ids)], reduction="sum")
+                totals[number] += torch.tensor([nats.item(), len(ids) - 1], dtype=torch.float64)
+                if features:
+                    states[number] = output.hidden_states[-1][row, len(ids) - 1].cpu()
         self.model.cpu()
         return totals, torch.stack(list(states.values())) if states else torch.empty(0)
 
@@ -108,15 +104,12 @@ def quality(samples: Sequence[Sequence[int]], model: Model, judge: Judge, ranks:
     }
 
 
-def real_samples(store: Store, model: Model, count: int, length: int | None) -> list[list[int]]:
+def real_samples(store: Store, model: Model, count: int, length: int) -> list[list[int]]:
     """Real text, cut as the samples are: evenly spaced runs of their length, or the starts of documents."""
-    length, rows = length or model.layout.width, ScoredRows.of(store, model.layout)
-    if rows.spans["document"][0] >= 0:
-        count = min(count, len(store.documents))
-        texts = (store.document(i * len(store.documents) // count)[1] for i in range(count))
+    if model.layout.rows == "document":
+        texts = (store.document(i)[1] for i in evenly(len(store.documents), count))
         return [text[: len(text) - len(model.layout.eos)][:length].tolist() for text in texts]
-    runs = max(1, len(store.tokens) // length)
-    starts = (i * runs // min(count, runs) * length for i in range(min(count, runs)))
+    starts = evenly(max(1, len(store.tokens) // length), count) * length
     return [store.tokens[start : start + length].tolist() for start in starts]
 
 

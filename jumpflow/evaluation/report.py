@@ -23,7 +23,8 @@ STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
 h2 { margin-top: 2rem; border-bottom: 1px solid #ddd; } h3 { font-size: 1rem; margin-bottom: .3rem; }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(22rem, 1fr)); } img { width: 100%; }
-.table { overflow-x: auto; margin-bottom: .7rem; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+.table { overflow-x: auto; margin-bottom: .7rem; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #eee; }
 pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #f5f5f5; padding: .8rem; border-radius: 6px; }
 """
@@ -125,7 +126,7 @@ def _plots(runs: Sequence[_Run]) -> str:
 
 def _results(run: _Run) -> str:
     return "".join(
-        f"<h3>{_text(run.name)}, step {_text(result['model']['step'])}, {_text(result['model']['weights'])} weights</h3>"
+        f"<h3>{_text(run.name)}, step {result['model']['step']:,}, {_text(result['model']['weights'])} weights</h3>"
         + _table(bound_table(result))
         + _table(quality_table(result))
         for result in read_results(run.folder)

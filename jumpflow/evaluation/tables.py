@@ -1,6 +1,9 @@
 """An evaluation's results as tables of text, for the terminal, the report and the model card."""
 
+from dataclasses import asdict
 from typing import Any
+
+from ..config.inference import SampleOptions
 
 Table = tuple[list[str], list[list[str]]]
 BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
@@ -47,8 +50,13 @@ def quality_table(result: dict[str, Any]) -> Table | None:
         return None
     mauve = "mauve" in generative["samples"]
     header = ["text", f"generative perplexity ({generative['judge']})", *QUALITY_HEADER, *["MAUVE"] * mauve]
+    defaults, config = asdict(SampleOptions()), result["config"]
+    shown = [
+        key for key in defaults if key not in ("num_samples", "seed", "batch_size") and config[key] != defaults[key]
+    ]
+    settings = f" ({', '.join(f'{key}={config[key]}' for key in shown)})" if shown else ""
     rows = [
         [f"{figures['samples']} {name}", *quality_cells(figures), *[figure(figures.get("mauve"), 3)] * mauve]
-        for name, figures in (("samples", generative["samples"]), ("real", generative["real"]))
+        for name, figures in ((f"samples{settings}", generative["samples"]), ("real", generative["real"]))
     ]
     return header, rows

@@ -15,7 +15,6 @@ from ..config.inference import SampleOptions
 from ..data.layout import Row, collate
 from ..data.tokenizers import Identity
 from ..errors import UserError
-from ..hardware import memory_advice
 from ..ranks import Ranks
 from .choice import bind_sampler
 from .prompts import Prompt, canvas
@@ -69,7 +68,7 @@ class Sampling:
             self.denoiser = flow.Guided(self.denoiser, options.guidance)
 
     def _check_conditions(self) -> None:
-        """A blank in place of a label means nothing to a model that never saw one. The mask source knows it as its mask."""
+        """A blank means nothing to a model that never saw one there. In text, the mask source knows it as its mask."""
         data, guided = self.model.config.data, self.options.guidance != 1
         unlabelled = any(prompt.label is None for prompt in self.prompts)
         if self.layout.labels and not data.condition_dropout and (guided or unlabelled):
@@ -96,8 +95,7 @@ class Sampling:
         for first in range(0, len(self), self.options.batch_size * self.ranks.size):
             started = time.perf_counter()
             numbers = np.arange(first, min(len(self), first + self.options.batch_size * self.ranks.size))
-            with memory_advice("batch_size"):
-                mine = self._batch(np.array_split(numbers, self.ranks.size)[self.ranks.rank].tolist())
+            mine = self._batch(np.array_split(numbers, self.ranks.size)[self.ranks.rank].tolist())
             batches = self.ranks.gathered(mine)
             self.cost.seconds += time.perf_counter() - started
             yield from (sample for batch in batches for sample in batch)
@@ -130,7 +128,7 @@ class Sampling:
             watch(numbers, rows)
 
     def _windows(self, row: Row, head: list[int]) -> Iterator[tuple[Row, np.ndarray]]:
-        """The rows that fill a canvas, each with its part of the canvas. A later one is given half of the one before."""
+        """The rows that fill a canvas, each with its part of the canvas. Each sees half of the one before."""
         width, size, done = self.layout.width, len(row.tokens), 0
         while done < size:
             start = max(0, min(done - width // 2, size - width))

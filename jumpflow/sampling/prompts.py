@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..config.data import Reading
 from ..data.files import format_of, open_text
 from ..data.layout import Layout, Row
 from ..data.store import Store
@@ -57,21 +58,22 @@ def read_prompts(path: Path, label: str | None, has_labels: bool) -> list[Prompt
     """A text file's lines, or a table's `prompt` column, with its `label` column if the model needs one."""
     if not path.is_file():
         raise UserError(f"There is no prompt_file at {path}.")
-    if (form := format_of(path)) in READERS:
-        columns = {"the column's name to prompt": "prompt"}
-        if has_labels and label is None:
-            columns["label=, or add that column"] = "label"
-        prompts = []
-        for where, (text, *own) in READERS[form](path, columns, None):
-            if not isinstance(text, str):
-                raise UserError(f"{where}: the prompt is not text.")
-            prompts.append(Prompt(text, str(own[0]).strip() if own and own[0] not in (None, "") else label))
-    else:
-        try:
+    columns = {"the column's name to prompt": "prompt"}
+    if has_labels and label is None:
+        columns["label=, or add that column"] = "label"
+    prompts = []
+    try:
+        if (form := format_of(path)) in READERS:
+            for where, (text, *own) in READERS[form](path, columns, Reading()):
+                if not isinstance(text, str):
+                    raise UserError(f"{where}: the prompt is not text.")
+                prompts.append(Prompt(text, str(own[0]).strip() if own and own[0] not in (None, "") else label))
+        else:
             with open_text(path, None) as file:
                 prompts = [Prompt(line.removesuffix("\n"), label) for line in file if not line.isspace()]
-        except UserError as error:
-            raise UserError(re.sub("Set data.encoding.*", "Save it as UTF-8.", str(error))) from None
+    except UserError as error:  # the readers' advice names keys that sampling does not have
+        message = re.sub(r"Set data\.encoding.*", "Save it as UTF-8.", str(error))
+        raise UserError(re.sub(" If quotes are plain text.*", "", message)) from None
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
     return prompts

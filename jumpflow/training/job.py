@@ -10,6 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..config.arguments import Request
+from ..errors import UserError
 from ..hardware import memory_advice, pick_device
 from ..provenance import environment
 from ..ranks import Ranks, joined
@@ -36,6 +37,8 @@ def train(request: Request) -> None:
         device = pick_device(config.training.device)
         ranks = stack.enter_context(joined(device))
         micro_batches(config.training, ranks)
+        if len(set(ranks.gathered((path, plan.resumed and plan.resumed.step)))) > 1:
+            raise UserError("The ranks do not find the same run. Set work_dir to a folder that all nodes share.")
         chosen = ranks.on_first(lambda: path or new_folder(request))
         folder = folder if folder and folder.path == chosen else WorkDir(chosen)
         config.work_dir = str(folder.path.absolute())

@@ -26,8 +26,8 @@ def micro_batches(training: TrainingConfig, ranks: Ranks) -> list[list[int]]:
     parts = math.ceil(share / (training.micro_batch_size or share))
     if parts * ranks.size > training.batch_size:
         raise UserError(
-            f"training.batch_size={training.batch_size} cannot give each of {ranks.size} ranks {parts} micro-batch(es). "
-            "Make it a multiple of the number of ranks."
+            f"training.batch_size={training.batch_size} cannot give each of {ranks.size} ranks "
+            f"{parts} micro-batch(es). Make it a multiple of the number of ranks."
         )
     split = np.array_split(range(training.batch_size), parts * ranks.size)
     return [rows.tolist() for rows in split[ranks.rank :: ranks.size]]
@@ -51,7 +51,7 @@ class Learner:
     def step(self, step: int) -> Tensor:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone.
 
-        Returns this rank's share of the loss, and of the gradient's norm. They stay on the device: nothing waits for it.
+        Returns this rank's share of the loss, and of the gradient's norm. They stay on the device.
         """
         batches = self._noised(step)
         count = self.ranks.summed(torch.tensor(sum(noised.count for noised in batches))).item()

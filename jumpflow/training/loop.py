@@ -92,7 +92,7 @@ class Training:
             for step, (loss, norm) in enumerate(results, self.step - len(results) + 1):
                 if not math.isfinite(loss + norm):
                     raise UserError(
-                        f"Training diverged at step {step}: the loss is {loss:.4g} and the gradient's norm {norm:.4g}.\n"
+                        f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n"
                         "The checkpoints from before it are whole. Resume with lower learning rates."
                     )
             self.history.unlogged += results
@@ -114,9 +114,7 @@ class Training:
         }
 
     def _validate(self) -> dict[str, float]:
-        model = self.learner.ema_model()
-        line = self.validation.bounds(model, self.step)
-        self.validation.write_samples(model, self.step)
+        line = self.validation.bounds(self.learner.ema_model(), self.step)
         self.history.validations_since_best += 1
         if line["valid/nats_per_token"] < self.history.best:
             self.history.best, self.history.validations_since_best = line["valid/nats_per_token"], 0
@@ -139,5 +137,7 @@ class Training:
             if metrics:
                 metrics.sync()
             self.ranks.on_first(lambda: self.folder.save(checkpoint, best, self.config.training.keep_checkpoints))
+        if "valid/nats_per_token" in line:  # last, since they are slow and can be done without
+            self.validation.write_samples(self.learner.ema_model(), self.step)
         if line:  # throughput leaves out the time spent validating
             self.clock = (self.step, time.perf_counter())

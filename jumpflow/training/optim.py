@@ -12,7 +12,6 @@ from ..config.train import OptimConfig
 from ..model import Network
 from .parallel import like, whole
 
-MUON_MOMENTUM = 0.95
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
 
@@ -43,9 +42,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised. Unlike torch's, it batches matrices, and does so in the given precision."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
+    ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.momentum, self.dtype = momentum, dtype
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -63,7 +64,7 @@ class Muon(torch.optim.Optimizer):
     def _direction(self, parameter: Any) -> Tensor:
         if not (state := self.state[parameter]):
             state["momentum"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - MUON_MOMENTUM), MUON_MOMENTUM)
+        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - self.momentum), self.momentum)
 
 
 class Optimizers:
@@ -72,8 +73,8 @@ class Optimizers:
     def __init__(self, network: Network, optim: OptimConfig, dtype: torch.dtype) -> None:
         self.optim = optim
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
-        in_blocks = network.blocks.parameters() if optim.optimizer == "muon" else ()
-        matrices = {parameter: None for parameter in in_blocks if parameter.ndim == 2}
+        layers = network.blocks.modules() if optim.optimizer == "muon" else ()
+        matrices = {layer.weight: None for layer in layers if isinstance(layer, nn.Linear)}
         rest = [p for p in network.parameters() if p not in matrices and p is not network.embedding.weight]
         rates = optim.rates()
         groups: list[dict[str, Any]] = [
@@ -85,7 +86,7 @@ class Optimizers:
             torch.optim.AdamW(groups, betas=betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True)
         ]
         if matrices:
-            self.parts.append(Muon(list(matrices), rates["matrices"], optim.weight_decay, dtype))
+            self.parts.append(Muon(list(matrices), rates["matrices"], optim.muon_momentum, optim.weight_decay, dtype))
         self.peaks = [(group, group["lr"]) for part in self.parts for group in part.param_groups]
 
     def step(self, step: int) -> None:

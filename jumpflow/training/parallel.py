@@ -43,7 +43,7 @@ def parallelise(network: Network, config: TrainConfig, device: torch.device, ran
     if ranks.size == 1:
         return objective.to(device)
     if config.training.strategy == "ddp":
-        return DistributedDataParallel(objective.to(device), broadcast_buffers=False, gradient_as_bucket_view=True)
+        return DistributedDataParallel(objective.to(device), gradient_as_bucket_view=True)
 
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -1,6 +1,8 @@
 """From what the user stated to a run that can start: fresh, fine-tuned or resumed. It writes to no work directory."""
 
 import json
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from ..data.tokenizers import Identity, tolerant
 from ..errors import UserError
 from .workdir import WorkDir
 
+log = logging.getLogger(__name__)
 # What fine-tuning takes from its checkpoint and cannot change, and what it takes unless told otherwise.
 INHERITED = (
     *("model.architecture", "model.hidden_size", "model.n_blocks", "model.n_heads", "model.cond_dim"),
@@ -44,8 +47,11 @@ def make_plan(stated: dict[str, Any], folder: WorkDir | None) -> Plan:
     stored = folder.stored_config() if folder else None
     if folder and (checkpoint := folder.resumable()):
         return _resume(stated, stored, checkpoint)
-    if stored and set(stated) <= {"work_dir"}:  # it was stopped before its first checkpoint
-        stated = flatten(stored)
+    if stored:  # it was stopped before its first checkpoint
+        if changes := _changes(_fixed(stated), flatten(stored), stated):
+            log.warning(f"Starting afresh, without the stored config, since these differ: {', '.join(changes)}.")
+        else:
+            stated = _overlaid(flatten(stored), stated)
     if stated.get("init_from"):
         return _fine_tune(stated, load_checkpoint(stated["init_from"], stated.get("data.cache_dir")))
     config = _config(stated)
@@ -63,9 +69,8 @@ def _config(values: dict[str, Any]) -> TrainConfig:
 def _resume(stated: dict[str, Any], stored: dict[str, Any] | None, checkpoint: Checkpoint) -> Plan:
     """`stored` is `.hydra/config.yaml`, which is newer than the checkpoint's if the last resume changed a key."""
     before = as_flat(checkpoint.blueprint.config)
-    values = (flatten(stored) if stored else before) | {"training.stop_at": None} | stated
-    fixed = [name for name in values if name.startswith(FIXED) and name not in EXCEPT and not name.endswith(".path")]
-    changes = _changes(fixed, before, values)
+    values = _overlaid(flatten(stored) if stored else before, stated)
+    changes = _changes(_fixed(values), before, values)
     if not changes:
         config = _config(values)
         corpora = Corpora.find(config.data)
@@ -80,7 +85,18 @@ def _resume(stated: dict[str, Any], stored: dict[str, Any] | None, checkpoint: C
     return Plan(blueprint, prepare(config.data, corpora, blueprint.tokenizer), checkpoint.model, checkpoint)
 
 
-def _changes(names: Any, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def _overlaid(stored: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    values = stored | {"training.stop_at": None}
+    if stored.get("optim.optimizer") == "adamw" and stored.get("optim.embedding_lr") == stored.get("optim.lr"):
+        values["optim.embedding_lr"] = None  # it followed optim.lr, and goes on doing so
+    return values | stated
+
+
+def _fixed(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.startswith(FIXED) and name not in EXCEPT and not name.endswith(".path")]
+
+
+def _changes(names: Iterable[str], before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [f"{name} (was {before.get(name)}, now {now[name]})" for name in names if now[name] != before.get(name)]
 
 

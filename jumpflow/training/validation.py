@@ -1,4 +1,4 @@
-"""What is measured while training: the bound, a few samples, and generative perplexity. It changes no training state."""
+"""What is measured while training: the bound, a few samples, and generative perplexity."""
 
 import json
 import logging
@@ -24,10 +24,9 @@ class Validation:
     ) -> None:
         self.training, self.folder, self.ranks, self.batch_size = blueprint.config.training, folder, ranks, batch_size
         self.rows = {
-            name: ScoredRows.of(store, blueprint.layout).thinned(self.training.eval_tokens)
-            for name, store in stores.items()
+            name: ScoredRows.of(store, blueprint.layout, self.training.eval_tokens) for name, store in stores.items()
         }
-        self.judge = Judge(self.training.judge) if self.training.perplexity_freq else None
+        self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
 
     def bounds(self, model: Model, step: int) -> dict[str, float]:
         """`valid/...` is the first set's. With several sets, each also has `valid/NAME/...`."""

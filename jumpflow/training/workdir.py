@@ -33,8 +33,10 @@ def _job_tag(request: Request) -> str:
 def earlier_folder(request: Request) -> Path | None:
     """The folder that this job had before it was restarted."""
     restarted = any(os.environ.get(f"{name}_RESTART_COUNT", "0") != "0" for name in ("SLURM", "TORCHELASTIC"))
-    # torchrun does not count a restart that another node caused, so its job's id has to do.
-    named = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" and "SLURM_JOB_ID" not in os.environ
+    # torchrun does not count a restart that another node caused, so that the job has an id must do.
+    named = "TORCHELASTIC_RUN_ID" in os.environ and (
+        os.environ["TORCHELASTIC_RUN_ID"] != "none" or "SLURM_JOB_ID" in os.environ
+    )
     return max(RUNS.glob(f"*-{_job_tag(request)}"), default=None) if restarted or named else None
 
 
@@ -74,6 +76,8 @@ class WorkDir:
             self._lock = None
 
     def stored_config(self) -> dict[str, Any] | None:
+        if (self.path / "config.json").exists():
+            raise UserError(f"{self.path} holds an export or another model. Use it as init_from, with a new work_dir.")
         if (stored := read_config(self.path)) is None:
             return None
         if "jumpflow_format" not in stored:
@@ -100,7 +104,9 @@ class WorkDir:
 
     def resumable(self) -> Checkpoint | None:
         """The latest checkpoint that is whole."""
-        files = [file for file in (self.latest, *reversed(self.numbered())) if file.exists()]
+        files = [
+            file for file in (self.latest, *reversed(self.numbered()), self.checkpoints / "best.pth") if file.exists()
+        ]
         for file in files:
             try:
                 contents = read_file(file, verify=True)
@@ -108,8 +114,9 @@ class WorkDir:
                 continue
             if "jumpflow_format" not in contents:
                 raise UserError(f"{file} is another program's. To go on from it, use init_from and a new work_dir.")
-            if file != files[0]:
-                log.warning(f"{files[0]} is damaged. Resuming from {file.name} instead.")
+            if file != self.latest:
+                fault = "damaged" if self.latest.exists() else "missing"
+                log.warning(f"{self.latest} is {fault}. Resuming from {file.name} instead.")
             return Checkpoint.from_contents(contents)
         if files:
             raise UserError(

@@ -1,0 +1,63 @@
+"""A sampling job from start to finish: its prompts, its ranks, its watchers and its outputs."""
+
+import json
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TextIO
+
+from ..config.inference import SampleConfig
+from ..console import printable, progress, stderr
+from ..hardware import memory_advice
+from ..ranks import joined
+from ..run import load
+from .generate import Sampling
+from .prompts import Prompt, read_prompts
+from .watching import REPLAY_SAMPLES, LiveView, Replay
+
+log = logging.getLogger(__name__)
+
+
+def sample(config: SampleConfig) -> None:
+    run = load(
+        config.path(), weights=config.weights, device=config.device, dtype=config.dtype, cache_dir=config.cache_dir
+    )
+    prompts = [Prompt(config.prompt, config.label)]
+    if config.prompt_file:
+        prompts = read_prompts(Path(config.prompt_file).expanduser(), config.label, bool(run.labels))
+    with joined(run.device) as ranks, memory_advice("batch_size"):
+        sampling = Sampling(run._model, config, prompts, ranks)
+        if ranks.is_first:
+            _show(sampling, config)
+        else:
+            for _ in sampling:
+                pass
+        cost = sampling.total_cost()
+    log.info(
+        f"{len(sampling):,} samples from step {run.step:,} ({run.weights} weights): {cost.calls:,} network calls, "
+        f"{cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
+    )
+
+
+def _show(sampling: Sampling, config: SampleConfig) -> None:
+    live, replay, first = LiveView(sampling.model.tokenizer), Replay(sampling.model.tokenizer), []
+    if config.live and not stderr.is_terminal:
+        log.warning("live=true needs a terminal. To watch later, use replay=FILE.html.")
+    sampling.watchers = [live] * (config.live and stderr.is_terminal) + [replay] * bool(config.replay)
+    output: TextIO | None = None
+    with (
+        ExitStack() as stack,
+        progress("Sampling", len(sampling), "samples", shown=bool(config.output) and not config.live) as bar,
+    ):
+        stack.callback(live.display.stop)
+        for number, drawn in enumerate(sampling):
+            live.display.stop()
+            if config.output:  # it is opened only now, so that a job that fails at once spares an earlier file
+                output = output or stack.enter_context(Path(config.output).expanduser().open("w", buffering=1))
+                output.write(json.dumps(drawn.record()) + "\n")
+            else:
+                print((f"── sample {number + 1} ──\n" if len(sampling) > 1 else "") + printable(drawn.text), flush=True)
+            first += [drawn] * (number < REPLAY_SAMPLES)
+            bar.advance()
+    if config.replay:
+        replay.write(Path(config.replay).expanduser(), first)

@@ -1,0 +1,65 @@
+"""The docs, held against the code. `python tests/test_docs.py` writes the reference anew."""
+
+import importlib
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jumpflow.cli import COMMANDS
+from jumpflow.config.arguments import for_each_job
+from jumpflow.config.reference import entries
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def reference():
+    """A key that an earlier command has, with the same default and meaning, is only named."""
+    parts, seen = ["# Reference\n\nEvery command takes `KEY=VALUE` arguments, and lists them with `--help`.\n"], set()
+    for name, meaning in COMMANDS.items():
+        rows = list(entries(importlib.import_module(f"jumpflow.commands.{name}").KEYS))
+        parts.append(f"## {name}\n\n{meaning}\n")
+        if new := [row for row in rows if row not in seen]:
+            lines = (
+                f"| `{key}` | {default and f'`{default}`'} | {text.replace('<mask:N>', '`<mask:N>`')} |\n"
+                for key, default, text in new
+            )
+            parts.append("| key | default | meaning |\n|---|---|---|\n" + "".join(lines))
+        if shared := [f"`{row[0]}`" for row in rows if row in seen]:
+            parts.append(f"As above: {', '.join(shared)}.\n" if new else "It takes the keys of `train`.\n")
+        seen.update(rows)
+    return "\n".join(parts)
+
+
+def test_the_reference_is_in_step_with_the_code():
+    assert (ROOT / "docs/reference.md").read_text() == reference()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_valid_keys_and_links_lead_somewhere(page):
+    text = page.read_text()
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    for script, name, arguments in re.findall(
+        r"(?:(train|sample|eval)\.py|^jumpflow (\w+)) (.*)", blocks, re.MULTILINE
+    ):
+        command, requests = importlib.import_module(f"jumpflow.commands.{script or name}"), []
+        words = [word for word in shlex.split(arguments, comments=True) if word != "..."]
+        for_each_job(command.KEYS, words, requests.append, getattr(command, "OPERAND", None))
+        assert requests
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ")
+
+
+def test_the_example_of_ones_own_network_learns():
+    page = (ROOT / "docs/extending.md").read_text()
+    Path("example.py").write_text(re.search(r"```python\n# own_network.py\n(.*?)```", page, re.DOTALL)[1])
+    assert (runpy.run_path("example.py")["tokens"].diff() % 4 == 1).all()
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/reference.md").write_text(reference())
