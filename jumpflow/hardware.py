@@ -1,6 +1,8 @@
 """Choosing a device and a precision."""
 
+import ctypes
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,6 +45,14 @@ def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     reduced = dtype != torch.float32
     return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands freed tensors back to the system, and pays in page faults for the next: a fifth of a small step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # as malloc.h numbers them
+        for option, size in ((trim_threshold, 1 << 30), (mmap_threshold, 1 << 25)):
+            ctypes.CDLL(None).mallopt(option, size)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +15,19 @@ TIME_GAIN = 0.05  # unscaled, the time's vector soon drowns the tokens', and lea
 
 def norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=1e-6)
+
+
+class SquaredReLU(torch.autograd.Function):
+    """relu(x)², whose gradient is 2·relu(x). Autograd would take three more passes over the widest tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(positive := x.relu())
+        return positive * positive
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient * ctx.saved_tensors[0]).mul_(2)
 
 
 class Block(nn.Module):
@@ -35,7 +50,7 @@ class Block(nn.Module):
         if at is not None:
             h, mixed = h.flatten(0, 1).index_select(0, at), mixed.flatten(0, 1).index_select(0, at)
         h = h + self.dropout(self.out(mixed))
-        return h + self.dropout(self.down(F.relu(self.up(norm(h))).square()))
+        return h + self.dropout(self.down(SquaredReLU.apply(self.up(norm(h)))))
 
     def neighbours(self, h: Tensor) -> Tensor:
         """A depthwise convolution along the row. Seen as a channels-last image, [B, L, D] needs no copy."""

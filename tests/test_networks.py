@@ -4,6 +4,7 @@ import yaml
 from support import ROOT, randomised
 
 from jumpflow.model import DiT, Shape, Transformer
+from jumpflow.model.transformer import SquaredReLU
 
 
 def encode(network, tokens, at=None, present=None, t=0.3):
@@ -48,6 +49,11 @@ def test_attention_is_bidirectional_and_knows_positions(architecture):
 def test_time_matters_only_if_it_is_an_input(architecture, timed):
     network, tokens = randomised(architecture(Shape(9, 16, 1, 2, time_conditioning=timed))), torch.randint(9, (1, 6))
     assert torch.equal(encode(network, tokens, t=0.1), encode(network, tokens, t=0.9)) != timed
+
+
+def test_the_squared_relu_has_the_right_gradient():
+    x = torch.linspace(-2, 2, 10, dtype=torch.float64, requires_grad=True)
+    assert torch.equal(SquaredReLU.apply(x), x.relu() ** 2) and torch.autograd.gradcheck(SquaredReLU.apply, x)
 
 
 def test_the_small_dit_has_the_published_size():

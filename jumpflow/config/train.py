@@ -53,9 +53,9 @@ class TrainingConfig:
     micro_batch_size: int | None = key(None, "Rows on a device at once (default: its whole share).", at_least=1)
     seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0)
     ema_decay: float = key(0.9999, "The limit that the EMA's decay warms up to.", at_least=0, below=1)
-    snapshot: int = key(500, "Steps between checkpoints.", at_least=1)
+    snapshot: int = key(600, "Steps between checkpoints.", at_least=1)
     keep_checkpoints: int = key(3, "How many numbered checkpoints to keep, beside the best.", at_least=1)
-    eval_freq: int = key(500, "Steps between validations. 0 turns validation off.", at_least=0)
+    eval_freq: int = key(600, "Steps between validations. 0 turns validation off.", at_least=0)
     eval_tokens: int | None = key(16384, "Validate on about this many tokens of each set (null: all).", at_least=1)
     eval_draws: int = key(4, "Network passes over each validation row.", at_least=2)
     num_samples: int = key(2, "Samples to write at each validation.", at_least=0)
@@ -76,7 +76,7 @@ class TrainingConfig:
 @dataclass
 class OptimConfig:
     optimizer: Literal["muon", "adamw"] = key("muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.")
-    n_iters: int = key(1500, "Steps to train for.", at_least=1)
+    n_iters: int = key(1800, "Steps to train for.", at_least=1)
     lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
     muon_lr: float = key(0.015, "Muon's learning rate.", above=0)
     muon_momentum: float = key(0.85, "Muon's momentum.", at_least=0, below=1)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..config.arguments import Request
 from ..errors import UserError
-from ..hardware import memory_advice, pick_device
+from ..hardware import keep_freed_memory, memory_advice, pick_device
 from ..provenance import environment
 from ..ranks import Ranks, joined
 from .learner import micro_batches
@@ -35,6 +35,7 @@ def train(request: Request) -> None:
         plan = make_plan(request.stated, folder)
         config = plan.blueprint.config
         device = pick_device(config.training.device)
+        keep_freed_memory()
         ranks = stack.enter_context(joined(device))
         micro_batches(config.training, ranks)
         if len(set(ranks.gathered((path, plan.resumed and plan.resumed.step)))) > 1:
