@@ -1,8 +1,10 @@
 """Progress and messages, on standard error. Commands turn them on; as a library, jumpflow shows only warnings."""
 
+import io
 import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -32,6 +34,8 @@ class _Handler(logging.Handler):
 
 def enable() -> None:
     """Show messages, on the first rank only."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot write
     log.handlers, log.propagate = [_Handler()], False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     logging.raiseExceptions = False  # a full disk is reported once, by whoever cannot go on

@@ -45,6 +45,7 @@ FORMS = {
     "a[1].csv": "\n,\n" + CSV.replace("\n1,", "\n\n,\n1,") + "\n\n",
     "UPPER.CSV": CSV.replace("id,text", "ID, Text "),
     "semicolon.csv": "id;text\n" + "".join(f"1,5;{text}\n" for text in QUOTED),
+    "spaced.csv": "id, text\n" + "".join(f"1, {text}\n" for text in QUOTED),
     "single.csv": "text\n" + "".join(f"{text}\n" for text in QUOTED),
     "trailing.csv": "text,,\n" + "".join(f"{text},,\n" for text in QUOTED),
     "tabs.tsv": "text\tid\n" + "".join(f"{text}\t1\n" for text in QUOTED),

@@ -87,8 +87,10 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
             return sum(bool(_find(name, header)) for name in columns.values()), len(header)
 
         delimiter = max([NO_DELIMITER, ",", "\t", ";", "|"], key=fit)
+        spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # as in "id, text"
+        quote = None if reading.unquoted else '"'
         reader = csv.reader(
-            chain([first], file), delimiter=delimiter, strict=True, quotechar=None if reading.unquoted else '"'
+            chain([first], file), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
         )
         line = skipped + 1
         try:

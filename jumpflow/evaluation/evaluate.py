@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, fields, replace
 from datetime import datetime
 from functools import partial
@@ -151,15 +151,14 @@ def _write_scores(job: Evaluation, config: EvalConfig, path: Path) -> None:
 
 
 def _save(result: dict[str, Any], config: EvalConfig) -> None:
-    text = json.dumps(result, indent=2) + "\n"
+    text, folder = json.dumps(result, indent=2) + "\n", run_folder(config.path())
     if config.output:
-        write_text(path := Path(config.output).expanduser(), text)
-    elif folder := run_folder(config.path()):
-        try:
+        write_text(Path(config.output).expanduser(), text)
+        log.info(f"Saved to {config.output}")
+        return
+    if folder:
+        with suppress(OSError):  # a work directory may be read-only
             write_text(path := folder / f"evals/{datetime.now():%Y%m%d-%H%M%S-%f}.json", text)
-        except OSError:
-            path = None
-    if config.output or (folder and path):
-        log.info(f"Saved to {path}")
-    else:
-        log.info("Not saved, as there is no work directory to write to. Give output=FILE.json to save the results.")
+            log.info(f"Saved to {path}")
+            return
+    log.info("Not saved, as there is no work directory to write to. Give output=FILE.json to save the results.")

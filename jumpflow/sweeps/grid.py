@@ -46,7 +46,10 @@ def read_points(file: Path, root: Path) -> list[Point]:
     sweep = _read(file)
     groups = {"default": Resources()}
     for name, values in _mapping(sweep.get("resources") or {}, f"{file}: resources").items():
-        groups[name] = build(Resources, _mapping(values, f"{file}: resources.{name}"))
+        try:
+            groups[name] = build(Resources, _mapping(values, "it"))
+        except UserError as error:
+            raise UserError(f"{file}, resources.{name}: {error}") from None
     axes = [
         [
             (name, _bundle(bundle, f"{file}: grid.{axis}.{name}"))
