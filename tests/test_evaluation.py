@@ -152,6 +152,7 @@ def test_generative_perplexity_stands_beside_entropy_and_real_text(cli, trained,
     assert plain["samples"]["generative_perplexity"] == pytest.approx(math.exp(nats / count))
     hot = cli.evaluate(trained(), *keys[1:3], "metrics=mauve", "temperature=9")["generative"]
     assert hot["samples"]["entropy"] > plain["samples"]["entropy"] + 0.3 and hot["real"] == plain["real"]
+    assert "24 samples (top_k=2)" in cli("eval", *keys, "metrics=generative", "top_k=2").out
     assert hot["samples"]["mauve"] < plain["samples"]["mauve"]
 
 

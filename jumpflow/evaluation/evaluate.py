@@ -118,9 +118,10 @@ def evaluate(config: EvalConfig) -> None:
             if "mauve" in metrics and job.ranks.is_first:
                 ours["mauve"] = mauve_score(samples, real, job.run._model, judging[1], config.seed)
         if job.ranks.is_first:
+            result |= job.record()
             for header, rows in filter(None, (bound_table(result), quality_table(result))):
                 print_table(header, rows)
-            _save(result | job.record(), config)
+            _save(result, config)
 
 
 def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str) -> Likelihood:
