@@ -177,7 +177,7 @@ def test_bad_input_is_named(name):
 def test_a_json_array_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(tables, "JSON_ARRAY_LIMIT", 100)
     with pytest.raises(UserError, match="Save it as JSON Lines"):
-        read(written("big.json", FORMS["array.json"]))
+        read(written("big.json", FORMS["array.json"]), cache_dir="cache")
 
 
 def test_a_folder_of_tables_with_a_readme_is_ambiguous():

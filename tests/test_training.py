@@ -160,6 +160,26 @@ def test_a_moved_run_needs_no_data_to_sample_and_asks_for_it_to_evaluate(cli):
     assert cli.evaluate("moved", "data=renamed.txt")["elbo"]["tokens"] == pytest.approx(10 * tokens, rel=0.02)
 
 
+def test_bfloat16_follows_float32(cli):
+    runs = [
+        cli.train(name, f"training.precision={name}", "flow.source_distribution=uniform")
+        for name in ("float32", "bfloat16")
+    ]
+    full, reduced = (losses(run)[-1]["valid/nats_per_token"] for run in runs)
+    assert (
+        full != reduced == pytest.approx(full, abs=0.05)
+        and saved(runs[1])["model"]["head.weight"].dtype == torch.float32
+    )
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler")
+def test_compiling_changes_only_the_rounding(cli):
+    keys = [*cli.small, "optim.optimizer=adamw", "model.n_blocks=1"]
+    assert "Warning" not in cli.spawn("train", *keys, "work_dir=compiled", "model.compile=true").err
+    cli("train", *keys, "work_dir=eager")
+    assert_same_run("compiled", "eager", 1e-4)
+
+
 def test_without_a_compiler_training_goes_on(cli):
     env = {"CXX": "/no/such/compiler", "TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
     assert "goes on without it" in cli.spawn("train", *cli.small, "work_dir=run", "model.compile=true", env=env).err
