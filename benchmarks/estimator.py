@@ -40,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="a run with the mask source")
     parser.add_argument("data", help="at least 250,000 tokens")
-    parser.add_argument("--seeds", type=int, default=40)
+    parser.add_argument("--seeds", type=int, default=200)
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.run)
     run = Run(checkpoint, None, None, "float32")
@@ -64,7 +64,7 @@ def main() -> None:
         ],
     )
 
-    few = ScoredRows.of(store, run._model.layout, 2048)
+    few = ScoredRows.of(store, run._model.layout, 512)
     repeats = [measure(run._model, few, 16, seed, 32, Ranks()).summary()["elbo"] for seed in range(options.seeds)]
     means, errors = np.array([(bound["nats_per_token"], bound["stderr"]) for bound in repeats]).T
     print(
