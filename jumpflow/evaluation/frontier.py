@@ -72,7 +72,9 @@ def _plot(results: list[dict[str, Any]], real: dict[str, Any], judge: str) -> Fi
     by_calls.axhline(real["generative_perplexity"] or float("nan"), color="k", linestyle=":", label="real text")
     by_entropy.set(xlabel="sample entropy (nats); temperature varies along a line", yscale="log")
     by_entropy.set_ylabel(f"generative perplexity\n({judge})", parse_math=False)
-    by_calls.set(xlabel="network calls a sample", xscale="log")
+    by_calls.set_xlabel("network calls a sample")
+    by_calls.set_xscale("log", base=2)
+    by_calls.xaxis.set_major_formatter("{x:g}")
     for axes in (by_entropy, by_calls):
         axes.legend(fontsize=7)
     return figure
