@@ -41,7 +41,7 @@ def test_the_reference_is_in_step_with_the_code():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_valid_keys_and_links_lead_somewhere(page):
     text = page.read_text()
-    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").replace("$source", "mask")
     for script, name, arguments in re.findall(
         r"(?:(train|sample|eval)\.py|^jumpflow (\w+)) (.*)", blocks, re.MULTILINE
     ):

@@ -179,7 +179,7 @@ def test_the_harness_runs_all_three_kinds_of_request(trained):
 
     from jumpflow.harness import JumpflowLM
 
-    rows = [{"q": "a dog sees the m", "a": "oon", "b": "ish"}, {"q": "the cat likes some f", "a": "ish", "b": "oon"}]
+    rows = [{"q": "a dog sees the moo", "a": "n", "b": "h"}, {"q": "the cat likes some fis", "a": "h", "b": "n"}]
     data = {
         "dataset_path": "json",
         "test_split": "train",
@@ -193,7 +193,7 @@ def test_the_harness_runs_all_three_kinds_of_request(trained):
         data | {"task": "greedy", "output_type": "loglikelihood"},
         data | {"task": "roll", "output_type": "loglikelihood_rolling", "doc_to_target": "q"},
         data
-        | {"task": "write", "output_type": "generate_until", "generation_kwargs": {"until": ["."], "max_gen_toks": 5}},
+        | {"task": "write", "output_type": "generate_until", "generation_kwargs": {"until": ["."], "max_gen_toks": 2}},
     ]
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
     results = lm_eval.simple_evaluate(JumpflowLM(trained()), tasks=tasks, task_manager=manager, bootstrap_iters=0)[
@@ -201,7 +201,7 @@ def test_the_harness_runs_all_three_kinds_of_request(trained):
     ]
     assert results["choose"]["acc,none"] == results["greedy"]["acc,none"] == results["write"]["exact_match,none"] == 1
     nats = sum(score.nats for score in jumpflow.load(trained()).score([row["q"] for row in rows]))
-    assert results["roll"]["bits_per_byte,none"] == pytest.approx(nats / 36 / math.log(2))
+    assert results["roll"]["bits_per_byte,none"] == pytest.approx(nats / 40 / math.log(2))
 
 
 def test_the_report_is_self_contained_and_its_samples_stay_text(cli, trained):

@@ -81,8 +81,9 @@ def _resume_command(folder: Path, ranks: Ranks) -> str:
     script = getattr(sys.modules["__main__"], "__file__", "")
     program = [os.path.relpath(script)] if script.endswith("train.py") else ["-m", "jumpflow", "train"]
     local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    nodes = "--standalone" if local == ranks.size else f"--nnodes={ranks.size // local}"
-    launcher = ["python"] if ranks.size == 1 else ["torchrun", nodes, f"--nproc_per_node={local}"]
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={os.environ.get('MASTER_ADDR')}"]
+    nodes = ["--standalone"] if local == ranks.size else [f"--nnodes={ranks.size // local}", *meeting]
+    launcher = ["python"] if ranks.size == 1 else ["torchrun", *nodes, f"--nproc_per_node={local}"]
     return shlex.join([*launcher, *program, f"work_dir={folder}"])
 
 
