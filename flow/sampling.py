@@ -74,7 +74,7 @@ class Shaping:
         logits = logits.cpu().double() if logits.is_mps else logits.double()
         keep = 1 if self.temperature == 0 else self.top_k
         if self.temperature not in (0, 1):
-            logits = logits / self.temperature
+            logits = (logits - logits.amax(-1, keepdim=True)) / self.temperature  # no temperature overflows this
         if keep is not None and keep < logits.shape[1]:
             best = logits.topk(keep)
             logits = torch.full_like(logits, -torch.inf).scatter_(1, best.indices, best.values)

@@ -41,6 +41,7 @@ def composed(*arguments):
         ("data.encoding=klingon", "no known encoding"),
         ("training.device=tpu", "not available"),
         ("experiment=finetune", "init_from="),
+        pytest.param(f"work_dir={__file__}", "use init_from", id="work_dir=FILE"),
         ("stray", "KEY=VALUE"),
     ],
 )

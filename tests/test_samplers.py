@@ -102,6 +102,7 @@ def test_confidence_order_keeps_the_more_probable_draw():
     [
         (flow.Shaping(temperature=0.5), [1, 16, 1]),
         (flow.Shaping(temperature=0), [0, 1, 0]),
+        (flow.Shaping(temperature=1e-320), [0, 1, 0]),
         (flow.Shaping(top_k=1), [0, 1, 0]),
         (flow.Shaping(top_k=99), [1, 4, 1]),
         (flow.Shaping(top_p=0.6), [0, 1, 0]),

@@ -76,6 +76,10 @@ class WorkDir:
             self._lock = None
 
     def stored_config(self) -> dict[str, Any] | None:
+        if self.path.is_file():
+            raise UserError(
+                f"work_dir={self.path} is a file. Give a folder; to start from a checkpoint, use init_from."
+            )
         if (self.path / "config.json").exists():
             raise UserError(f"{self.path} holds an export or another model. Use it as init_from, with a new work_dir.")
         if (stored := read_config(self.path)) is None:
