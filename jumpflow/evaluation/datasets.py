@@ -1,6 +1,7 @@
 """Finding the data that an evaluation is to use."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -48,19 +49,14 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
 
 
 def _validation_data(data: DataConfig, checkpoint: Checkpoint) -> list[Located]:
-    if checkpoint.blueprint.encoder and not checkpoint.data:
-        raise UserError(
-            "A pretrained encoder has no validation data of its own. Say what to evaluate on, with data=PATH."
-        )
     advice = "Say what to evaluate on, with data=PATH."
-    try:
+    if checkpoint.blueprint.encoder and not checkpoint.data:
+        raise UserError(f"A pretrained encoder has no validation data of its own. {advice}")
+    with suppress(UserError):
         corpora = validation_corpora(data) or training_corpora(data)
-        if checkpoint.data and [c.fingerprint for c in corpora] == checkpoint.data["valid" if data.valid else "train"]:
+        role = "valid" if data.valid else "train"
+        if not checkpoint.data or [corpus.fingerprint for corpus in corpora] == checkpoint.data[role]:
             return corpora
-    except UserError:
-        corpora = []
-    if corpora and not checkpoint.data:
-        return corpora
     where = ", ".join(listed(data.valid or data.train))
     raise UserError(f"The run's validation data, from {where}, is gone or has changed. {advice}")
 

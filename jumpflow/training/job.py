@@ -40,8 +40,7 @@ def train(request: Request) -> None:
         micro_batches(config.training, ranks)
         if len(set(ranks.gathered((path, plan.resumed and plan.resumed.step)))) > 1:
             raise UserError("The ranks do not find the same run. Set work_dir to a folder that all nodes share.")
-        chosen = ranks.on_first(lambda: path or new_folder(request))
-        folder = folder if folder and folder.path == chosen else WorkDir(chosen)
+        folder = folder or WorkDir(ranks.on_first(lambda: new_folder(request)))
         config.work_dir = str(folder.path.absolute())
         stack.callback(folder.release)
         stack.enter_context(memory_advice("training.micro_batch_size"))
