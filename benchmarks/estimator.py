@@ -10,29 +10,29 @@ import numpy as np
 import torch
 
 from jumpflow import flow
+from jumpflow.blueprint import Model
 from jumpflow.checkpoints.loading import load_checkpoint
 from jumpflow.config.inference import EvalConfig
 from jumpflow.console import print_table
 from jumpflow.data.scoring import ScoredRows
 from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
-from jumpflow.flow.losses import row_losses
+from jumpflow.flow.losses import block_losses
 from jumpflow.ranks import Ranks
-from jumpflow.run import Run
 
 TARGET = 0.005
 
 
-def plain_pass(run: Run, rows: ScoredRows, rng: np.random.Generator) -> np.ndarray:
+def plain_pass(model: Model, rows: ScoredRows, rng: np.random.Generator) -> np.ndarray:
     """The usual estimator, for each row: t uniform below 0.999, independent masks, and a weight of 1/(1 − t)."""
     nats = []
     for first in range(0, len(rows), 32):
         x_1 = rows[range(first, min(first + 32, len(rows)))]
         t = torch.from_numpy(rng.random(len(x_1))) * 0.999
         hit = (torch.from_numpy(rng.random(x_1.tokens.shape)) >= t[:, None]) & x_1.free
-        x_t = flow.Sequences(x_1.tokens.masked_fill(hit, run.tokenizer.vocab_size), x_1.free, x_1.present)
+        x_t = flow.Sequences(x_1.tokens.masked_fill(hit, model.tokenizer.vocab_size), x_1.free, x_1.present)
         noised = flow.Noised(x_1.tokens, x_t, t, t, 1 - t, 1 / (1 - t), hit.flatten().nonzero()[:, 0], 0)
-        nats.append(row_losses(run.network, run.path.source, noised, ["elbo"])[0])
+        nats.append(block_losses(model.network, model.path.source, noised, ["elbo"])[0])
     return torch.cat(nats).numpy()
 
 
@@ -43,14 +43,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=200)
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.run)
-    run = Run(checkpoint, None, None, "float32")
+    model = checkpoint.ready(dtype="float32")
     store = find_data(EvalConfig(data=options.data), checkpoint)[0].store
-    rows = ScoredRows.of(store, run._model.layout, 250_000)
+    rows = ScoredRows.of(store, model.layout, 250_000)
     tokens = int(rows.counts.sum())
 
-    ours = measure(run._model, rows, 16, 0, 32, Ranks()).summary()["elbo"]
+    ours = measure(model, rows, 16, 0, 32, Ranks()).summary()["elbo"]
     # Plain draws are independent between rows, so the rows' own variances add up to that of the total.
-    plain = np.stack([plain_pass(run, rows, np.random.default_rng(seed)) for seed in range(4)])
+    plain = np.stack([plain_pass(model, rows, np.random.default_rng(seed)) for seed in range(4)])
     plain_error = math.sqrt(plain.var(axis=0, ddof=1).sum() / 16) / tokens
     results = [
         ("ours", ours["nats_per_token"], ours["stderr"]),
@@ -64,8 +64,8 @@ def main() -> None:
         ],
     )
 
-    few = ScoredRows.of(store, run._model.layout, 512)
-    repeats = [measure(run._model, few, 16, seed, 32, Ranks()).summary()["elbo"] for seed in range(options.seeds)]
+    few = ScoredRows.of(store, model.layout, 512)
+    repeats = [measure(model, few, 16, seed, 32, Ranks()).summary()["elbo"] for seed in range(options.seeds)]
     means, errors = np.array([(bound["nats_per_token"], bound["stderr"]) for bound in repeats]).T
     print(
         f"Over {options.seeds} seeds on {few.counts.sum():,} tokens, the estimates spread by {means.std(ddof=1):.4f}, "

@@ -4,31 +4,41 @@ Time runs from noise (t = 0) to data (t = 1). `x_1` is clean, `x_t` is noisy, an
 """
 
 from . import samplers
-from .bounds import estimate_bounds, mean_and_stderr
-from .denoiser import Denoiser, Guided, Sequences, log_posterior
+from .bounds import Bounds, estimate_bounds, mean_and_stderr
+from .chains import Ask, Chain, Draws, Sampler
+from .denoiser import BlockCache, BlockDenoiser, Denoiser, log_posterior
+from .distillation import distillation_term
+from .drawing import Shaping
 from .losses import total_loss
-from .path import MixturePath, Noised, stratified_levels
-from .sampling import Ask, Chain, Draws, Shaping, sample
+from .path import MixturePath, stratified_levels
+from .rows import Noised, Sequences
+from .sampling import sample
 from .schedules import Cosine, Polynomial, Schedule, SineSquared
 from .sources import MaskSource, Source, TokenSource
+from .terms import Scored
 
 __all__ = [
     "Ask",
+    "BlockCache",
+    "BlockDenoiser",
+    "Bounds",
     "Chain",
     "Cosine",
     "Denoiser",
     "Draws",
-    "Guided",
     "MaskSource",
     "MixturePath",
     "Noised",
     "Polynomial",
+    "Sampler",
     "Schedule",
+    "Scored",
     "Sequences",
     "Shaping",
     "SineSquared",
     "Source",
     "TokenSource",
+    "distillation_term",
     "estimate_bounds",
     "log_posterior",
     "mean_and_stderr",

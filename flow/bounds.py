@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .denoiser import Denoiser, Sequences
-from .losses import row_losses
+from .denoiser import Denoiser
+from .losses import block_losses
 from .path import MixturePath, stratified_levels
+from .rows import Sequences
 
 REPLICATES = 8
 NOISE_BINS = 10
@@ -63,10 +64,10 @@ def estimate_bounds(
         replicates, _, indices, levels = zip(*batch, strict=True)
         rngs = [np.random.default_rng([*seed, 1, *key]) for *key, _ in batch]
         noised = path.noise(rows[indices], levels, rngs, for_bound=True)
-        losses = row_losses(denoiser, path.source, noised, ["elbo", "generalized_kl", "cross_entropy"])
+        losses = block_losses(denoiser, path.source, noised, ["elbo", "generalized_kl", "cross_entropy"])
         cells = torch.tensor(replicates) * len(rows) + torch.tensor(indices)
-        sums.flatten(1).index_add_(1, cells, losses[:2])
-        weights = noised.weight * noised.row.bincount(minlength=len(batch))
+        sums.flatten(1).index_add_(1, cells, losses[:2].view(2, len(batch), -1).sum(2))
+        weights = noised.weight * noised.block.bincount(minlength=len(noised.weight))
         by_noise.index_add_(1, (noised.rest * NOISE_BINS).long(), torch.stack([losses[2], weights]))
         if on_batch:
             on_batch(len(batch))

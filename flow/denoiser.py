@@ -4,19 +4,21 @@ The logits are those of u(x), the law of a position's clean token given all *oth
 p(x | x_t) ∝ u(x)·p_t(z | x), with z the position's current token, so the network never has to learn to copy z.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterator
+from typing import Protocol, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .path import MixturePath
+from .rows import Noised, Sequences
 from .sources import MaskSource, Source, TokenSource
 
 # The most logits that exist at once. On a CPU a chunk stays under 32 MB, above which malloc maps fresh pages each time.
 CHUNK_LOGITS = {"cpu": 8_000_000}
 ACCELERATOR_CHUNK_LOGITS = 128_000_000
+Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Denoiser(Protocol):
@@ -38,27 +40,33 @@ class Denoiser(Protocol):
         """
 
 
-@dataclass(frozen=True)
-class Sequences:
-    """A batch of rows. Every tensor is [B, L]."""
+class BlockDenoiser(Denoiser, Protocol):
+    """What a path with a `block_size` needs as well."""
 
-    tokens: Tensor
-    free: Tensor
-    """True where a token is noised, scored or sampled. The other tokens are given, or padding."""
-    present: Tensor | None = None
-    """False at padding, which the network must not see. None means that there is none."""
+    def encode_blocks(
+        self,
+        block_size: int,
+        clean: Tensor,
+        tokens: Tensor,
+        t: Tensor,
+        at: Tensor,
+        free: Tensor,
+        present: Tensor | None,
+    ) -> Tensor:
+        """As `encode`, but a block sees only itself and the earlier blocks of `clean`. `t` is [B, blocks]."""
 
-    @classmethod
-    def of(cls, tokens: Tensor) -> "Sequences":
-        """Rows in which every position is free."""
-        return cls(tokens, torch.ones_like(tokens, dtype=torch.bool))
+    def cache(self, block_size: int, rows: int, length: int) -> "BlockCache":
+        """An empty cache for a batch of this shape."""
 
-    def __len__(self) -> int:
-        return len(self.tokens)
 
-    def __getitem__(self, rows: Sequence[int]) -> "Sequences":
-        index = list(rows)
-        return Sequences(self.tokens[index], self.free[index], None if self.present is None else self.present[index])
+class BlockCache(Protocol):
+    def append(self, tokens: Tensor) -> None:
+        """Add a finished block to every row."""
+
+    def encode(
+        self, rows: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None
+    ) -> Tensor:
+        """As `Denoiser.encode`, for the next block of the rising `rows`."""
 
 
 def moved(part: Tensor, device: torch.device) -> Tensor:
@@ -66,12 +74,20 @@ def moved(part: Tensor, device: torch.device) -> Tensor:
     return part.to(device, non_blocking=device.type == "cuda")
 
 
-def hidden_states(denoiser: Denoiser, x_t: Sequences, t: Tensor, at: Tensor) -> Tensor:
-    """Run the first half, on the denoiser's device."""
+def inputs(denoiser: Denoiser, x_t: Sequences, t: Tensor, at: Tensor) -> Inputs:
+    """The arguments of `encode`, on the denoiser's device."""
     device = denoiser.head.weight.device
     tokens, t, at, free = (moved(part, device) for part in (x_t.tokens, t.float(), at, x_t.free))
-    present = None if x_t.present is None else moved(x_t.present, device)
-    return denoiser.encode(tokens, t, at, free, present)
+    return tokens, t, at, free, None if x_t.present is None else moved(x_t.present, device)
+
+
+def hidden_states(denoiser: Denoiser, noised: Noised) -> Tensor:
+    """Run the first half, for the scored positions."""
+    tokens, t, at, free, present = inputs(denoiser, noised.x_t, noised.t, noised.at)
+    if noised.block_size is None:
+        return denoiser.encode(tokens, t, at, free, present)
+    clean, t = moved(noised.x_1, tokens.device), t.view(len(tokens), -1)
+    return cast(BlockDenoiser, denoiser).encode_blocks(noised.block_size, clean, tokens, t, at, free, present)
 
 
 def chunks(count: int, head: nn.Linear) -> Iterator[slice]:
@@ -91,12 +107,11 @@ def copy_bonus(source: TokenSource, z: Tensor, kappa: Tensor, rest: Tensor) -> T
 
 
 def posterior_logits(
-    denoiser: Denoiser, source: Source, x_t: Sequences, t: Tensor, kappa: Tensor, at: Tensor
+    denoiser: Denoiser, source: Source, hidden: Tensor, z: Tensor, kappa: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Logits of p(x | x_t) at the uncertain positions `at`, a chunk at a time. The arguments are on the CPU."""
-    hidden = hidden_states(denoiser, x_t, t, at).to(denoiser.head.weight.dtype)
-    z, kappa = x_t.tokens.flatten()[at], kappa[at // x_t.tokens.shape[1]]
-    for chunk in chunks(len(at), denoiser.head):
+    """Logits of p(x | x_t), a chunk at a time. The positions' tokens `z` and their `kappa` are [n], on the CPU."""
+    hidden = hidden.to(denoiser.head.weight.dtype)
+    for chunk in chunks(len(z), denoiser.head):
         logits = full_precision(denoiser.head(hidden[chunk]))
         if isinstance(source, TokenSource) and not denoiser.predicts_posterior:
             real = z[chunk].clamp_max(source.vocab_size - 1)  # a label or a blank is no token, and has nothing to copy
@@ -106,44 +121,19 @@ def posterior_logits(
 
 
 @torch.no_grad()
-def log_posterior(denoiser: Denoiser, source: Source, x_t: Sequences, t: Tensor, kappa: Tensor) -> Tensor:
-    """log p(x | x_t) at every position, [B, L, V]. It is for inspection: nothing else builds a tensor this large."""
-    z = x_t.tokens.flatten()
-    parts = posterior_logits(denoiser, source, x_t, t, kappa, torch.arange(len(z)))
+def log_posterior(denoiser: Denoiser, path: MixturePath, x_t: Sequences, t: Tensor) -> Tensor:
+    """log p(x | x_t) at every position, [B, L, V]. It is for inspection: nothing else builds a tensor this large.
+
+    `t` is [B]. With blocks, each takes the blocks before it in `x_t` as clean.
+    """
+    z, length, size = x_t.tokens.flatten(), x_t.tokens.shape[1], path.block_size
+    t = t.double().repeat_interleave(-(-length // (size or length)))
+    kappa = torch.from_numpy(path.schedule.kappa(t.numpy()))
+    whole = Noised(x_t.tokens, x_t, t, kappa, 1 - kappa, torch.ones_like(t), torch.arange(len(z)), len(z), size)
+    parts = posterior_logits(denoiser, path.source, hidden_states(denoiser, whole), z, kappa[whole.block])
     result = torch.cat([logits.log_softmax(-1) for _, logits in parts])
-    if isinstance(source, MaskSource):
-        known = (z < source.vocab_size).nonzero()[:, 0]
+    if isinstance(path.source, MaskSource):
+        known = (z < path.source.vocab_size).nonzero()[:, 0]
         result[known] = -torch.inf
         result[known, z[known]] = 0
     return result.unflatten(0, x_t.tokens.shape)
-
-
-@dataclass(frozen=True)
-class Guided:
-    """Classifier-free guidance: a denoiser whose posterior is softmax(w·log p_cond + (1 − w)·log p_null).
-
-    The null condition is the same row with the id V at every given position. The head is linear and the two weights
-    sum to 1, so mixing the hidden states gives exactly that posterior, and the head runs only once.
-    """
-
-    denoiser: Denoiser
-    weight: float
-
-    @property
-    def head(self) -> nn.Linear:
-        return self.denoiser.head
-
-    @property
-    def predicts_posterior(self) -> bool:
-        return self.denoiser.predicts_posterior
-
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        both = self.denoiser.encode(
-            torch.cat([tokens, tokens.where(free, self.head.out_features)]),
-            t.repeat(2),
-            torch.cat([at, at + tokens.numel()]),
-            free.repeat(2, 1),
-            None if present is None else present.repeat(2, 1),
-        )
-        conditional, null = full_precision(both).chunk(2)
-        return null.lerp(conditional, self.weight)

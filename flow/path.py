@@ -4,20 +4,19 @@ Noise is drawn on the CPU with one generator per row. So a row's noise does not 
 and the positions that need logits are known without asking the device.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch import Tensor
 
-from .denoiser import Sequences
+from .rows import Noised, Sequences
 from .schedules import Polynomial, Schedule
 from .sources import MaskSource, Source
 
 EDGE = 1e-12  # keeps κ and 1 − κ off exact zero, where their logarithms are infinite
+Corruption = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def stratified_levels(count: int, rng: Generator) -> np.ndarray:
@@ -28,66 +27,57 @@ def stratified_levels(count: int, rng: Generator) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Noised:
-    """Clean rows, their noisy copies, and the positions at which a loss is due. All of it is on the CPU."""
-
-    x_1: Tensor
-    x_t: Sequences
-    t: Tensor
-    """[B], like `kappa`, `rest` and `weight`."""
-    kappa: Tensor
-    rest: Tensor
-    """1 − κ. It is carried, since near κ = 1 subtraction would lose it."""
-    weight: Tensor
-    """What a position's term is multiplied by, so that the row's sum estimates the loss without bias."""
-    at: Tensor
-    """[n]: the scored positions, as indices into the flattened [B·L]."""
-    count: int
-    """What to divide the summed loss by: scored positions for cross-entropy, free positions for a bound."""
-
-    @property
-    def row(self) -> Tensor:
-        """[n]: the row of each scored position."""
-        return self.at // self.x_1.shape[1]
-
-
-@dataclass(frozen=True)
 class MixturePath:
     source: Source
     schedule: Schedule = Polynomial()
+    block_size: int | None = None
+    """Makes a row a chain of blocks, each with a flow of its own that is given the clean blocks before it."""
 
     def noise(self, x_1: Sequences, levels: Sequence[float], rngs: Sequence[Generator], *, for_bound: bool) -> Noised:
         """Corrupt the free positions of each row, the more the higher its level, which must be uniform on (0, 1).
 
         For cross-entropy, t = 1 − level. A bound is an integral over κ that no schedule changes, so `for_bound`
-        draws κ itself, in the way that has the least variance, and weights the row to match.
+        draws κ itself, in the way that has the least variance, and weights the row to match. A row's blocks get
+        evenly spaced levels in a random order, each of them uniform too.
         """
         tokens, free = x_1.tokens.numpy().copy(), x_1.free.numpy()
+        size = self.block_size or tokens.shape[1]
         corrupt = self._mask_exactly if isinstance(self.source, MaskSource) else self._replace_independently
-        drawn = []
+        rests, weights = np.zeros((2, len(tokens), -(-tokens.shape[1] // size)))
         for row, (level, rng) in enumerate(zip(levels, rngs, strict=True)):
-            hit, rest, weight = corrupt(np.flatnonzero(free[row]), min(max(level, EDGE), 1 - EDGE), rng, for_bound)
-            tokens[row, hit] = self.source.sample(rng, len(hit))
-            rest = min(max(rest, EDGE**2), 1 - EDGE)
-            drawn.append((self.schedule.time(1 - rest), 1 - rest, rest, weight))
-        at = torch.from_numpy(np.flatnonzero(free & self.source.uncertain(tokens)))
-        t, kappas, rests, weights = torch.tensor(drawn, dtype=torch.float64).T
-        x_t = replace(x_1, tokens=torch.from_numpy(tokens))
-        return Noised(x_1.tokens, x_t, t, kappas, rests, weights, at, int(free.sum()) if for_bound else len(at))
+            places = np.flatnonzero(free[row])
+            used, block = np.unique(places // size, return_inverse=True)
+            own = (np.clip(level, EDGE, 1 - EDGE) + rng.permutation(len(used)) / max(1, len(used))) % 1
+            hit, rests[row, used], weights[row, used] = corrupt(block, own.clip(EDGE), rng, for_bound)
+            tokens[row, places[hit]] = self.source.sample(rng, int(hit.sum()))
+        rest = rests.ravel().clip(EDGE**2, 1 - EDGE)
+        at = np.flatnonzero(free & self.source.uncertain(tokens))
+        return Noised(
+            x_1.tokens,
+            replace(x_1, tokens=torch.from_numpy(tokens)),
+            t=torch.from_numpy(self.schedule.time(1 - rest)),
+            kappa=torch.from_numpy(1 - rest),
+            rest=torch.from_numpy(rest),
+            weight=torch.from_numpy(weights.ravel()),
+            at=torch.from_numpy(at),
+            count=int(free.sum()) if for_bound else len(at),
+            block_size=self.block_size,
+        )
 
-    def _mask_exactly(
-        self, free: np.ndarray, level: float, rng: Generator, for_bound: bool
-    ) -> tuple[np.ndarray, float, float]:
-        """Mask exactly k of the L free positions. With k uniform on 1..L, their mean loss is the bound per token."""
-        if not len(free):
-            return free, level, 0.0
-        share = level if for_bound else 1 - self.schedule.kappa(1 - level)
-        k = max(1, math.ceil(share * len(free)))
-        return rng.permutation(free)[:k], rng.beta(k, len(free) - k + 1), len(free) / k if for_bound else 1.0
+    # These two take the block of each free position, and each block's level. They return which positions are hit,
+    # and each block's 1 − κ and weight.
+
+    def _mask_exactly(self, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool) -> Corruption:
+        """Mask exactly k of the n free positions. With k uniform on 1..n, their mean loss is the bound per token."""
+        n = np.bincount(block)
+        k = np.ceil((level if for_bound else 1 - self.schedule.kappa(1 - level)) * n).clip(1)
+        shuffled = np.lexsort((rng.random(len(block)), block))  # within each block
+        hit = shuffled - (n.cumsum() - n)[block] < k[block]
+        return hit, rng.beta(k, n - k + 1), n / k if for_bound else np.ones_like(k)
 
     def _replace_independently(
-        self, free: np.ndarray, level: float, rng: Generator, for_bound: bool
-    ) -> tuple[np.ndarray, float, float]:
+        self, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool
+    ) -> Corruption:
         """For a bound, 1 − κ = v² with weight 2v: the variance is then finite, with no cut-off near κ = 1."""
-        rest, weight = (level**2, 2 * level) if for_bound else (1 - self.schedule.kappa(1 - level), 1.0)
-        return free[rng.random(len(free)) < rest], rest, weight
+        rest, weight = (level**2, 2 * level) if for_bound else (1 - self.schedule.kappa(1 - level), np.ones_like(level))
+        return rng.random(len(block)) < rest[block], rest, weight

@@ -1,26 +1,27 @@
 """Schedules: κ(t), the chance that a position holds its clean token at time t."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import numpy as np
+
 
 class Schedule(ABC):
-    """A function that rises from κ(0) = 0 to κ(1) = 1."""
+    """A function that rises from κ(0) = 0 to κ(1) = 1. It and its inverse act on each number of an array."""
 
     @abstractmethod
-    def kappa(self, t: float) -> float:
+    def kappa(self, t: np.ndarray) -> np.ndarray:
         """κ(t)."""
 
     @abstractmethod
-    def time(self, kappa: float) -> float:
+    def time(self, kappa: np.ndarray) -> np.ndarray:
         """The inverse: the t at which κ(t) = `kappa`."""
 
     def grid(self, steps: int) -> list[float]:
         """κ at the ends of `steps` even steps in t. The first is exactly 0 and the last exactly 1."""
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
-        return [0.0, *(self.kappa(i / steps) for i in range(1, steps)), 1.0]
+        return [0.0, *self.kappa(np.arange(1, steps) / steps).tolist(), 1.0]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,10 @@ class Polynomial(Schedule):
 
     exponent: float = 1.0
 
-    def kappa(self, t: float) -> float:
+    def kappa(self, t: np.ndarray) -> np.ndarray:
         return t**self.exponent
 
-    def time(self, kappa: float) -> float:
+    def time(self, kappa: np.ndarray) -> np.ndarray:
         return kappa ** (1 / self.exponent)
 
 
@@ -40,19 +41,19 @@ class Polynomial(Schedule):
 class Cosine(Schedule):
     """κ = 1 − cos(πt/2)."""
 
-    def kappa(self, t: float) -> float:
-        return 1 - math.cos(math.pi * t / 2)
+    def kappa(self, t: np.ndarray) -> np.ndarray:
+        return 1 - np.cos(np.pi * t / 2)
 
-    def time(self, kappa: float) -> float:
-        return math.acos(1 - kappa) * 2 / math.pi
+    def time(self, kappa: np.ndarray) -> np.ndarray:
+        return np.arccos(1 - kappa) * 2 / np.pi
 
 
 @dataclass(frozen=True)
 class SineSquared(Schedule):
     """κ = sin²(πt/2), the kinetic-optimal schedule for the mask source."""
 
-    def kappa(self, t: float) -> float:
-        return math.sin(math.pi * t / 2) ** 2
+    def kappa(self, t: np.ndarray) -> np.ndarray:
+        return np.sin(np.pi * t / 2) ** 2
 
-    def time(self, kappa: float) -> float:
-        return math.asin(math.sqrt(kappa)) * 2 / math.pi
+    def time(self, kappa: np.ndarray) -> np.ndarray:
+        return np.arcsin(np.sqrt(kappa)) * 2 / np.pi

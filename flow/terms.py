@@ -20,6 +20,8 @@ from torch import Tensor
 class Scored:
     """n scored positions. Tensors are [n], but for `log_u`, [n, V], and `log_p0`, [V]."""
 
+    chunk: slice
+    """Which of the batch's scored positions these are."""
     x: Tensor
     z: Tensor
     kappa: Tensor

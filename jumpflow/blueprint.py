@@ -1,10 +1,13 @@
 """Everything about a model but its weights, and the model that results once they are added."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .config.train import FlowConfig, TrainConfig
 from .data.layout import Layout
@@ -12,9 +15,12 @@ from .data.tokenizers import Tokenizer
 from .errors import UserError
 from .flow import Cosine, MaskSource, MixturePath, Polynomial, Schedule, SineSquared, Source, TokenSource
 from .hardware import autocast
-from .model import DiT, Network, Shape, Transformer
+from .model import DiT, Shape, Transformer
+from .model.network import Network
 
 State = dict[str, Tensor]
+# Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def make_schedule(flow: FlowConfig) -> Schedule:
@@ -38,7 +44,13 @@ class Blueprint:
 
     @cached_property
     def path(self) -> MixturePath:
-        return MixturePath(self._source(), make_schedule(self.config.flow))
+        return MixturePath(self._source(), make_schedule(self.config.flow), self.config.flow.block_size)
+
+    @property
+    def autoregressive(self) -> bool:
+        """Then the bound is the exact likelihood, and no noise changes it."""
+        flow = self.config.flow
+        return flow.block_size == 1 and flow.source_distribution == "mask" and not self.config.model.time_conditioning
 
     def _source(self) -> Source:
         match self.config.flow.source_distribution:
@@ -93,12 +105,24 @@ class Blueprint:
 class Model:
     """A network that is ready for inference. Its weights are cast once, here."""
 
-    def __init__(self, blueprint: Blueprint, state: State, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        state: State,
+        device: torch.device,
+        dtype: torch.dtype,
+        step: int = 0,
+        weights: str = "ema",
+    ) -> None:
         self.blueprint, self.device, self.dtype = blueprint, device, dtype
+        self.step, self.weights = step, weights
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
         self.layout, self.path = blueprint.layout, blueprint.path
         cast = {name: tensor.to(device, dtype) for name, tensor in state.items()}
         self.network = blueprint.network(cast).to(device).eval().requires_grad_(False)
 
-    def autocast(self) -> torch.autocast:
-        return autocast(self.device, self.dtype)
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """What every use of the network is wrapped in."""
+        with autocast(self.device, self.dtype), sdpa_kernel(ATTENTION_KERNELS):
+            yield

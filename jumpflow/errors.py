@@ -1,8 +1,16 @@
-"""The one exception that is the user's to mend."""
+"""The exceptions that are the user's to mend."""
 
 
 class UserError(ValueError):
     """Bad input or configuration. The message names the cause and the mend; commands print it without a traceback."""
+
+
+class Misread(UserError):
+    """A file that a data key could make readable. `cause` leaves that advice out, for where there are no such keys."""
+
+    def __init__(self, cause: str, by_key: str) -> None:
+        super().__init__(f"{cause} {by_key}")
+        self.cause = cause
 
 
 def brief(error: BaseException) -> str:

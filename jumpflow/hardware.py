@@ -1,14 +1,17 @@
-"""Choosing a device and a precision."""
+"""Choosing a device and a precision, and getting the most from them."""
 
 import ctypes
+import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from .errors import UserError
+from .errors import UserError, brief
+
+log = logging.getLogger(__name__)
 
 
 def pick_device(stated: str | torch.device | None) -> torch.device:
@@ -45,6 +48,17 @@ def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     reduced = dtype != torch.float32
     return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
+
+
+def compile_each(blocks: Iterable[torch.nn.Module], device: torch.device) -> None:
+    """One block's graph serves them all, so compiling takes as long for any depth."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except Exception as error:  # what is raised depends on which tool is missing
+        log.warning(f"torch.compile does not work here, so the work goes on without it: {brief(error)}")
+        return
+    for block in blocks:
+        block.forward = torch.compile(block.forward)
 
 
 def keep_freed_memory() -> None:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
 
+from .checkpoints.loading import load_checkpoint
 from .config.fields import build
 from .config.inference import SampleOptions
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS
 from .flow import MaskSource
-from .run import Score, load
+from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
 
@@ -41,7 +43,8 @@ class JumpflowLM(LM):
     ) -> None:
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
-        self.run = load(work_dir, weights=weights, device=None if device == "cuda:0" else device, dtype=dtype)
+        self.model = load_checkpoint(work_dir).ready(weights, None if device == "cuda:0" else device, dtype)
+        self.run = Run(self.model)
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {
             "seed": seed,
@@ -66,20 +69,21 @@ class JumpflowLM(LM):
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         answers: list[str] = []
-        for context, asked in (request.args for request in requests):
-            temperature = asked.get("temperature", 1.0) if asked.get("do_sample") else 0.0
+        for context, stated in (request.args for request in requests):
+            asked = normalize_gen_kwargs(stated, GENERATED_TOKENS)
+            temperature = asked.get("temperature", 1.0) if asked["do_sample"] else 0.0
             options = (
                 {"temperature": temperature}
                 | {key: asked[key] for key in ("top_k", "top_p") if asked.get(key)}
                 | self.sampling
             )
             options["seed"] = self.common["seed"] * len(requests) + len(answers)
-            tokens = self._continue(context, asked.get("max_gen_toks", GENERATED_TOKENS), options)
-            eos, until = self.run.tokenizer.eos, asked.get("until", [])
+            tokens = self._continue(context, asked["max_gen_toks"], options)
+            eos = self.run.tokenizer.eos
             answer = self.run.tokenizer.decode(
                 tokens[: tokens.index(eos)] if eos is not None and eos in tokens else tokens
             )
-            for stop in filter(None, [until] if isinstance(until, str) else until):
+            for stop in filter(None, asked["until"]):
                 answer = answer.partition(stop)[0]
             answers.append(answer)
         return answers
@@ -97,12 +101,12 @@ class JumpflowLM(LM):
 
     def _continue(self, context: str, count: int, options: dict[str, Any]) -> list[int]:
         """A context that does not fit loses its start."""
-        layout = self.run._model.layout
+        layout = self.model.layout
         ids = self.run.tokenizer.encode(context) + (layout.eos if self.run.config.data.paired else [])
         given = tuple(layout.cropped_prompt(np.array(ids, int), count).tolist())
         length = min(len(given) + count, layout.width) if layout.rows == "document" else len(given) + count
         checked = build(SampleOptions, options | {"num_samples": 1, "length": length})
-        return next(iter(Sampling(self.run._model, checked, [Prompt(label=self.label, ids=given)]))).generated
+        return next(iter(Sampling(self.model, checked, [Prompt(label=self.label, ids=given)]))).generated
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The processes of one job. A job of one process needs no process group, and takes the same code path."""
 
+import gc
 import os
 import secrets
 import time
@@ -69,6 +70,8 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=TIMEOUT)
     yield Ranks(rank, size)
+    # DDP must go first. If it held the group last, it would keep the GIL while it waits for threads that need it.
+    gc.collect()
     dist.destroy_process_group()  # not after an error: under NCCL it would wait for ranks that wait for this one
 
 

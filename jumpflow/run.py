@@ -9,15 +9,14 @@ from torch import Tensor
 
 from . import flow
 from .blueprint import Model
-from .checkpoints.format import Checkpoint
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build
 from .config.inference import SampleOptions
 from .data.scoring import ScoredRows
+from .data.store import Store
 from .data.tokenizers import Identity
 from .errors import UserError
-from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, store_in_memory
-from .hardware import pick_device, pick_dtype
+from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
 from .ranks import Ranks
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
@@ -31,34 +30,26 @@ def load(
     weights: str | None = None,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
+    compile: bool = False,
     cache_dir: str | None = None,
 ) -> "Run":
     """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
 
     `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed.
     """
-    return Run(load_checkpoint(path, cache_dir), weights, device, dtype)
+    return Run(load_checkpoint(path, cache_dir).ready(weights, device, dtype, compile))
 
 
 class Run:
-    """A trained model, with its `config`, `tokenizer`, `labels`, `step`, and which `weights` it has.
+    """What `load` returns: a model, with its `config`, `tokenizer`, `labels`, `step`, and which `weights` it has.
 
     `network` and `path` are what the functions of `jumpflow.flow` take.
     """
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: str | None,
-        device: str | torch.device | None,
-        dtype: str | torch.dtype | None,
-    ) -> None:
-        self.weights, state = checkpoint.weights(weights)
-        self.device = pick_device(device)
-        self.dtype = pick_dtype(dtype or (None if self.device.type == "cuda" else "float32"), self.device)
-        self._model = model = Model(checkpoint.blueprint, state, self.device, self.dtype)
+    def __init__(self, model: Model) -> None:
+        self._model, self.device, self.dtype = model, model.device, model.dtype
         self.config, self.tokenizer, self.network, self.path = model.config, model.tokenizer, model.network, model.path
-        self.labels, self.step = checkpoint.blueprint.labels, checkpoint.step
+        self.labels, self.step, self.weights = model.blueprint.labels, model.step, model.weights
 
     def sample(
         self, *, prompt: str | Sequence[str] | None = None, label: str | None = None, **options: Any
@@ -92,12 +83,12 @@ class Run:
             raise UserError("draws must be at least 2, to give a standard error.")
         model, layout = self._model, self._model.layout
         between = layout.eos if self.config.data.paired else []
-        given = [self.tokenizer.encode(prompt) + between for prompt in prompts] if prompts else [[]] * len(texts)
+        given = [self.tokenizer.encode(prompt) + between for prompt in prompts] if prompts else None
         sizes = [0 if isinstance(self.tokenizer, Identity) else len(text.encode()) for text in texts]
-        ids = [self.tokenizer.encode(text) for text in texts]
+        ids = [self.tokenizer.encode(text) + layout.eos for text in texts]
         if not ids:
             return []
-        store = store_in_memory(given, ids, labels or [None] * len(texts), sizes, layout.eos)
+        store = Store.in_memory(ids, given, labels, sizes)
         rows = ScoredRows.by_document(store, layout, ends=layout.rows == "document" if whole is None else whole)
         return measure(model, rows, draws, seed, batch_size, Ranks()).scores()
 
@@ -111,9 +102,6 @@ class Run:
             raise UserError(f"x_t must be [batch, length], with ids from 0 to {limit - 1}.")
         if len(times) not in (1, len(tokens)) or not ((times >= 0) & (times <= 1)).all():
             raise UserError("t must be one time from 0 to 1, or one for each row.")
-        times = times.expand(len(tokens))
-        kappa = times.clone().apply_(self.path.schedule.kappa)
-        with self._model.autocast():
-            return flow.log_posterior(
-                self.network, self.path.source, flow.Sequences(tokens, tokens <= size), times, kappa
-            )
+        with self._model.running():
+            rows = flow.Sequences(tokens, tokens <= size)
+            return flow.log_posterior(self.network, self.path, rows, times.expand(len(tokens)))

@@ -1,21 +1,29 @@
 """The diffusion Transformer that published checkpoints use: time modulates every block through adaptive norms."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import TIME_FEATURES, Network, Shape, attend, residual_stream, rotary_angles, time_features, zeroed
+from .layers import TIME_FEATURES, time_features, zeroed
+from .network import ScopedNetwork, Shape
+from .scopes import Scope, picked
 
 
 def modulated_norm(h: Tensor, gain: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return F.layer_norm(h, h.shape[-1:], eps=1e-5) * (gain * (1 + scale)) + shift
+    return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:], eps=1e-5), gain * (1 + scale))
+
+
+def at_positions(x: Tensor, at: Tensor, length: int) -> Tensor:
+    """`picked`, for a tensor that `Scope.spread` may have left to broadcast."""
+    return x.squeeze(1).index_select(0, at // length) if x.shape[1] == 1 else picked(x, at)
 
 
 class DiTBlock(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
-        self.n_heads = shape.n_heads
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 6 * size))
         self.attention_gain = nn.Parameter(torch.ones(size))
         self.qkv = nn.Linear(size, 3 * size, bias=False)
@@ -25,16 +33,19 @@ class DiTBlock(nn.Module):
         self.down = nn.Linear(4 * size, size)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, h: Tensor, c: Tensor, rotary: Tensor, present: Tensor | None) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(c)[:, None].chunk(6, dim=-1)
-        x = modulated_norm(h, self.attention_gain, shift, scale)
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
-        h = h + gate * self.dropout(self.out(attend(q, k, v, rotary, present)))
+    def forward(self, h: Tensor, c: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
+        """[B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
+        shift, scale, *later = scope.spread(self.modulation(c)).chunk(6, dim=-1)
+        mixed = scope.attend(self.qkv, modulated_norm(h, self.attention_gain, shift, scale), at, lambda x: x)
+        if at is not None:
+            h, later = picked(h, at), [at_positions(x, at, h.shape[1]) for x in later]
+        gate, mlp_shift, mlp_scale, mlp_gate = later
+        h = torch.addcmul(h, gate, self.dropout(self.out(mixed)))
         x = modulated_norm(h, self.mlp_gain, mlp_shift, mlp_scale)
-        return h + mlp_gate * self.dropout(self.down(F.gelu(self.up(x), approximate="tanh")))
+        return torch.addcmul(h, mlp_gate, self.dropout(self.down(F.gelu(self.up(x), approximate="tanh"))))
 
 
-class DiT(Network):
+class DiT(ScopedNetwork):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
@@ -50,11 +61,10 @@ class DiT(Network):
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 2 * size))
         self.head = zeroed(nn.Linear(size, shape.vocab_size))
 
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        h = residual_stream(self.embedding(tokens))
+    def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
+        h = self.embedding(tokens).to(self._stream_dtype)
         c = self.time(time_features(t.to(h.dtype) * self.time_conditioning))
-        rotary = rotary_angles(tokens.shape[1], self.head_size, h)
-        for block in self.blocks:
-            h = block(h, c, rotary, present)
-        shift, scale = self.modulation(c).index_select(0, at // tokens.shape[1]).chunk(2, dim=-1)
-        return modulated_norm(h.flatten(0, 1).index_select(0, at), self.gain, shift, scale)
+        for block, scope in zip(self.blocks, scopes, strict=True):
+            h = block(h, c, scope, at if block is self.blocks[-1] else None)
+        shift, scale = at_positions(scopes[0].spread(self.modulation(c)), at, tokens.shape[1]).chunk(2, dim=-1)
+        return modulated_norm(h, self.gain, shift, scale)

@@ -1,13 +1,14 @@
 """A Hugging Face masked language model, as a denoiser for the mask source."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM
 
-from .layers import Network
+from .network import Network
 
 
 class Encoder(Network):
@@ -29,6 +30,19 @@ class Encoder(Network):
         stacks = [module for module in masked_lm.modules() if isinstance(module, nn.ModuleList)]
         # These two are parts of `body` already, and must not be registered a second time.
         vars(self).update(embedding=masked_lm.get_input_embeddings(), blocks=max(stacks, key=len))
+
+    @classmethod
+    @torch.no_grad()
+    def checked(cls, masked_lm: Any, vocab_size: int) -> "Encoder":
+        """One that is seen to give the model's own logits. Not every model ends by calling its output embedding."""
+        tokens = torch.arange(4)[None]
+        expected = masked_lm.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits[0, :, :vocab_size]
+        with suppress(AttributeError, RuntimeError):
+            network = cls(masked_lm, vocab_size)
+            logits = network.head(network.encode(tokens, torch.zeros(1), tokens[0], tokens >= 0, None))
+            if torch.allclose(logits, expected, atol=1e-3):
+                return network
+        raise ValueError("its logits do not come from one last linear layer")
 
     @classmethod
     def from_config(cls, config: str, vocab_size: int) -> "Encoder":

@@ -1,14 +1,16 @@
 """The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import TIME_FEATURES, Network, Shape, attend, residual_stream, rotary_angles, time_features, zeroed
+from .layers import TIME_FEATURES, time_features, zeroed
+from .network import ScopedNetwork, Shape
+from .scopes import REACH, Scope, picked
 
-REACH = 2  # neighbours mixed in on each side
 TIME_SCALE = 30  # radians that the fastest feature turns from t = 0 to 1
 TIME_GAIN = 0.05  # unscaled, the time's vector soon drowns the tokens', and learning stalls
 
@@ -34,7 +36,6 @@ class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
-        self.n_heads = shape.n_heads
         self.mix = nn.Parameter(torch.randn(size, 2 * REACH + 1) * 0.3)
         self.qkv = nn.Linear(size, 3 * size, bias=False)
         self.out = zeroed(nn.Linear(size, size, bias=False))
@@ -42,25 +43,15 @@ class Block(nn.Module):
         self.down = zeroed(nn.Linear(4 * size, size, bias=False))
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, h: Tensor, rotary: Tensor, present: Tensor | None, at: Tensor | None) -> Tensor:
-        """[B, L, D] to the same, or to [n, D] if only the positions `at` are wanted."""
-        h = h + self.neighbours(h if present is None else h * present[..., None])
-        q, k, v = self.qkv(norm(h)).unflatten(-1, (3, self.n_heads, -1)).unbind(2)
-        mixed = attend(norm(q), norm(k), v, rotary, present)
-        if at is not None:
-            h, mixed = h.flatten(0, 1).index_select(0, at), mixed.flatten(0, 1).index_select(0, at)
-        h = h + self.dropout(self.out(mixed))
+    def forward(self, h: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
+        """[B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
+        h = h + scope.neighbours(h, self.mix)
+        mixed = scope.attend(self.qkv, norm(h), at, norm)
+        h = (h if at is None else picked(h, at)) + self.dropout(self.out(mixed))
         return h + self.dropout(self.down(SquaredReLU.apply(self.up(norm(h)))))
 
-    def neighbours(self, h: Tensor) -> Tensor:
-        """A depthwise convolution along the row. Seen as a channels-last image, [B, L, D] needs no copy."""
-        image = h[:, None].permute(0, 3, 1, 2)
-        return F.conv2d(image, self.mix[:, None, None], padding=(0, REACH), groups=len(self.mix)).permute(0, 2, 3, 1)[
-            :, 0
-        ]
 
-
-class Transformer(Network):
+class Transformer(ScopedNetwork):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
@@ -78,12 +69,11 @@ class Transformer(Network):
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_blocks))
         self.head = zeroed(nn.Linear(size, shape.vocab_size, bias=False))
 
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        h = residual_stream(self.embedding(tokens))
+    def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
+        h = self.embedding(tokens).to(self._stream_dtype)
         if self.time is not None:
             time = TIME_GAIN * self.time(time_features(t.to(h.dtype) * TIME_SCALE))
-            h = h + time[:, None] + ~free[..., None] * self.given
-        rotary = rotary_angles(tokens.shape[1], self.head_size, h)
-        for block in self.blocks:
-            h = block(h, rotary, present, at if block is self.blocks[-1] else None)
+            h = h + scopes[0].spread(time) + ~free[..., None] * self.given
+        for block, scope in zip(self.blocks, scopes, strict=True):
+            h = block(h, scope, at if block is self.blocks[-1] else None)
         return norm(h)

@@ -36,7 +36,7 @@ class Exact:
 
     def encode(self, tokens, t, at, free, present):
         self.calls.append((len(tokens), len(at)))
-        kappa = t.double().apply_(self.schedule.kappa).clamp(1e-12, 1 - 1e-12)[:, None, None]
+        kappa = torch.from_numpy(self.schedule.kappa(t.double().numpy())).clamp(1e-12, 1 - 1e-12)[:, None, None]
         seen = torch.tensor(CLEAN).T[tokens]
         evidence = kappa * seen + (1 - kappa) * self.p0[tokens][..., None]
         evidence = torch.where(free[..., None], evidence, seen + (tokens == 3)[..., None])

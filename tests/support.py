@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from jumpflow.cli import main
+from jumpflow.data.tokenizers import train_bpe
 
 ROOT = Path(__file__).parents[1]
 SMALL = [
@@ -34,6 +35,30 @@ def write_corpus(path, lines=400, seed=0):
 def write_jsonl(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def write_masked_lm(folder, family="bert", **more):
+    """A tiny Hugging Face encoder with random weights, over bytes."""
+    import transformers
+
+    special = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<m>", "pad_token": "<p>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=train_bpe([], 257).backend, model_max_length=30, **special
+    )
+    sizes = {
+        "vocab_size": 264,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
+    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
+    theirs = transformers.AutoModelForMaskedLM.from_config(
+        transformers.AutoConfig.for_model(family, **sizes, **ids, **more)
+    ).eval()
+    theirs.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return theirs, tokenizer
 
 
 def read_jsonl(path):
@@ -126,10 +151,12 @@ class Commands:
         self("sample", f"work_dir={folder}", "output=samples.jsonl", *keys)
         return read_jsonl("samples.jsonl")
 
-    def start(self, *arguments, ranks=None, launcher=("--standalone",), env=None, **options):
+    def start(
+        self, *arguments, ranks=None, launcher=("--standalone",), program=("-m", "jumpflow"), env=None, **options
+    ):
         """A real process, under torchrun if `ranks` is given."""
         torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc_per_node={ranks}"] if ranks else []
-        command = [sys.executable, *torchrun, "-m", "jumpflow", *map(str, arguments)]
+        command = [sys.executable, *torchrun, *program, *map(str, arguments)]
         env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
         return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 

@@ -9,7 +9,7 @@ import torch
 from oracle import ENTROPY, JOINT, SOURCES, Exact, kernel
 
 from jumpflow import flow
-from jumpflow.flow.losses import row_losses
+from jumpflow.flow.losses import block_losses
 from jumpflow.model import Shape, Transformer
 
 FLOW_BOUND = {"mask": ENTROPY, "uniform": 2.31720, "unigram": 2.23939}
@@ -32,7 +32,7 @@ def test_the_integrands_integrate_to_the_known_values(source, predicts_posterior
     at = torch.from_numpy(np.flatnonzero(SOURCES[source].uncertain(z.numpy())))
     noised = flow.Noised(x, flow.Sequences.of(z), 1 - rest, 1 - rest, rest, weight, at, 1)
     denoiser = Exact(source, predicts_posterior=predicts_posterior)
-    totals = row_losses(denoiser, SOURCES[source], noised, ["elbo", "generalized_kl"]).sum(1)
+    totals = block_losses(denoiser, SOURCES[source], noised, ["elbo", "generalized_kl"]).sum(1)
     assert totals.tolist() == pytest.approx([ENTROPY, FLOW_BOUND[source]], abs=2e-5)
 
 

@@ -188,12 +188,12 @@ def test_the_harness_runs_all_three_kinds_of_request(trained):
         "target_delimiter": "",
     }
     data["dataset_kwargs"] = {"data_files": str(Path(write_jsonl("task.jsonl", rows)).absolute()), "cache_dir": "hf"}
+    stop = {"until": ["."], "max_new_tokens": 2}
     tasks = [
         data | {"task": "choose", "output_type": "multiple_choice", "doc_to_choice": "{{[a, b]}}", "doc_to_target": 0},
         data | {"task": "greedy", "output_type": "loglikelihood"},
         data | {"task": "roll", "output_type": "loglikelihood_rolling", "doc_to_target": "q"},
-        data
-        | {"task": "write", "output_type": "generate_until", "generation_kwargs": {"until": ["."], "max_gen_toks": 2}},
+        data | {"task": "write", "output_type": "generate_until", "generation_kwargs": stop},
     ]
     manager = lm_eval.tasks.TaskManager(include_defaults=False)
     results = lm_eval.simple_evaluate(JumpflowLM(trained()), tasks=tasks, task_manager=manager, bootstrap_iters=0)[

@@ -1,23 +1,80 @@
-"""The CUDA path, against the CPU's: `pytest -m gpu`."""
+"""CUDA against the CPU. It needs only torch, NumPy, PyYAML and pytest:  pytest --noconftest -m gpu tests/test_gpu.py
 
+The same tests also run with the CPU in CUDA's place, so that they cannot rot where there is no GPU.
+"""
+
+import numpy as np
 import pytest
 import torch
-from support import losses
 
-import jumpflow
+from jumpflow import flow
+from jumpflow.blueprint import Blueprint, Model
+from jumpflow.config.fields import build
+from jumpflow.config.inference import SampleOptions
+from jumpflow.config.train import TrainConfig
+from jumpflow.data.examples import Examples
+from jumpflow.data.store import Store
+from jumpflow.data.tokenizers import Identity
+from jumpflow.hardware import compile_each
+from jumpflow.ranks import Ranks
+from jumpflow.sampling.generate import Sampling
+from jumpflow.sampling.prompts import Prompt
+from jumpflow.training.learner import Learner
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
+DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=NEEDS_CUDA)]
+KINDS = {
+    "mask": {},
+    "uniform": {"flow.source_distribution": "uniform", "flow.loss_function": "elbo"},
+    "dit": {"model.architecture": "dit"},
+    "blocks": {"flow.block_size": 4},
+}
+COUNTING = np.arange(640) % 5  # half of the ids never occur, which is quickly learned
 
 
-@pytest.mark.parametrize("source", ["mask", "uniform"])
-def test_compiled_bfloat16_training_follows_the_cpu(cli, source):
-    keys = [f"flow.source_distribution={source}", "optim.n_iters=40"]
-    cpu, gpu = cli.train("cpu", *keys), cli.train("gpu", *keys, "training.device=cuda", "training.precision=bfloat16")
-    assert losses(gpu)[-1]["valid/nats_per_token"] == pytest.approx(losses(cpu)[-1]["valid/nats_per_token"], abs=0.1)
+def learner(keys, device, steps):
+    small = {"model.length": 16, "model.hidden_size": 32, "model.n_heads": 2, "optim.n_iters": 40}
+    blueprint = Blueprint(build(TrainConfig, small | keys), Identity(10, None))
+    examples = Examples([Store.in_memory([COUNTING])], blueprint.layout, blueprint.config.data, 0)
+    taught = Learner(blueprint, examples, None, device, Ranks())
+    for step in range(1, steps + 1):
+        taught.step(step)
+    return taught
 
 
-@pytest.mark.parametrize("source", ["mask", "uniform"])
-def test_a_seed_gives_the_samples_and_scores_of_the_cpu(trained, source):
-    cpu, gpu = (jumpflow.load(trained(source), device=device, dtype="float32") for device in ("cpu", "cuda"))
-    assert gpu.sample(prompt=["a", "b <mask:3>"]) == cpu.sample(prompt=["a", "b <mask:3>"])
-    assert gpu.score(["a dog"])[0].nats == pytest.approx(cpu.score(["a dog"])[0].nats, rel=1e-3)
+def bound(model):
+    rows = flow.Sequences.of(torch.from_numpy(COUNTING).view(-1, 16))
+    with model.running():
+        return flow.estimate_bounds(model.network, model.path, rows, draws=2).elbo.mean().item() / 16
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_bfloat16_training_follows_float32_on_the_cpu(kind, device):
+    """On CUDA it is compiled, by default."""
+    expected = bound(learner(KINDS[kind] | {"training.precision": "float32"}, CPU, 40).ema_model())
+    reached = bound(learner(KINDS[kind] | {"training.precision": "bfloat16"}, device, 40).ema_model())
+    assert reached == pytest.approx(expected, abs=0.1) and reached < np.log(10) - 0.5
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_seed_gives_the_samples_and_the_bound_of_the_cpu(kind, device):
+    taught, prompts = learner(KINDS[kind], CPU, 20), [Prompt("1"), Prompt("4 5 6 7 8")]
+    cpu, other = (Model(taught.blueprint, taught.ema, place, torch.float32) for place in (CPU, device))
+    if device == CUDA:
+        compile_each(other.network.blocks, device)
+    assert list(Sampling(other, SampleOptions(), prompts)) == list(Sampling(cpu, SampleOptions(), prompts))
+    assert bound(other) == pytest.approx(bound(cpu), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=NEEDS_CUDA) for kind in KINDS])
+def test_a_training_step_never_waits_for_the_device(kind):
+    taught = learner(KINDS[kind] | {"model.compile": False}, CUDA, 2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = taught.step(3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite().all()

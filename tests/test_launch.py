@@ -53,6 +53,18 @@ def test_the_gradient_does_not_depend_on_ranks_or_sharding(cli):
     assert_same_run("one", "many", 2e-5)
 
 
+def test_ddp_is_gone_before_the_process_group_is(cli):
+    """Otherwise its destructor can deadlock with the group's threads, and a finished job never exits."""
+    Path("watched.py").write_text(
+        "import gc, torch, jumpflow.cli\n"
+        "alive = lambda: sum(type(x) is torch.nn.parallel.DistributedDataParallel for x in gc.get_objects())\n"
+        "destroy = torch.distributed.destroy_process_group\n"
+        "torch.distributed.destroy_process_group = lambda: (print(f'[{alive()} alive]'), destroy())\n"
+        "jumpflow.cli.main()\n"
+    )
+    assert cli.spawn("train", *cli.small, ranks=2, program=["watched.py"]).out.count("[0 alive]") == 2
+
+
 def test_muon_works_sharded(cli):
     cli.train("one")
     cli.spawn("train", *cli.small, "work_dir=two", "training.strategy=fsdp", "training.stop_at=4", ranks=2)

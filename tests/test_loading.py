@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from support import ROOT, from_hub, losses, saved, shared, write_corpus, write_jsonl
+from support import ROOT, from_hub, losses, saved, shared, write_corpus, write_jsonl, write_masked_lm
 
 import jumpflow
 from jumpflow import UserError
@@ -104,6 +104,7 @@ def test_an_export_gives_the_logits_of_its_run(cli, source):
         "tokenizer.json",
         "README.md",
     }
+    assert len({file.stat().st_mode for file in Path("ema").iterdir()}) == 1
     assert_same(logits("ema"), logits(run))
     assert_same(logits("raw", dtype="bfloat16"), logits(run, weights="raw", dtype="bfloat16"))
     assert (
@@ -240,28 +241,7 @@ def test_fine_tuning_can_add_labels(cli, trained):
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "modernbert"])
 def test_a_masked_language_model_is_a_denoiser_that_trains_and_reloads(cli, corpus, family):
-    import transformers
-
-    from jumpflow.data.tokenizers import train_bpe
-
-    special = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<m>", "pad_token": "<p>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=train_bpe([], 257).backend, model_max_length=30, **special
-    )
-    sizes = {
-        "vocab_size": 264,
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 16,
-    }
-    ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"], 0)
-    theirs = transformers.AutoModelForMaskedLM.from_config(
-        transformers.AutoConfig.for_model(family, **sizes, **ids)
-    ).eval()
-    theirs.save_pretrained("lm")
-    tokenizer.save_pretrained("lm")
-
+    theirs, tokenizer = write_masked_lm("lm", family)
     real = [i for i in range(len(tokenizer)) if i not in (tokenizer.mask_token_id, tokenizer.pad_token_id)]
     x_t = torch.arange(12).view(2, 6).index_fill(1, torch.tensor([0, 2, 4]), tokenizer.mask_token_id)
     torch.testing.assert_close(logits("lm")[..., real], theirs(x_t).logits[:, ::2, real].log_softmax(-1))
@@ -272,6 +252,16 @@ def test_a_masked_language_model_is_a_denoiser_that_trains_and_reloads(cli, corp
     shutil.rmtree("lm")
     cli("export", "work_dir=tuned", "output=export")
     assert_same(logits("export"), logits("tuned"))
+
+
+def test_an_encoder_whose_logits_come_another_way_is_refused(cli):
+    write_masked_lm("lm", "mobilebert", embedding_size=8)
+    assert "one last linear layer" in cli.error("sample", "work_dir=lm")
+
+
+def test_a_model_with_no_data_of_its_own_needs_some(cli):
+    write_masked_lm("lm")
+    assert "Set data.train" in cli.error("train", "experiment=distill", "init_from=lm")
 
 
 def test_a_real_encoder_infills_before_any_training():

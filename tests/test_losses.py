@@ -11,7 +11,7 @@ from support import randomised
 
 from jumpflow import flow
 from jumpflow.flow import denoiser as denoising
-from jumpflow.flow.losses import row_losses
+from jumpflow.flow.losses import block_losses
 from jumpflow.model import DiT, Shape, Transformer
 
 V = 13
@@ -65,7 +65,7 @@ def test_chunked_loss_and_gradient_equal_the_dense_ones(source, loss, architectu
     noised = noisy(flow.MixturePath(source), loss != "cross_entropy", given=2)
     ours, dense = flow.total_loss(network, source, noised, loss), dense_loss(network, source, noised, loss)
     torch.testing.assert_close(ours, dense)
-    torch.testing.assert_close(row_losses(network, source, noised, [loss]).sum(), dense.detach())
+    torch.testing.assert_close(block_losses(network, source, noised, [loss]).sum(), dense.detach())
     torch.testing.assert_close(
         *(torch.autograd.grad(value * 0.3, list(network.parameters())) for value in (ours, dense))
     )
@@ -75,8 +75,8 @@ def test_chunked_loss_and_gradient_equal_the_dense_ones(source, loss, architectu
 def test_float32_holds_at_both_ends_of_the_path(loss):
     source, network = SOURCES["unigram"], randomised(Transformer(Shape(V, 16, 1, 2)))
     noised = noisy(flow.MixturePath(source), levels=[0.0, 1e-9, 1e-4, 1 - 1e-4, 1 - 1e-9, 1.0])
-    single = row_losses(network, source, noised, [loss])
-    torch.testing.assert_close(single, row_losses(network.double(), source, noised, [loss]), atol=1e-4, rtol=1e-4)
+    single = block_losses(network, source, noised, [loss])
+    torch.testing.assert_close(single, block_losses(network.double(), source, noised, [loss]), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -96,10 +96,10 @@ def test_generalized_kl_is_that_of_the_flow_matching_package(source, exponent):
     """Theirs is a density in t, and ours in κ: they differ by dκ/dt."""
     path = flow.MixturePath(SOURCES[source], flow.Polynomial(exponent))
     network, noised = randomised(Transformer(Shape(V, 16, 1, 2, time_conditioning=True))).double(), noisy(path)
-    log_p = flow.log_posterior(network, path.source, noised.x_t, noised.t, noised.kappa)
+    log_p = flow.log_posterior(network, path, noised.x_t, noised.t)
     their_loss = MixturePathGeneralizedKL(MixtureDiscreteProbPath(PolynomialConvexScheduler(exponent)), "none")
     theirs = their_loss(F.pad(log_p.clamp_min(-1e4), (0, 1), value=-1e4), noised.x_1, noised.x_t.tokens, noised.t)
-    ours = row_losses(network, path.source, noised, ["generalized_kl"])[0] / noised.weight
+    ours = block_losses(network, path.source, noised, ["generalized_kl"])[0] / noised.weight
     ours = ours / noised.rest if source == "mask" else ours  # there, our weight stands in for 1 / (1 − κ)
     torch.testing.assert_close(ours * exponent * noised.t ** (exponent - 1), theirs.sum(1))
 

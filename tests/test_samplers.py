@@ -126,7 +126,7 @@ def test_a_greedy_last_step_is_greedy_only_there(name):
 @pytest.mark.parametrize("source", ["mask", "unigram"])
 def test_guidance_mixes_log_posteriors(source, weight):
     guided = (JOINT[1] / JOINT[1].sum()) ** weight * JOINT.sum(0) ** (1 - weight)
-    pairs = draw(flow.Guided(Exact(source), weight), source, bound("flow", grid(4)), first=1)
+    pairs = draw(Exact(source), source, bound("flow", grid(4)), first=1, guidance=weight)
     assert_drawn_from(pairs, np.outer([0, 1, 0], guided / guided.sum()))
 
 

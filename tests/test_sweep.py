@@ -66,5 +66,11 @@ def test_another_version_is_refused(cli):
     assert "version: 1" in cli.error("sweep", write(cli, version=2))
 
 
+@pytest.mark.parametrize("time", ["2:00:00", "'2:00:00'"])
+def test_a_slurm_time_with_colons_is_not_taken_for_minutes(cli, time):
+    Path("a.yaml").write_text(f"version: 1\nresources:\n  default:\n    slurm:\n      time: {time}\n")
+    assert "minutes, not 2:00:00" in cli.error("sweep", "a.yaml")
+
+
 def test_the_example_has_four_points():
     assert len(read_points(ROOT / "configs/sweep/sources.yaml", Path("runs"))) == 4

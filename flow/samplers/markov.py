@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..sampling import Ask, Chain, Steps
+from ..chains import Ask, Chain, Steps
 from ..sources import MaskSource
 
 

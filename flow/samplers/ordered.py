@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..sampling import Ask, Chain, Steps
+from ..chains import Ask, Chain, Steps
 
 
 def _kappa(chain: Chain) -> float:

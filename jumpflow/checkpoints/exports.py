@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,7 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
         (folder / "tokenizer.json").write_text(spec["json"], encoding="utf-8")
         spec["sha256"] = _vocabulary_hash(spec.pop("json"))
     (folder / "config.json").write_text(json.dumps(contents, indent=2) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
 
 
 def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkpoint:

@@ -97,7 +97,10 @@ def from_encoder(name: str, options: dict[str, Any]) -> Checkpoint:
     tokenizer, theirs = load_tokenizer(name, False, **options), masked_lm.config
     theirs.mask_token_id = special.mask_token_id
     theirs.longest_row = min(theirs.max_position_embeddings, special.model_max_length)
-    network = Encoder(masked_lm, tokenizer.vocab_size)
+    try:
+        network = Encoder.checked(masked_lm, tokenizer.vocab_size)
+    except ValueError as error:
+        raise UserError(f"{name} cannot be used as a denoiser: {error}.") from None
     unused = [i for i in (special.mask_token_id, special.pad_token_id) if i not in (None, tokenizer.eos)]
     network.head.bias.data[unused] = -100.0  # no text holds them, so no sample may
     keys = {

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from ..blueprint import Blueprint, State
+from ..blueprint import Blueprint, Model, State
 from ..config.fields import build
 from ..config.train import TrainConfig
 from ..data.tokenizers import from_spec
 from ..errors import UserError
+from ..hardware import compile_each, pick_device, pick_dtype
 
 FORMAT = 1
 # MIGRATIONS[n] takes the contents of format n to those of format n + 1. A new config key needs one unless its default
@@ -43,6 +44,22 @@ class Checkpoint:
         if which not in there:
             raise UserError(f"This checkpoint has no {which} weights. Use weights={' or weights='.join(there)}.")
         return which, there[which]
+
+    def ready(
+        self,
+        weights: str | None = None,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        compile: bool = False,
+    ) -> Model:
+        """The model, for inference."""
+        weights, state = self.weights(weights)
+        device = pick_device(device)
+        dtype = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
+        model = Model(self.blueprint, state, device, dtype, self.step, weights)
+        if compile:
+            compile_each(model.network.blocks, device)
+        return model
 
     def contents(self) -> dict[str, Any]:
         blueprint = self.blueprint

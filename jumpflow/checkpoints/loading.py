@@ -88,7 +88,7 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
         except Exception as error:  # its transports raise many kinds
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
-            if file == "config.json" and isinstance(try_to_load_from_cache(repo, LATEST, **options), str):
+            if file != LATEST and isinstance(try_to_load_from_cache(repo, LATEST, **options), str):
                 return None  # offline, with a run's folder in the cache
             raise UserError(f"Cannot get hf://{repo}: {brief(error)}") from None
 

@@ -23,7 +23,7 @@ def run(request: Request) -> None:
 
     from ..checkpoints.exports import write_export
     from ..checkpoints.loading import load_checkpoint
-    from ..evaluation.card import model_card
+    from ..reports.card import model_card
 
     checkpoint = load_checkpoint(config.work_dir)
     output.parent.mkdir(parents=True, exist_ok=True)

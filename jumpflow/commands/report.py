@@ -23,7 +23,7 @@ def run(request: Request) -> None:
     if not config.runs:
         raise UserError("Say which runs to show: jumpflow report RUN...")
 
-    from ..evaluation.report import page
+    from ..reports.page import page
 
     write_text(
         output := Path(config.output).expanduser(), page([Path(run).expanduser() for run in listed(config.runs)])

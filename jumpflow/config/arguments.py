@@ -9,7 +9,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -44,53 +43,50 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
     """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
     multirun = bool({"-m", "--multirun"} & set(argv))
     bare = [argument for argument in argv if operand and ("=" not in argument or os.path.exists(argument))]
-    flags, overrides, verbatim = _sort_arguments(
-        schema, [argument for argument in argv if argument not in bare], multirun
-    )
+    flags, overrides, verbatim = _sort_arguments(schema, [word for word in argv if word not in bare], multirun)
     if operand and bare:
         verbatim[operand] = bare
+    primary = "train" if hasattr(schema, "GROUPS") else None
 
+    def request(values: dict[str, Any], settings: dict[str, Any]) -> Request:
+        if missing := [name for name, value in values.items() if value == "???" and name not in verbatim]:
+            raise UserError(f"This experiment needs {' and '.join(f'{name}=...' for name in missing)}")
+        typed = settings["overrides"]["task"] if multirun else argv
+        return Request(check(schema, values | verbatim), typed, {"hydra": settings})
+
+    if multirun:  # Hydra's launcher decides where each point runs
+        _compose(primary, [*flags, *QUIET, *overrides], lambda *composed: run(request(*composed)))
+        return
+    requests: list[Request] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
+    _compose(primary, [*flags, *QUIET, *overrides], lambda *composed: requests.append(request(*composed)))
+    for single in requests:
+        run(single)
+
+
+def _compose(primary: str | None, argv: list[str], use: Callable[[dict[str, Any], dict[str, Any]], None]) -> None:
+    """Have Hydra call `use` with each job's dotted keys and with its own settings."""
     import hydra
     from hydra.core.hydra_config import HydraConfig
     from hydra.errors import HydraException
+    from hydra.types import RunMode
     from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
     from yaml import YAMLError
 
-    def finish(values: dict[str, Any], settings: dict[str, Any]) -> None:
-        if missing := [name for name, value in values.items() if value == "???" and name not in verbatim]:
-            raise UserError(f"This experiment needs {' and '.join(f'{name}=...' for name in missing)}")
-        run(
-            Request(
-                check(schema, values | verbatim),
-                settings["overrides"]["task"] if multirun else argv,
-                {"hydra": settings},
-            )
-        )
-
     def job(composed: DictConfig) -> None:
         values: Any = OmegaConf.to_container(composed, resolve=True)
-        settings = HydraConfig.get()
-        if multirun and primary:  # each point gets a folder of its own
+        settings: Any = HydraConfig.get()
+        if primary and settings.mode == RunMode.MULTIRUN:  # each point gets a folder of its own
             values["work_dir"] = str(Path(values.get("work_dir") or settings.sweep.dir, settings.sweep.subdir))
-        work = partial(finish, flatten(values), OmegaConf.to_container(settings, enum_to_str=True))  # type: ignore[arg-type]
-        if multirun:
-            work()
-        else:
-            single.append(work)
+        use(flatten(values), OmegaConf.to_container(settings, enum_to_str=True))  # type: ignore[arg-type]
 
-    single: list[Callable[[], None]] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
-    primary = "train" if hasattr(schema, "GROUPS") else None
-    main = hydra.main(primary and str(CONFIGS), primary, version_base="1.3")(job)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
     try:
-        with patch.object(sys, "argv", ["jumpflow", *flags, *QUIET, *overrides]):
-            os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
-            main()
+        with patch.object(sys, "argv", ["jumpflow", *argv]):
+            hydra.main(primary and str(CONFIGS), primary, version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         choices = " ".join(str(error).partition("Available options")[2].partition("Config search path")[0].split()[2:])
         raise UserError(brief(error) + (f". The choices are: {choices}" if choices else "")) from None
-    for work in single:
-        work()
 
 
 def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[list[str], list[str], dict[str, Any]]:

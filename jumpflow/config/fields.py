@@ -153,6 +153,11 @@ def _instance(kind: Any, value: Any) -> Any:
     return value
 
 
+def subset(schema: type[T], config: Any) -> T:
+    """The keys of `schema`, from a config that has those and more."""
+    return schema(**{name: getattr(config, name) for name, _, _ in leaves(schema)})
+
+
 def listed(value: T | list[T] | None) -> list[T]:
     """A key that takes one value or several, as a list."""
     return [] if value is None else value if isinstance(value, list) else [value]

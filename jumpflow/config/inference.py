@@ -21,6 +21,7 @@ class Loading:
     weights: Weights | None = key(None, "Which weights to load (default: ema, where there are both).")
     device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).")
     dtype: DType | None = key(None, "The weights' type (default: bfloat16 on a GPU that has it, else float32).")
+    compile: bool = key(False, "Use torch.compile on the network. It pays in long jobs only.")
     cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
 
     def path(self) -> str:
@@ -33,13 +34,14 @@ class Loading:
 class SampleOptions:
     num_samples: int = key(4, "Samples to draw, for each prompt.", at_least=1)
     length: int | None = key(None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1)
+    stop_at_eos: bool | None = key(None, "End a sample at its first EOS (default: if trained on a document a row).")
     seed: int = key(0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0)
     batch_size: int = key(16, "Rows on a device at once.", at_least=1)
     prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
     guidance: float = key(1.0, "The weight w of classifier-free guidance on the prompt and label. 1 is none.")
     sampler: str = key("flow", "flow, ancestral, random_order, confidence, entropy_bounded, or a YAML entry's path.")
-    steps: int | None = key(None, "Steps in time (default: flow.sampling_steps, or the length).", at_least=1)
+    steps: int | None = key(None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1)
     scheduler_type: ScheduleName | None = key(None, "The schedule of those steps (default: the training one).")
     exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0)
     eta: float | None = key(None, "The strength η of flow's corrector (default: 0).", at_least=0)
@@ -67,7 +69,7 @@ class SampleConfig(SampleOptions, Loading):
 class Judging(SampleOptions, Reading, Loading):
     num_samples: int = key(64, "Samples to draw and judge.", at_least=1)
     data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
-    allow_unknown: bool | None = key(None, "As data.allow_unknown in training (default: as the run had it).")
+    allow_unknown: bool = key(False, "As data.allow_unknown, for a run that was trained without it.")
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores samples: a hub name or a folder.")
     judge_batch_size: int = key(4, "Texts that the judge reads at once.", at_least=1)
 

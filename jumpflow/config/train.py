@@ -40,7 +40,9 @@ class FlowConfig:
     loss_function: Literal["cross_entropy", "generalized_kl", "elbo"] = key("cross_entropy", "The training loss.")
     scheduler_type: ScheduleName = key("polynomial", "The schedule κ(t).")
     exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0)
-    sampling_steps: int | None = key(None, "The default number of sampling steps (default: the length).", at_least=1)
+    sampling_steps: int | None = key(None, "The default for steps, in sampling.", at_least=1)
+    block_size: int | None = key(None, "Model a row left to right, in blocks of this many tokens.", at_least=1)
+    distillation_rounds: int = key(0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0)
 
     def __post_init__(self) -> None:
         if self.exponent != 1 and self.scheduler_type != "polynomial":
@@ -150,3 +152,32 @@ class TrainConfig:
             optim.warmup = min(200, optim.n_iters // 20)
         if self.data.rows == "wrapped" and self.model.length < 3:
             raise UserError("data.rows=wrapped needs a model.length of at least 3.")
+        if self.flow.distillation_rounds:
+            self._check_distillation()
+        if self.flow.block_size:
+            self._check_blocks(self.flow.block_size)
+
+    def _check_distillation(self) -> None:
+        flow = self.flow
+        if not self.init_from:
+            raise UserError("Distillation needs a teacher. Set init_from to a trained run.")
+        if flow.source_distribution != "mask":
+            raise UserError(f"Distillation needs the mask source, not {flow.source_distribution}.")
+        if flow.loss_function != "cross_entropy":
+            raise UserError("Distillation has a loss of its own. Leave out flow.loss_function.")
+        if not 0 < (flow.sampling_steps or 0) < (size := flow.block_size or self.model.length):
+            raise UserError(
+                f"Set flow.sampling_steps to the student's steps, fewer than the {size} token(s) they draw."
+            )
+        if flow.distillation_rounds > self.optim.n_iters:
+            raise UserError("Each of flow.distillation_rounds needs a step at least. Raise optim.n_iters.")
+        if self.training.patience:
+            raise UserError("A student gives up some likelihood, so training.patience would stop it. Leave that out.")
+
+    def _check_blocks(self, size: int) -> None:
+        if self.model.length % size:
+            raise UserError(f"model.length={self.model.length} must be a multiple of flow.block_size={size}.")
+        if self.model.architecture == "encoder":
+            raise UserError("A pretrained encoder's attention sees whole rows. Leave out flow.block_size.")
+        if self.data.span_rate and size < self.model.length:
+            raise UserError("data.span_rate trains infilling, and with flow.block_size no gap sees a later block.")

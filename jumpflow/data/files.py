@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..errors import UserError, brief
+from ..errors import Misread, UserError, brief
 
 FORMATS = {
     ".jsonl": "json",
@@ -53,8 +53,8 @@ def explained(path: Path, encoding: str | None = None) -> Iterator[None]:
     try:
         yield
     except UnicodeError:
-        advice = "Set data.encoding (cp1252 or utf-16, say) to match."
-        raise UserError(f"{path} is not {encoding or 'utf-8'} text. {advice}") from None
+        cause = f"{path} is not {encoding or 'utf-8'} text. Save it as {encoding or 'UTF-8'}."
+        raise Misread(cause, "Or set data.encoding (cp1252 or utf-16, say) to match.") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}") from None
 

@@ -9,6 +9,7 @@ counts.npy      how often each id occurs
 import hashlib
 import json
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,25 @@ class Store:
         tokens = np.asarray(np.memmap(folder / "tokens.bin", summary.pop("dtype"), "r"))
         documents = np.asarray(np.memmap(folder / "documents.bin", DOCUMENT, "r"))
         return cls(tokens, documents, summary.pop("labels"), np.load(folder / "counts.npy"), summary)
+
+    @classmethod
+    def in_memory(
+        cls,
+        texts: Sequence[Ids],
+        prompts: Sequence[Ids] | None = None,
+        labels: Sequence[str | None] | None = None,
+        sizes: Sequence[int] | None = None,
+    ) -> "Store":
+        """Documents that are tokenized already, with any EOS in place. `sizes` are the texts' sizes in bytes."""
+        prompts, labels = prompts or [[]] * len(texts), labels or [None] * len(texts)
+        names = sorted({label for label in labels if label is not None})
+        whole = [np.array([*prompt, *text], np.int64) for prompt, text in zip(prompts, texts, strict=True)]
+        documents = np.zeros(len(texts), DOCUMENT)
+        documents["end"], documents["given"] = np.cumsum([*map(len, whole)]), [*map(len, prompts)]
+        documents["label"] = [-1 if label is None else names.index(label) for label in labels]
+        documents["bytes"] = sizes or 0
+        summary = {"bytes": sum(sizes or ()), "longest": max(map(len, whole)), "prompted": any(map(len, prompts))}
+        return cls(np.concatenate(whole), documents, names, np.empty(0), summary)
 
     def document(self, index: int) -> tuple[np.ndarray, np.ndarray, str | None]:
         """The prompt, the text and the label of one document."""

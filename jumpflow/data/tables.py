@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Reading
-from ..errors import UserError, brief
+from ..errors import Misread, UserError, brief
 from .files import DECOMPRESSORS, open_bytes, open_text
 
 JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
@@ -107,10 +107,10 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
                     yield f"{path}, line {line}", [row[i] for i in wanted]
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
-            raise UserError(
+            raise Misread(
                 f'{path}, line {line}: broken row ({error}). Put "quotes" around a cell that holds a separator, '
-                "a quote or a line break, and double the quotes inside it. If quotes are plain text in this file, "
-                "set data.unquoted=true."
+                "a quote or a line break, and double the quotes inside it.",
+                "If quotes are plain text in this file, set data.unquoted=true.",
             ) from None
 
 

@@ -158,7 +158,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Subwords:
     return Subwords(backend.to_str(), eos=0, bos=0)
 
 
-def tolerant(tokenizer: Tokenizer, allow_unknown: bool | None) -> Tokenizer:
+def tolerant(tokenizer: Tokenizer, allow_unknown: bool) -> Tokenizer:
     """A checkpoint's tokenizer, allowed its unknown token if that is asked for."""
     return (
         from_spec(tokenizer.spec | {"allow_unknown": True})

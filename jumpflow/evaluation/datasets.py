@@ -2,12 +2,12 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
 from ..config.data import DataConfig, Reading
-from ..config.fields import listed
+from ..config.fields import listed, subset
 from ..config.inference import Judging
 from ..data.corpora import Located, locate, training_corpora, validation_corpora
 from ..data.prepare import named_stores
@@ -33,7 +33,7 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
     data = checkpoint.blueprint.config.data
     usable = data.cache_dir if data.cache_dir and os.access(data.cache_dir, os.W_OK) else None
     data = replace(data, cache_dir=config.cache_dir or usable)
-    stated = Reading(**{field.name: getattr(config, field.name) for field in fields(Reading)})
+    stated = subset(Reading, config)
     if config.data:
         data = replace(data, valid=None, **OWN)
         corpora = [locate(name, data, "valid", stated) for name in listed(config.data)]

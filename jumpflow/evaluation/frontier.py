@@ -13,10 +13,10 @@ from ..config.fields import listed
 from ..config.inference import SAMPLER_KEYS, FrontierConfig
 from ..console import print_table
 from ..errors import UserError
+from ..reports.tables import QUALITY_HEADER, quality_cells
 from ..sampling.choice import takes
-from .evaluate import evaluating
+from .job import evaluating
 from .quality import Judge
-from .tables import QUALITY_HEADER, quality_cells
 
 
 def _points(config: FrontierConfig) -> list[dict[str, Any]]:

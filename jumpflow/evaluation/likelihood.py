@@ -1,7 +1,7 @@
 """Likelihood bounds of a data set, and of single documents, with their Monte Carlo errors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from ..blueprint import Model
 from ..console import progress
 from ..data.scoring import ScoredRows
-from ..data.store import DOCUMENT, Store
 from ..flow import MaskSource, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..ranks import Ranks
@@ -93,9 +92,11 @@ def measure(
     turn: int = 0,
 ) -> Likelihood:
     """`draws` network passes over each row. Each `turn` of one seed is independent of the others."""
+    exact = model.blueprint.autoregressive
+    draws = 1 if exact else draws
     with (
         progress(title or "", math.ceil(len(rows) * draws / ranks.size), "passes", shown=bool(title)) as bar,
-        model.autocast(),
+        model.running(),
     ):
         mine = estimate_bounds(
             model.network,
@@ -112,6 +113,8 @@ def measure(
         bounds["flow_bound"] = ranks.summed(mine.flow_bound)
     if not bounds["elbo"].isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
+    if exact:  # every replicate would be the same, and there are no levels of noise
+        return Likelihood(rows, {"elbo": bounds["elbo"].expand(2, -1)}, torch.zeros_like(mine.by_noise), draws)
     return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws)
 
 
@@ -119,7 +122,7 @@ def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood])
     """Add replicates until the error is at most `target` nats a token. `measure_turn` takes draws and a turn."""
     result = measure_turn(REPLICATES, 0)
     # The error is itself an estimate. Stopping at its first dip would understate it, so it must pass with a margin.
-    while result.summary()["elbo"]["stderr"] * (1 + 1.6 / math.sqrt(2 * result.draws - 2)) > target:
+    while result.summary()["elbo"]["stderr"] * (1 + 1.6 / math.sqrt(2 * len(result.bounds["elbo"]) - 2)) > target:
         if result.draws >= MOST_DRAWS:
             break
         more = measure_turn(REPLICATES, result.draws // REPLICATES)
@@ -133,22 +136,3 @@ def summary_line(bound: dict[str, Any]) -> str:
     if bound["bits_per_byte"] is not None:
         line += f", {bound['bits_per_byte']:.3f} ± {bound['bits_per_byte_stderr']:.3f} bits a byte"
     return line
-
-
-def store_in_memory(
-    prompts: Sequence[Sequence[int]],
-    texts: Sequence[Sequence[int]],
-    labels: Sequence[str | None],
-    sizes: Sequence[int],
-    eos: list[int],
-) -> Store:
-    """Documents that are tokenized already, as a store. `sizes` are the texts' sizes in bytes."""
-    names = sorted({label for label in labels if label is not None})
-    documents = np.zeros(len(texts), DOCUMENT)
-    documents["given"], documents["bytes"] = [len(prompt) for prompt in prompts], sizes
-    documents["end"] = np.cumsum(documents["given"] + [len(text) + len(eos) for text in texts])
-    documents["label"] = [-1 if label is None else names.index(label) for label in labels]
-    tokens = np.array(
-        [i for prompt, text in zip(prompts, texts, strict=True) for i in (*prompt, *text, *eos)], np.int64
-    )
-    return Store(tokens, documents, names, np.empty(0), {"bytes": sum(sizes)})

@@ -15,7 +15,10 @@ from ..config.fields import CONFIGS
 from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.train import FlowConfig
 from ..errors import UserError, brief
-from ..flow.sampling import Sampler
+from ..flow.chains import Sampler
+
+# Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
+STEPS_A_TOKEN_IN_BLOCKS = 8
 
 
 def _entry(name: str) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -58,5 +61,6 @@ def bind_sampler(options: SampleOptions, flow: FlowConfig, length: int) -> Sampl
         timing = flow
         if options.scheduler_type or options.exponent:
             timing = FlowConfig(scheduler_type=options.scheduler_type or "polynomial", exponent=options.exponent or 1.0)
-        arguments["kappas"] = make_schedule(timing).grid(options.steps or flow.sampling_steps or length)
+        steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (flow.block_size or 0) or length
+        arguments["kappas"] = make_schedule(timing).grid(steps)
     return partial(function, **arguments)

@@ -1,12 +1,12 @@
-"""Drawing many samples: in batches, over the ranks, and through a sliding window where they outgrow a row."""
+"""Drawing many samples, in batches and over the ranks."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 from torch import Tensor
 
 from .. import flow
@@ -18,6 +18,7 @@ from ..errors import UserError
 from ..ranks import Ranks
 from .choice import bind_sampler
 from .prompts import Prompt, canvas
+from .windows import check_order, end_of, windows
 
 # Gets the numbers of a batch's samples, and their tokens and free positions as they stand, after every network call.
 Watcher = Callable[[Sequence[int], Sequence[Row]], None]
@@ -63,12 +64,16 @@ class Sampling:
         self.sampler = bind_sampler(options, model.config.flow, min(length, self.layout.width))
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
         self._check_conditions()
-        self.denoiser: flow.Denoiser = _Counted(model.network, self.cost)
-        if options.guidance != 1:
-            self.denoiser = flow.Guided(self.denoiser, options.guidance)
+        if block_size := model.path.block_size:
+            for row, head in zip(self.canvases, self.heads, strict=True):
+                check_order(row, head, self.layout, block_size)
+        stops = self.layout.rows == "document" if options.stop_at_eos is None else options.stop_at_eos
+        if stops and model.tokenizer.eos is None:
+            raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
+        self.until = model.tokenizer.eos if stops else None
 
     def _check_conditions(self) -> None:
-        """A blank means nothing to a model that never saw one there. In text, the mask source knows it as its mask."""
+        """A blank means nothing to a model that never saw one there, as a dropped condition or as a mask."""
         data, guided = self.model.config.data, self.options.guidance != 1
         unlabelled = any(prompt.label is None for prompt in self.prompts)
         if self.layout.labels and not data.condition_dropout and (guided or unlabelled):
@@ -82,9 +87,10 @@ class Sampling:
         saw_blanks = data.condition_dropout and (
             data.paired or self.layout.labels or data.prefix_rate or data.span_rate
         )
-        if guided and not saw_blanks and not isinstance(self.model.path.source, flow.MaskSource):
+        knows_masks = isinstance(self.model.path.source, flow.MaskSource) and not self.model.path.block_size
+        if guided and not saw_blanks and not knows_masks:
             raise UserError(
-                "With this source, guidance needs a model that was trained with conditions, and with dropping them: "
+                "With blocks or this source, guidance needs a model that was trained with conditions that drop out: "
                 "prompts, labels, data.prefix_rate or data.span_rate, and data.condition_dropout."
             )
 
@@ -110,58 +116,48 @@ class Sampling:
         prompts = [number // self.options.num_samples for number in numbers]
         rngs = [np.random.default_rng([self.options.seed, number]) for number in numbers]
         rows = [Row(self.canvases[prompt].tokens.copy(), self.canvases[prompt].free) for prompt in prompts]
-        windows = [self._windows(row, self.heads[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
-        while current := {i: window for i, pending in enumerate(windows) if (window := next(pending, None))}:
-            starts, places = zip(*current.values(), strict=True)
-            on_step = partial(self._show, numbers, rows, places)
-            with self.model.autocast():
-                own = [rngs[i] for i in current]
-                flow.sample(self.denoiser, self.model.path, self.sampler, collate(starts), own, self.shaping, on_step)
-        self.cost.tokens += sum(int(row.free.sum()) for row in rows)
-        return [self._finished(row, self.prompts[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
+        pending = [
+            windows(row, self.heads[prompt], self.layout, self.model.path.block_size)
+            for row, prompt in zip(rows, prompts, strict=True)
+        ]
+        while going := {i: w for i, row in enumerate(rows) if self._end(row) is None and (w := next(pending[i], None))}:
+            places = [rows[i].tokens[part] for i, (_, part) in going.items()]
+            starts = [start for start, _ in going.values()]
+            self._fill(starts, places, [rngs[i] for i in going], numbers, rows)
+        samples = [self._finished(row, self.prompts[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
+        self.cost.tokens += sum(len(sample.generated) for sample in samples)
+        return samples
 
-    def _show(self, numbers: list[int], rows: list[Row], places: Sequence[np.ndarray], tokens: Tensor) -> None:
-        """Copy the windows' tokens into their canvases, and let the watchers see them."""
-        for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
-            place[:] = drawn[: len(place)]
-        for watch in self.watchers:
-            watch(numbers, rows)
+    def _fill(
+        self, starts: list[Row], places: list[np.ndarray], rngs: list[Generator], numbers: list[int], rows: list[Row]
+    ) -> None:
+        """Draw one window of each canvas, into its place there."""
 
-    def _windows(self, row: Row, head: list[int]) -> Iterator[tuple[Row, np.ndarray]]:
-        """The rows that fill a canvas, each with its part of the canvas. Each sees half of the one before."""
-        width, size, done = self.layout.width, len(row.tokens), 0
-        while done < size:
-            start = max(0, min(done - width // 2, size - width))
-            place = row.tokens[start : start + width]
-            free = row.free[start : start + width] & (np.arange(start, start + len(place)) >= done)
-            # A document that is shorter than its row is told that it ends there.
-            ending = self.layout.eos * (width - len(place)) if self.layout.rows == "document" else self.layout.tail
-            window = Row.join((head, False), (place, False), (ending, False))
-            window.free[len(head) : len(head) + len(place)] = free
-            yield window, place
-            done = start + len(place)
+        def on_step(tokens: Tensor, asked: list[int]) -> None:
+            self.cost.calls += bool(asked)
+            self.cost.rows += len(asked) * (1 if self.options.guidance == 1 else 2)
+            for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
+                place[:] = drawn[: len(place)]
+            for watch in self.watchers:
+                watch(numbers, rows)
+
+        model, guidance = self.model, self.options.guidance
+        with model.running():
+            flow.sample(
+                *(model.network, model.path, self.sampler, collate(starts), rngs),
+                shaping=self.shaping,
+                guidance=guidance,
+                until=self.until,
+                on_step=on_step,
+            )
+
+    def _end(self, row: Row) -> int | None:
+        return None if self.until is None else end_of(row, self.until)
 
     def _finished(self, row: Row, prompt: Prompt) -> Sample:
-        """A document ends at the first EOS after its last given token."""
-        tokenizer, keep = self.model.tokenizer, np.ones_like(row.free)
-        if self.layout.rows == "document":
-            given = np.flatnonzero(~row.free)
-            after = given[-1] + 1 if len(given) else 0
-            keep[after:] = np.cumsum(row.tokens[after:] == tokenizer.eos) == 0
+        tokenizer, keep = self.model.tokenizer, np.zeros_like(row.free)
+        keep[: self._end(row)] = True
         if isinstance(tokenizer, Identity):
             keep &= row.tokens < tokenizer.size  # an EOS of our own is not in the user's vocabulary
         tokens = row.tokens[keep].tolist()
         return Sample(tokenizer.decode(tokens), tokens, prompt.text, prompt.label, row.tokens[keep & row.free].tolist())
-
-
-class _Counted:
-    """A denoiser that counts its work."""
-
-    def __init__(self, network: flow.Denoiser, cost: Cost) -> None:
-        self.network, self.cost = network, cost
-        self.head, self.predicts_posterior = network.head, network.predicts_posterior
-
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        self.cost.calls += 1
-        self.cost.rows += len(tokens)
-        return self.network.encode(tokens, t, at, free, present)

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TextIO
 
+from ..checkpoints.loading import load_checkpoint
 from ..config.inference import SampleConfig
 from ..console import printable, progress, stderr
-from ..hardware import memory_advice
+from ..hardware import keep_freed_memory, memory_advice
 from ..ranks import joined
-from ..run import load
 from .generate import Sampling
 from .prompts import Prompt, read_prompts
 from .watching import REPLAY_SAMPLES, LiveView, Replay
@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 
 
 def sample(config: SampleConfig) -> None:
-    run = load(
-        config.path(), weights=config.weights, device=config.device, dtype=config.dtype, cache_dir=config.cache_dir
-    )
+    keep_freed_memory()
+    checkpoint = load_checkpoint(config.path(), config.cache_dir)
+    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile)
     prompts = [Prompt(config.prompt, config.label)]
     if config.prompt_file:
-        prompts = read_prompts(Path(config.prompt_file).expanduser(), config.label, bool(run.labels))
-    with joined(run.device) as ranks, memory_advice("batch_size"):
-        sampling = Sampling(run._model, config, prompts, ranks)
+        prompts = read_prompts(Path(config.prompt_file).expanduser(), config.label, bool(model.layout.labels))
+    with joined(model.device) as ranks, memory_advice("batch_size"):
+        sampling = Sampling(model, config, prompts, ranks)
         if ranks.is_first:
             _show(sampling, config)
         else:
@@ -34,7 +34,7 @@ def sample(config: SampleConfig) -> None:
                 pass
         cost = sampling.total_cost()
     log.info(
-        f"{len(sampling):,} samples from step {run.step:,} ({run.weights} weights): {cost.calls:,} network calls, "
+        f"{len(sampling):,} samples from step {model.step:,} ({model.weights} weights): {cost.calls:,} network calls, "
         f"{cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
     )
 

@@ -11,7 +11,7 @@ from ..data.files import format_of, open_text
 from ..data.layout import Layout, Row
 from ..data.store import Store
 from ..data.tables import READERS
-from ..errors import UserError
+from ..errors import Misread, UserError
 
 GAP = re.compile(r"<mask:([^<>]*)>")
 
@@ -71,9 +71,8 @@ def read_prompts(path: Path, label: str | None, has_labels: bool) -> list[Prompt
         else:
             with open_text(path, None) as file:
                 prompts = [Prompt(line.removesuffix("\n"), label) for line in file if not line.isspace()]
-    except UserError as error:  # the readers' advice names keys that sampling does not have
-        message = re.sub(r"Set data\.encoding.*", "Save it as UTF-8.", str(error))
-        raise UserError(re.sub(" If quotes are plain text.*", "", message)) from None
+    except Misread as error:
+        raise UserError(error.cause) from None
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
     return prompts

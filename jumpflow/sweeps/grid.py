@@ -30,6 +30,10 @@ class Resources:
     nodes: int = key(1, "Nodes, on Slurm.", at_least=1)
     slurm: dict[str, Any] = key({}, "Options for sbatch, as submitit names them.")
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.slurm.get("time", 0), int):
+            raise UserError(f"slurm.time must be a whole number of minutes, not {self.slurm['time']}.")
+
 
 @dataclass(frozen=True)
 class Point:
@@ -72,12 +76,22 @@ def read_points(file: Path, root: Path) -> list[Point]:
     return list(points.values())
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML would read 2:00:00 as the number 7200, which Slurm would take for minutes."""
+
+    def integer(self, node: Any) -> int | str:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
+
+
 def _read(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as stream:
             tree = yaml.compose(stream)
             stream.seek(0)
-            sweep = _mapping(yaml.safe_load(stream), str(file))
+            sweep = _mapping(yaml.load(stream, _Loader), str(file))
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if sweep.get("version") != VERSION:

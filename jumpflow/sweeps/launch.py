@@ -22,6 +22,7 @@ from .status import FAILED_FILE, JOB_FILE, state
 
 log = logging.getLogger(__name__)
 SECONDS_TO_SAVE = 80  # submitit has Slurm give 90 s of warning
+TORCHRUN = ("-m", "torch.distributed.run", "--signals-to-handle=" + ",".join(number.name for number in SIGNALS))
 
 
 def launch(points: Sequence[Point], launcher: str) -> int:
@@ -58,15 +59,14 @@ class Job:
 
     def run(self, forwarded: Sequence[int], rendezvous: Sequence[str] = ("--standalone",)) -> int:
         point, ranks, nodes = self.point, self.point.resources.ranks, self.point.resources.nodes
-        torchrun = (
-            ["-m", "torch.distributed.run", *rendezvous, f"--nproc_per_node={ranks}"] if ranks * nodes > 1 else []
-        )
+        torchrun = [*TORCHRUN, *rendezvous, f"--nproc_per_node={ranks}"] if ranks * nodes > 1 else []
         command = [sys.executable, *torchrun, "-m", "jumpflow", "train", *point.overrides, f"work_dir={point.folder}"]
         point.folder.mkdir(parents=True, exist_ok=True)
         (point.folder / FAILED_FILE).unlink(missing_ok=True)
         previous = {number: signal.signal(number, self._forward) for number in forwarded}
         try:
-            self.child = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
+            patient = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(SECONDS_TO_SAVE)} | os.environ
+            self.child = subprocess.Popen(command, env=patient, stdout=subprocess.DEVNULL, start_new_session=True)
             while (status := self.child.poll()) is None:
                 time.sleep(0.1)
         finally:

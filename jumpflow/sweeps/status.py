@@ -1,6 +1,5 @@
 """How far each point of a sweep has come."""
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -8,8 +7,8 @@ from collections.abc import Sequence
 
 from ..checkpoints.format import Checkpoint, read_file
 from ..errors import UserError
-from ..evaluation.tables import Table, figure
 from ..records import best_validation, read_metrics
+from ..reports.tables import Table, figure
 from ..training.loop import History
 from ..training.workdir import WorkDir
 from .grid import Point
@@ -29,22 +28,13 @@ def state(point: Point) -> tuple[str, int]:
         step = checkpoint.step
         if checkpoint.training and History(**checkpoint.training["history"]).ends(step, checkpoint.blueprint.config):
             return "finished", step
-    if _locked(point):
+    if WorkDir(point.folder).is_held():
         return "running", step
     if _queued(point):
         return "queued", step
     if (point.folder / FAILED_FILE).exists():
         return "failed", step
     return "stopped" if (point.folder / ".hydra").exists() else "new", step
-
-
-def _locked(point: Point) -> bool:
-    try:
-        with (point.folder / ".lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def _queued(point: Point) -> bool:

@@ -28,7 +28,7 @@ def train(request: Request) -> None:
     path = Path(stated).expanduser() if stated else earlier_folder(request)
     folder = WorkDir(path) if path else None
     with ExitStack() as stack:
-        if folder and (folder.path / ".lock").exists() and os.environ.get("RANK", "0") == "0":
+        if folder and folder.lock_file.exists() and os.environ.get("RANK", "0") == "0":
             stack.callback(folder.release)
             folder.hold()
         # The data is prepared before the ranks join, so no collective's timeout runs while one of them tokenizes.
@@ -43,21 +43,29 @@ def train(request: Request) -> None:
         folder = folder or WorkDir(ranks.on_first(lambda: new_folder(request)))
         config.work_dir = str(folder.path.absolute())
         stack.callback(folder.release)
-        stack.enter_context(memory_advice("training.micro_batch_size"))
-        training = Training(plan, folder, device, ranks)
-        ranks.on_first(folder.hold)
+        with memory_advice("training.micro_batch_size"):
+            signalled = _run(Training(plan, folder, device, ranks), request)
+    if signalled:
+        sys.exit(128 + signalled)
 
+
+def _run(training: Training, request: Request) -> int:
+    """Returns the number of the signal that cut the training short, or 0."""
+    plan, config, folder = training.plan, training.config, training.folder
+    ranks, learner = training.ranks, training.learner
+    ranks.on_first(folder.hold)
+    with ExitStack() as stack:
         metrics = None
         if ranks.is_first:
-            folder.record(asdict(config), request, environment(device, ranks.size))
+            folder.record(asdict(config), request, environment(learner.device, ranks.size))
             stack.enter_context(_logging_to(folder.path / "train.log"))
             resumed_step = plan.resumed.step if plan.resumed else None
             metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
-        parameters = sum(parameter.numel() for parameter in training.learner.parameters.values())
         log.info(
-            f"{parameters:,} parameters, {plan.data.tokenizer.vocab_size:,} ids, "
+            f"{sum(parameter.numel() for parameter in learner.parameters.values()):,} parameters, "
+            f"{plan.data.tokenizer.vocab_size:,} ids, "
             f"{sum(len(store.tokens) for store in plan.data.train):,} training tokens; "
-            f"{ranks.size} × {device.type} in {str(training.learner.dtype).removeprefix('torch.')}."
+            f"{ranks.size} × {learner.device.type} in {str(learner.dtype).removeprefix('torch.')}."
         )
         resume = _resume_command(folder.path, ranks)
         log.info(f"Resuming from step {training.step:,}." if plan.resumed else f"To resume this run: {resume}")
@@ -70,10 +78,9 @@ def train(request: Request) -> None:
             )
         else:
             log.info(f"Finished at step {training.step:,}.")
-        if ranks.is_first:
-            print(folder.path)
-    if signalled and not training.finished:
-        sys.exit(128 + signalled)
+    if ranks.is_first:
+        print(folder.path)
+    return 0 if training.finished else signalled
 
 
 def _resume_command(folder: Path, ranks: Ranks) -> str:

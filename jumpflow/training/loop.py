@@ -48,7 +48,7 @@ class Training:
         self.step, self.history = 0, History()
         if resumed := plan.resumed:
             assert resumed.ema is not None and resumed.training is not None
-            self.learner.restore(resumed.ema, resumed.training["optimizers"])
+            self.learner.restore(resumed.ema, resumed.training)
             self.step, self.history = resumed.step, History(**resumed.training["history"])
         self.on_device: list[torch.Tensor] = []  # results of steps that the host has not waited for
         self.clock = (self.step, time.perf_counter())
@@ -127,12 +127,12 @@ class Training:
         best = "valid/nats_per_token" in line and self.history.validations_since_best == 0
         if save or best:
             self._collect()
-            model, ema, optimizers = self.learner.state()
+            model, ema, rest = self.learner.state()
             if not all(weights.isfinite().all() for weights in model.values()):
                 raise UserError(
                     f"Training diverged at step {self.step}: the weights are not finite, and were not saved."
                 )
-            rest = {"optimizers": optimizers, "history": asdict(self.history)}
+            rest["history"] = asdict(self.history)
             checkpoint = Checkpoint(self.plan.blueprint, self.step, model, ema, self.plan.data.fingerprints, rest)
             if metrics:
                 metrics.sync()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config.train import OptimConfig
-from ..model import Network
+from ..model.network import Network
 from .parallel import like, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once

@@ -1,6 +1,5 @@
 """Fitting a network to the job: compiled, checkpointed, and replicated or sharded over the ranks."""
 
-import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -12,11 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ..config.train import TrainConfig
-from ..errors import brief
-from ..model import Network
+from ..hardware import compile_each
+from ..model.network import Network
 from ..ranks import Ranks
-
-log = logging.getLogger(__name__)
 
 
 class Objective(nn.Module):
@@ -32,12 +29,10 @@ class Objective(nn.Module):
 
 def parallelise(network: Network, config: TrainConfig, device: torch.device, ranks: Ranks) -> nn.Module:
     """The module to call with a loss function. `network` is changed in place, and keeps its parameters' names."""
-    wanted = device.type == "cuda" if config.model.compile is None else config.model.compile
-    compiled = wanted and _can_compile(device)
-    for block in network.blocks:  # one block's graph serves them all, so compiling takes as long for any depth
-        if compiled:
-            block.forward = torch.compile(block.forward)
-        if config.model.activation_checkpointing:
+    if device.type == "cuda" if config.model.compile is None else config.model.compile:
+        compile_each(network.blocks, device)
+    if config.model.activation_checkpointing:
+        for block in network.blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     objective = Objective(network).train()
     if ranks.size == 1:
@@ -52,15 +47,6 @@ def parallelise(network: Network, config: TrainConfig, device: torch.device, ran
     for module in (*network.blocks, objective):
         fully_shard(module, mesh=mesh)
     return objective
-
-
-def _can_compile(device: torch.device) -> bool:
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # what is raised depends on which tool is missing
-        log.warning(f"torch.compile does not work here, so training goes on without it: {brief(error)}")
-        return False
-    return True
 
 
 def accumulating(objective: nn.Module, more_to_come: bool) -> AbstractContextManager[Any]:

@@ -26,7 +26,10 @@ INHERITED = (
     *("model.time_conditioning", "model.predicts_posterior", "flow.source_distribution"),
     *("data.tokenizer", "data.vocab_size", "data.eos_id"),
 )
-SUGGESTED = ("model.length", "model.dropout", "flow.loss_function", "flow.scheduler_type", "flow.exponent")
+SUGGESTED = (
+    *("model.length", "model.dropout"),
+    *("flow.loss_function", "flow.scheduler_type", "flow.exponent", "flow.block_size"),
+)
 # What a resume cannot change. Paths to data may: the files' contents are compared instead.
 FIXED = ("init_from", "model.", "data.", "flow.", "optim.optimizer", "training.seed", "training.batch_size")
 EXCEPT = (
@@ -70,7 +73,8 @@ def _resume(stated: dict[str, Any], stored: dict[str, Any] | None, checkpoint: C
     """`stored` is `.hydra/config.yaml`, which is newer than the checkpoint's if the last resume changed a key."""
     before = as_flat(checkpoint.blueprint.config)
     values = _overlaid(flatten(stored) if stored else before, stated)
-    changes = _changes(_fixed(values), before, values)
+    rounds = ["optim.n_iters", "flow.sampling_steps"] if before["flow.distillation_rounds"] else []  # they place them
+    changes = _changes(_fixed(values) + rounds, before, values)
     if not changes:
         config = _config(values)
         corpora = Corpora.find(config.data)
@@ -108,10 +112,18 @@ def _fine_tune(stated: dict[str, Any], checkpoint: Checkpoint) -> Plan:
         del values["flow.exponent"]
     if not any(name.endswith(("prompt_column", "label_column")) for name in stated):
         values["data.rows"] = "document" if old.labels else before["data.rows"]
+    if distilling := stated.get("flow.distillation_rounds"):
+        del values["flow.loss_function"]
+    if not checkpoint.data and "data.train" not in stated:
+        raise UserError("The model of init_from has no training data of its own to go on with. Set data.train.")
+    if "data.train" not in stated:  # it goes on with the data that it had
+        values |= {name: value for name, value in before.items() if name.startswith("data.")}
     values |= stated
     if changes := _changes(INHERITED, before, values):
         raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
     config = _config(values)
+    if distilling and config.flow.block_size != old.config.flow.block_size:
+        raise UserError("A teacher has to sample as it was trained to. Leave out flow.block_size.")
     if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
         raise UserError(f"data.rows={config.data.rows} needs an EOS id, and the model of init_from has none.")
     data = prepare(config.data, Corpora.find(config.data), tolerant(old.tokenizer, config.data.allow_unknown))

@@ -17,6 +17,7 @@ import yaml
 from ..atomic import replacing, sync, write_text
 from ..cache import digest
 from ..checkpoints.format import FORMAT, Checkpoint, Damaged, check_version, read_file
+from ..checkpoints.loading import LATEST
 from ..config.arguments import Request
 from ..errors import UserError, brief
 from ..records import read_config
@@ -53,14 +54,14 @@ def new_folder(request: Request) -> Path:
 class WorkDir:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
-        self.latest = self.checkpoints / "checkpoint.pth"
+        self.latest, self.lock_file = path / LATEST, path / ".lock"
         self._lock: int | None = None
 
     def hold(self) -> None:
         """Take the folder for this process. The system lets go of it when the process ends, however it ends."""
         if self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self._lock = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -69,6 +70,15 @@ class WorkDir:
                 ) from None
             except OSError as error:
                 log.warning(f"{self.path} cannot be locked ({error.strerror}): take care that no second job uses it.")
+
+    def is_held(self) -> bool:
+        """Whether a job is training in it now."""
+        try:
+            with self.lock_file.open() as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
 
     def release(self) -> None:
         if self._lock is not None:

@@ -52,7 +52,9 @@ def quality_table(result: dict[str, Any]) -> Table | None:
     header = ["text", f"generative perplexity ({generative['judge']})", *QUALITY_HEADER, *["MAUVE"] * mauve]
     defaults, config = asdict(SampleOptions()), result["config"]
     shown = [
-        key for key in defaults if key not in ("num_samples", "seed", "batch_size") and config[key] != defaults[key]
+        key
+        for key in defaults
+        if key not in ("num_samples", "seed", "batch_size") and config.get(key, defaults[key]) != defaults[key]
     ]
     settings = f" ({', '.join(f'{key}={config[key]}' for key in shown)})" if shown else ""
     rows = [

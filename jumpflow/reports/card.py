@@ -51,9 +51,14 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         ["network", f"{model.architecture}, {model.n_blocks} × {model.hidden_size}, length {model.length}"],
         ["parameters", f"{sum(tensor.numel() for tensor in state.values()):,}"],
         ["weights", f"{which}, step {checkpoint.step:,}, {export.dtype}"],
-        ["source and loss", f"{flow.source_distribution}, {flow.loss_function}"],
+        ["source", flow.source_distribution],
+        ["loss", "distillation" if flow.distillation_rounds else flow.loss_function],
         ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
     ]
+    if flow.block_size:
+        facts.append(["block size", str(flow.block_size)])
+    if flow.distillation_rounds:
+        facts.append(["distilled", f"to {flow.sampling_steps} steps, in {flow.distillation_rounds} rounds"])
     if checkpoint.data:
         facts.append(["training data", ", ".join(Path(name).name for name in listed(config.data.train))])
     if checkpoint.blueprint.labels:

@@ -1,0 +1,56 @@
+"""What a sampler is: a generator over one row, a `Chain`.
+
+It decides without the network which positions need the posterior, yields an `Ask` for those, and gets `Draws` back.
+With blocks, a chain is one block of a row.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .sources import MaskSource, Source
+
+
+@dataclass(frozen=True)
+class Chain:
+    """One row on its way from noise to data. A sampler writes to `tokens`, at the `free` indices only."""
+
+    tokens: np.ndarray
+    free: np.ndarray
+    source: Source
+    rng: np.random.Generator
+
+    def masked(self) -> np.ndarray:
+        """The indices that are still to be revealed."""
+        if not isinstance(self.source, MaskSource):
+            raise ValueError("this sampler reveals masked tokens, so it needs the mask source")
+        return self.free[self.tokens[self.free] == self.source.mask_id]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request for one draw from p(x | x_t) at each of the rising indices `at`, with the row standing at `kappa`."""
+
+    at: np.ndarray
+    kappa: float
+    greedy: bool = False
+    """Take the most probable tokens instead of drawing."""
+    entropy: bool = False
+    """Also give each posterior's entropy."""
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The answer to an `Ask`: a token for each index, its probability, and the entropy if it was asked for.
+
+    The last two are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
+    """
+
+    tokens: np.ndarray
+    probability: np.ndarray
+    entropy: np.ndarray
+
+
+Steps = Generator[Ask, Draws, None]
+Sampler = Callable[[Chain], Steps]

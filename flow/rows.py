@@ -1,0 +1,67 @@
+"""Batches of rows, clean and noisy. They are on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A batch of rows. Every tensor is [B, L]."""
+
+    tokens: Tensor
+    free: Tensor
+    """True where a token is noised, scored or sampled. The other tokens are given, or padding."""
+    present: Tensor | None = None
+    """False at the padding that ends a row, which the network must not see. None means that there is none."""
+
+    @classmethod
+    def of(cls, tokens: Tensor) -> "Sequences":
+        """Rows in which every position is free."""
+        return cls(tokens, torch.ones_like(tokens, dtype=torch.bool))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: Sequence[int]) -> "Sequences":
+        return self._part(list(rows))
+
+    def columns(self, columns: slice) -> "Sequences":
+        """A view of these positions of every row."""
+        return self._part((slice(None), columns))
+
+    def _part(self, index: list[int] | tuple[slice, slice]) -> "Sequences":
+        return Sequences(self.tokens[index], self.free[index], None if self.present is None else self.present[index])
+
+
+def block_of(at: Tensor, length: int, block_size: int | None) -> Tensor:
+    """From indices into the flattened [B·L] to indices into the flattened [B·blocks]."""
+    size = block_size or length
+    return at // length * -(-length // size) + at % length // size
+
+
+@dataclass(frozen=True)
+class Noised:
+    """Clean rows, their noisy copies, and the positions at which a loss is due."""
+
+    x_1: Tensor
+    x_t: Sequences
+    t: Tensor
+    """[B·blocks], like `kappa`, `rest` and `weight`. Without a `block_size`, a row is one block."""
+    kappa: Tensor
+    rest: Tensor
+    """1 − κ. It is carried, since near κ = 1 subtraction would lose it."""
+    weight: Tensor
+    """What a position's term is multiplied by, so that the block's sum estimates the loss without bias."""
+    at: Tensor
+    """[n]: the scored positions, as indices into the flattened [B·L]."""
+    count: int
+    """What to divide the summed loss by: scored positions for cross-entropy, free positions for a bound."""
+    block_size: int | None = None
+
+    @property
+    def block(self) -> Tensor:
+        """[n]: the block of each scored position."""
+        return block_of(self.at, self.x_1.shape[1], self.block_size)

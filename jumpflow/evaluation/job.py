@@ -1,0 +1,84 @@
+"""What `eval` and `frontier` share: a model with its data and its ranks, and the record that reproduces a result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from ..blueprint import Model
+from ..cache import digest
+from ..checkpoints.loading import load_checkpoint
+from ..config.fields import subset
+from ..config.inference import Judging, SampleOptions
+from ..console import progress
+from ..hardware import keep_freed_memory, memory_advice
+from ..provenance import environment
+from ..ranks import Ranks, joined
+from ..sampling.generate import Sampling
+from ..sampling.prompts import Prompt, prompts_like
+from .datasets import DataSet, find_data
+from .quality import Judge, quality, real_samples
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model, its data and its ranks."""
+
+    config: Judging
+    model: Model
+    sets: list[DataSet]
+    ranks: Ranks
+
+    def record(self) -> dict[str, Any]:
+        """All that a result depends on, but for the data, which each set describes."""
+        trained = self.model.config
+        model = {
+            "path": self.config.work_dir,
+            "step": self.model.step,
+            "weights": self.model.weights,
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "source": trained.flow.source_distribution,
+            "tokenizer": trained.data.tokenizer,
+            "tokenizer_hash": digest(self.model.tokenizer.spec),
+            "packing": trained.data.rows,
+            "length": trained.model.length,
+            "block_size": trained.flow.block_size,
+            "sampling_steps": trained.flow.sampling_steps,
+        }
+        around = environment(self.model.device, self.ranks.size)
+        return {"model": model, "seed": self.config.seed, "config": asdict(self.config), "environment": around}
+
+    def sampling(self, **changes: Any) -> Sampling:
+        """Samples under the config's prompt and label, or else under those of the first set's documents."""
+        options = replace(subset(SampleOptions, self.config), **changes)
+        prompts = prompts_like(self.sets[0].store, self.model.layout, options.num_samples)
+        if options.prompt is not None:
+            prompts = [Prompt(options.prompt, prompt.label) for prompt in prompts]
+        prompts = [replace(prompt, label=options.label or prompt.label) for prompt in prompts]
+        return Sampling(self.model, replace(options, num_samples=1), prompts, self.ranks)
+
+    def judged(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
+        """The samples' drawn tokens, and their quality and cost."""
+        samples = []
+        with progress("Sampling", len(sampling), "samples") as bar:
+            for sample in sampling:
+                samples.append(sample.generated)
+                bar.advance()
+        calls = {"network_calls": sampling.total_cost().rows / len(samples)}
+        return samples, quality(samples, self.model, judge, self.ranks) | calls
+
+    def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
+        """The same for real text, from the first set, in runs as long as what is drawn."""
+        length = max(int(canvas.free.sum()) for canvas in sampling.canvases)
+        real = real_samples(self.sets[0].store, self.model, self.config.num_samples, length)
+        return real, quality(real, self.model, judge, self.ranks)
+
+
+@contextmanager
+def evaluating(config: Judging) -> Iterator[Evaluation]:
+    keep_freed_memory()
+    checkpoint = load_checkpoint(config.path(), config.cache_dir)
+    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile)
+    sets = find_data(config, checkpoint)  # before the ranks join, as in training
+    with joined(model.device) as ranks, memory_advice("batch_size or judge_batch_size"):
+        yield Evaluation(config, model, sets, ranks)
