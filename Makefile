@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/quickstart
 
-.PHONY: quickstart test check install
+.PHONY: quickstart test check benchmark install
 
 quickstart: install
 	$(BIN)/python train.py work_dir=$(RUN)
@@ -17,6 +17,12 @@ check: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: .venv/dev-installed
+	@test -f "$(TEXT)" || { echo "Give Tiny Shakespeare's path: make benchmark TEXT=shakespeare.txt"; exit 1; }
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/learning.py "$(TEXT)"
+	$(BIN)/python benchmarks/blocks.py "$(TEXT)"
 
 install: .venv/installed
 

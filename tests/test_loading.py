@@ -173,6 +173,13 @@ def test_the_hub_serves_exports_and_runs_by_revision(cli, trained, server):
     assert list(Path("cache").rglob("model.safetensors"))
 
 
+def test_a_cached_run_from_the_hub_opens_offline(trained, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (folder := Path(f"cache/models--owner--model/snapshots/{'a' * 40}/checkpoints")).mkdir(parents=True)
+    shutil.copy(trained() / "checkpoints/checkpoint.pth", folder)
+    assert_same(logits(f"hf://owner/model@{'a' * 40}", cache_dir="cache"), logits(trained()))
+
+
 @pytest.mark.parametrize("source", ["mask", "uniform"])
 def test_metas_runs_give_their_reference_posteriors_and_can_be_used(cli, corpus, source):
     folder = shared(f"reference-runs/{source}")

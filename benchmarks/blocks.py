@@ -1,0 +1,121 @@
+"""Block flows and distillation:  python benchmarks/blocks.py shakespeare.txt [PART ...]
+
+Runs are kept under runs/benchmarks/, and one that is finished is not trained again.
+"""
+
+import argparse
+import math
+import statistics
+from pathlib import Path
+
+import numpy as np
+import torch
+from measuring import print_table, seconds, seconds_a_call
+
+import jumpflow
+from jumpflow.blueprint import Blueprint, Model
+from jumpflow.checkpoints.loading import load_checkpoint
+from jumpflow.cli import main as command
+from jumpflow.config.fields import build
+from jumpflow.config.inference import EvalConfig, SampleOptions
+from jumpflow.config.train import TrainConfig
+from jumpflow.data.scoring import ScoredRows
+from jumpflow.data.tokenizers import Identity
+from jumpflow.evaluation.datasets import find_data
+from jumpflow.evaluation.likelihood import measure
+from jumpflow.evaluation.quality import entropy, real_samples
+from jumpflow.flow import Sequences, estimate_bounds
+from jumpflow.hardware import keep_freed_memory, pick_device, pick_dtype
+from jumpflow.ranks import Ranks
+from jumpflow.sampling.generate import Sampling
+from jumpflow.sampling.prompts import Prompt
+
+FOLDER = Path("runs/benchmarks")
+SAMPLES = 256
+
+
+def trained(text: Path, block_size: int | None) -> Path:
+    folder = FOLDER / f"blocks-{block_size or 'full'}"
+    keys = ["data.tokenizer=char", "optim.n_iters=600", "training.eval_freq=0"]
+    command(["train", f"work_dir={folder}", f"data.train={text}", f"flow.block_size={block_size or 'null'}", *keys])
+    return folder
+
+
+def speed(text: Path) -> None:
+    """One token a call, so every call of a full-sequence run costs the same, and a few of them are enough to time."""
+    device, table = pick_device(None), []
+    for rows in (1, 8):
+        samplings = []
+        for block_size in (None, 16):
+            keys = {"model.n_blocks": 4, "model.hidden_size": 256, "model.length": 1024, "flow.block_size": block_size}
+            blueprint = Blueprint(build(TrainConfig, keys), Identity(50257, None))
+            model = Model(blueprint, blueprint.network().state_dict(), device, pick_dtype(None, device))
+            samplings.append(Sampling(model, SampleOptions(num_samples=rows, sampler="random_order"), [Prompt()]))
+        full, blocks = samplings
+        times = [
+            (
+                1024 * seconds_a_call(lambda s=full: list(s), full.model.network.embedding, 4),
+                seconds(lambda s=blocks: list(s)),
+            )
+            for _ in range(3)
+        ]
+        slow, fast = (rows * 1024 / statistics.median(side) for side in zip(*times, strict=True))
+        table.append([str(rows), f"{slow:,.1f}", f"{fast:,.1f}", f"{fast / slow:.1f}×"])
+    print_table(["rows", "full sequence, tokens/s", "blocks of 16", "speed"], table)
+
+
+def bounds(text: Path) -> None:
+    table = []
+    for block_size in (1, 4, 16, None):
+        checkpoint = load_checkpoint(trained(text, block_size))
+        model, (data,) = checkpoint.ready(), find_data(EvalConfig(), checkpoint)
+        bound = measure(model, ScoredRows.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
+        error = f" ± {bound['bits_per_byte_stderr']:.3f}" if bound["stderr"] else ", exact"
+        table.append([str(block_size or "full"), f"{bound['bits_per_byte']:.3f}{error}"])
+    print_table(["`flow.block_size`", "bits a character"], table)
+
+
+def judged(judge: Model, samples: list[list[int]]) -> list[str]:
+    """The samples' perplexity under the autoregressive model, and their entropy, each with its standard error."""
+    with judge.running():
+        nats = estimate_bounds(judge.network, judge.path, Sequences.of(torch.tensor(samples)), draws=1).elbo[0].numpy()
+    nats, entropies, root = nats / len(samples[0]), np.array([*map(entropy, samples)]), math.sqrt(len(samples))
+    perplexity = math.exp(nats.mean())
+    return [
+        f"{perplexity:.2f} ± {perplexity * nats.std(ddof=1) / root:.2f}",
+        f"{entropies.mean():.3f} ± {entropies.std(ddof=1) / root:.3f}",
+    ]
+
+
+def distillation(text: Path) -> None:
+    checkpoint = load_checkpoint(trained(text, 1))
+    judge, teacher, student = checkpoint.ready(), trained(text, None), FOLDER / "student"
+    command(["train", "experiment=distill", f"init_from={teacher}", f"work_dir={student}"])
+    real = real_samples(find_data(EvalConfig(), checkpoint)[0].store, judge, SAMPLES, judge.layout.width)
+    table = [["held-out text", "", *judged(judge, real)]]
+    for name, folder, steps, temperature in (
+        ("teacher", teacher, 32, 1.0),
+        ("teacher", teacher, 8, 1.0),
+        ("teacher, `temperature=0.9`", teacher, 8, 0.9),
+        ("student", student, 8, 1.0),
+    ):
+        samples = jumpflow.load(folder).sample(num_samples=SAMPLES, steps=steps, temperature=temperature)
+        table.append([name, str(steps), *judged(judge, [sample.tokens for sample in samples])])
+    print_table(["", "steps", "the judge's perplexity a character", "entropy, nats"], table)
+
+
+def main() -> None:
+    parts = {"speed": speed, "bounds": bounds, "distillation": distillation}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
+    options = parser.parse_args()
+    if set(options.parts) - set(parts):
+        parser.error(f"the parts are {', '.join(parts)}")
+    keep_freed_memory()
+    for part in options.parts or parts:
+        parts[part](options.text)
+
+
+if __name__ == "__main__":
+    main()

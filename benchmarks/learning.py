@@ -1,0 +1,181 @@
+"""How soon the default recipe reaches the baseline's bound:  python benchmarks/learning.py shakespeare.txt [PART ...]
+
+Runs take one thread each, side by side, and their bounds are kept under runs/benchmarks/. Steps are timed afterwards,
+with all threads and the two sides in turn.
+"""
+
+import argparse
+import json
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from baseline import KEYS, Baseline
+from measuring import mean_and_spread, print_table, seconds
+
+from jumpflow.blueprint import Model
+from jumpflow.cache import cached, digest
+from jumpflow.data.examples import Examples
+from jumpflow.data.layout import collate
+from jumpflow.data.scoring import ScoredRows
+from jumpflow.evaluation.likelihood import measure
+from jumpflow.hardware import keep_freed_memory
+from jumpflow.model.scopes import Scope
+from jumpflow.ranks import Ranks
+from jumpflow.training.learner import Learner
+from jumpflow.training.plan import Plan, make_plan
+
+CPU, SEEDS, RATES = torch.device("cpu"), (0, 1, 2), (0.001, 0.003, 0.01)
+ATTEND = Scope.attend
+REMOVED = {
+    "mix": patch.object(Scope, "neighbours", lambda self, h, weights: 0 * weights.sum()),
+    "norm": patch.object(Scope, "attend", lambda self, qkv, x, at, _: ATTEND(self, qkv, x, at, lambda x: x)),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    keys: dict[str, Any] = field(default_factory=dict)
+    baseline: bool = False
+    removed: str | None = None
+
+    def __or__(self, keys: dict[str, Any]) -> "Trial":
+        return replace(self, keys=self.keys | keys)
+
+    def plan(self) -> Plan:
+        return make_plan((KEYS if self.baseline else {}) | {"training.precision": "float32"} | self.keys, None)
+
+    def start(self) -> tuple[Callable[[int], object], Callable[[], Model]]:
+        """What takes a step, and what gives the model: the baseline's last weights, or our EMA."""
+        plan = self.plan()
+        blueprint, training = plan.blueprint, plan.blueprint.config.training
+        examples = Examples(plan.data.train, blueprint.layout, blueprint.config.data, training.seed)
+        if not self.baseline:
+            learner = Learner(blueprint, examples, None, CPU, Ranks())
+            return learner.step, learner.ema_model
+        theirs, rng = Baseline(blueprint, CPU, torch.float32), np.random.default_rng(0)
+
+        def step(number: int) -> None:
+            rows = range((number - 1) * training.batch_size, number * training.batch_size)
+            theirs.step(number, collate([examples.row(row, rng) for row in rows]).tokens)
+
+        return step, lambda: Model(blueprint, theirs.network.state_dict(), CPU, torch.float32)
+
+    def score(self, model: Model) -> float:
+        rows = ScoredRows.of(next(iter(self.plan().data.valid.values())), model.layout, 32768)
+        return measure(model, rows, 4, 0, 16, Ranks()).summary()["elbo"]["bits_per_byte"]
+
+    def folder(self) -> Path:
+        return Path(
+            "runs/benchmarks/learning", digest(asdict(self.plan().blueprint.config), self.baseline, self.removed)
+        )
+
+    def bound(self) -> float:
+        def train(folder: Path) -> None:
+            keep_freed_memory()
+            with REMOVED.get(self.removed or "", nullcontext()):
+                step, model = self.start()
+                for number in range(1, self.keys["optim.n_iters"] + 1):
+                    step(number)
+                (folder / "bound.json").write_text(json.dumps(self.score(model())))
+
+        return json.loads((cached(self.folder(), train) / "bound.json").read_text())
+
+
+def bounds(trials: list[Trial]) -> list[float]:
+    jobs = int(os.environ.get("JOBS") or torch.get_num_threads())
+    with ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return list(pool.map(Trial.bound, trials))
+
+
+def over_seeds(trial: Trial) -> list[Trial]:
+    return [trial | {"training.seed": seed} for seed in SEEDS]
+
+
+def wall_times(trials: list[Trial], steps: int = 8) -> list[float]:
+    """Each trial's steps times the time of one: the median of five turns. Compiling is not counted."""
+    steppers, times, numbers = [trial.start()[0] for trial in trials], [[] for _ in trials], count(1)
+    for _ in range(6):
+        for trial, step, own in zip(trials, steppers, times, strict=True):
+            with REMOVED.get(trial.removed or "", nullcontext()):
+                own.append(seconds(lambda step=step: [step(next(numbers)) for _ in range(steps)]) / steps)
+    return [statistics.median(own[1:]) * trial.keys["optim.n_iters"] for trial, own in zip(trials, times, strict=True)]
+
+
+def race(name: str, theirs: list[Trial], ours: list[Trial]) -> list[str]:
+    """The best of the baseline's trials against the mean of ours. It gets the better of eager and compiled."""
+    found = bounds(theirs + ours)
+    torch.compiler.reset()
+    *modes, our_time = wall_times([theirs[0], theirs[0] | {"model.compile": True}, ours[0]])
+    sizes = (sum(p.numel() for p in side[0].plan().blueprint.network().parameters()) for side in (theirs, ours))
+    return [
+        name,
+        ", ".join(f"{bound:.3f}" for bound in found[: len(theirs)]),
+        mean_and_spread(found[len(theirs) :]),
+        " / ".join(f"{side[0].keys['optim.n_iters']:,}" for side in (theirs, ours)),
+        " / ".join(f"{size / 1e6:.2f}" for size in sizes),
+        f"{min(modes):.0f}{'ᶜ' * (modes[1] < modes[0])} / {our_time:.0f}",
+        f"1/{min(modes) / our_time:.1f}",
+    ]
+
+
+def races(shakespeare: dict[str, Any]) -> dict[str, tuple[list[Trial], list[Trial]]]:
+    theirs = Trial({"model.n_blocks": 4, "optim.n_iters": 2000, "optim.lr": 0.002}, True)
+    ours, uniform = Trial({"optim.n_iters": 600}), shakespeare | {"flow.source_distribution": "uniform"}
+    wide = {"model.n_blocks": 4, "model.hidden_size": 256}
+    return {
+        "Shakespeare": ([theirs | shakespeare | {"optim.lr": lr} for lr in RATES], over_seeds(ours | shakespeare)),
+        "default corpus": ([theirs | {"optim.lr": lr} for lr in RATES], over_seeds(ours)),
+        "Shakespeare, uniform source": ([theirs | uniform], [ours | uniform]),
+        "default corpus, both 4 × 256": (
+            [theirs | wide | {"optim.n_iters": 600}],
+            [ours | wide | {"optim.n_iters": 130}],
+        ),
+    }
+
+
+def ablations(shakespeare: dict[str, Any]) -> dict[str, Trial]:
+    default = Trial(shakespeare | {"optim.n_iters": 300})
+    return {
+        "the default": default,
+        "`training.batch_size=8`, twice the steps": default | {"training.batch_size": 8, "optim.n_iters": 600},
+        "`optim.optimizer=adamw optim.lr=0.003`": default | {"optim.optimizer": "adamw", "optim.lr": 0.003},
+        "`model.architecture=dit`": default | {"model.architecture": "dit"},
+        "`flow.loss_function=elbo`": default | {"flow.loss_function": "elbo"},
+        "`flow.exponent=0.5`": default | {"flow.exponent": 0.5},
+        "no mix of neighbours": replace(default, removed="mix"),
+        "no QK-norm": replace(default, removed="norm"),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("part", nargs="?", choices=["races", "ablations"], help="default: both")
+    options = parser.parse_args()
+    shakespeare = {"data.train": str(options.text), "data.tokenizer": "char"}
+    keep_freed_memory()
+    if options.part != "ablations":
+        header = ["data", "baseline, bits a byte", "ours", "steps", "million parameters", "seconds", "time"]
+        print_table(header, [race(name, *sides) for name, sides in races(shakespeare).items()])
+    if options.part != "races":
+        variants = ablations(shakespeare)
+        found = np.reshape(
+            bounds([each for trial in variants.values() for each in over_seeds(trial)]), (-1, len(SEEDS))
+        )
+        rows = zip(variants, found.tolist(), wall_times([*variants.values()]), strict=True)
+        print_table(["", "bits a character", "seconds"], [[n, mean_and_spread(b), f"{t:.0f}"] for n, b, t in rows])
+
+
+if __name__ == "__main__":
+    main()
