@@ -17,6 +17,8 @@ KEYS = {
     "model.time_conditioning": True,
     "model.predicts_posterior": True,
     "optim.optimizer": "adamw",
+    "optim.beta1": 0.9,
+    "optim.beta2": 0.95,
     "optim.weight_decay": 0.03,
     "optim.decay": "cosine",
     "optim.decay_share": 1.0,

@@ -146,12 +146,12 @@ def races(shakespeare: dict[str, Any]) -> dict[str, tuple[list[Trial], list[Tria
 
 def ablations(shakespeare: dict[str, Any]) -> dict[str, Trial]:
     default = Trial(shakespeare | {"optim.n_iters": 300})
+    slower = {"optim.muon_lr": 0.01, "optim.beta1": 0.9, "optim.beta2": 0.95}
     return {
         "the default": default,
-        "`training.batch_size=8`, twice the steps": default | {"training.batch_size": 8, "optim.n_iters": 600},
+        "`optim.muon_lr=0.01 optim.beta1=0.9 optim.beta2=0.95`": default | slower,
         "`optim.optimizer=adamw optim.lr=0.003`": default | {"optim.optimizer": "adamw", "optim.lr": 0.003},
         "`model.architecture=dit`": default | {"model.architecture": "dit"},
-        "`flow.loss_function=elbo`": default | {"flow.loss_function": "elbo"},
         "`flow.exponent=0.5`": default | {"flow.exponent": 0.5},
         "no mix of neighbours": replace(default, removed="mix"),
         "no QK-norm": replace(default, removed="norm"),

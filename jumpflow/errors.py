@@ -1,5 +1,8 @@
 """The exceptions that are the user's to mend."""
 
+import importlib
+from typing import Any
+
 
 class UserError(ValueError):
     """Bad input or configuration. The message names the cause and the mend; commands print it without a traceback."""
@@ -16,3 +19,12 @@ class Misread(UserError):
 def brief(error: BaseException) -> str:
     """The first line of a library's message, to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
+
+
+def extra(name: str, module: str) -> Any:
+    """The module that an optional extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        advice = f"It is an optional extra. In jumpflow's folder, run: pip install '.[{name}]'"
+        raise UserError(f"Cannot import {module}: {brief(error)}.\n{advice}") from None

@@ -50,6 +50,11 @@ def test_a_mistake_gets_a_short_message_and_makes_no_folder(cli, argument, expec
     assert not list(Path().iterdir())
 
 
+def test_muons_keys_are_refused_without_muon_but_not_in_a_stored_config(cli):
+    assert "Muon's keys" in cli.error("train", *cli.small, "optim.optimizer=adamw", "optim.muon_lr=0.1")
+    assert build(TrainConfig, {"optim.optimizer": "adamw", "optim.muon_lr": 0.1}).optim.rates()["rest"] == 0.001
+
+
 def test_help_and_a_mistyped_key_do_not_import_torch():
     script = (
         "import sys, contextlib; from jumpflow.cli import main, COMMANDS\n"

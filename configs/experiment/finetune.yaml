@@ -10,4 +10,6 @@ training:
 optim:
   optimizer: adamw
   lr: 1.0e-4
+  beta1: 0.9
+  beta2: 0.95
   decay_share: 1.0

@@ -80,7 +80,7 @@ class OptimConfig:
     optimizer: Literal["muon", "adamw"] = key("muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.")
     n_iters: int = key(1800, "Steps to train for.", at_least=1)
     lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
-    muon_lr: float = key(0.015, "Muon's learning rate.", above=0)
+    muon_lr: float = key(0.025, "Muon's learning rate.", above=0)
     muon_momentum: float = key(0.85, "Muon's momentum.", at_least=0, below=1)
     embedding_lr: float | None = key(None, "The embedding's (default: 0.05 beside Muon, else optim.lr).", above=0)
     warmup: int | None = key(None, "Steps of linear warm-up (default: a 20th of n_iters, at most 200).", at_least=0)
@@ -88,17 +88,10 @@ class OptimConfig:
     decay_share: float = key(0.6, "The last share of the steps that the decay takes up.", at_least=0, at_most=1)
     eta_min_ratio: float = key(0.0, "The final learning rate, as a share of the peak.", at_least=0, at_most=1)
     weight_decay: float = key(0.0, "Decoupled weight decay.", at_least=0)
-    beta1: float = key(0.9, "AdamW's β₁.", at_least=0, below=1)
-    beta2: float = key(0.95, "AdamW's β₂.", at_least=0, below=1)
+    beta1: float = key(0.8, "AdamW's β₁.", at_least=0, below=1)
+    beta2: float = key(0.99, "AdamW's β₂.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's ε.", above=0)
     grad_clip: float = key(1.0, "The largest gradient norm. 0 turns clipping off.", at_least=0)
-
-    def __post_init__(self) -> None:
-        if self.optimizer != "muon" and (self.muon_lr, self.muon_momentum) != (
-            OptimConfig.muon_lr,
-            OptimConfig.muon_momentum,
-        ):
-            raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
 
     def rates(self) -> dict[str, float]:
         """The peak learning rate of each group of parameters."""

@@ -13,11 +13,12 @@ from ..atomic import check_writable, write_text
 from ..config.inference import EvalConfig
 from ..console import print_table
 from ..data.scoring import ScoredRows
+from ..errors import extra
 from ..records import run_folder
 from ..reports.tables import bound_table, quality_table
 from .job import Evaluation, evaluating
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until
-from .quality import Judge, mauve_score, require_mauve
+from .quality import Judge, mauve_score
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 def evaluate(config: EvalConfig) -> None:
     metrics = config.wanted
     if "mauve" in metrics:
-        require_mauve()
+        extra("mauve", "mauve")
     with evaluating(config) as job:
         # Whatever can be refused is set up before the long work starts.
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None

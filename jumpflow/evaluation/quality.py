@@ -12,7 +12,7 @@ from torch import Tensor
 from ..blueprint import Model
 from ..data.scoring import evenly
 from ..data.store import Store
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 from ..ranks import Ranks
 
 NGRAM = 4
@@ -113,14 +113,6 @@ def real_samples(store: Store, model: Model, count: int, length: int) -> list[li
     return [store.tokens[start : start + length].tolist() for start in starts]
 
 
-def require_mauve() -> Any:
-    try:
-        import mauve
-    except ImportError:
-        raise UserError("MAUVE is an optional extra. In jumpflow's folder, run: pip install '.[mauve]'") from None
-    return mauve
-
-
 def mauve_score(
     samples: Sequence[Sequence[int]], real: Sequence[Sequence[int]], model: Model, judge: Judge, seed: int
 ) -> float:
@@ -129,4 +121,4 @@ def mauve_score(
         judge.read([model.tokenizer.decode(tokens) for tokens in side], model.device, features=True)[1]
         for side in (real, samples)
     )
-    return float(require_mauve().compute_mauve(p_features=p.numpy(), q_features=q.numpy(), seed=seed).mauve)
+    return float(extra("mauve", "mauve").compute_mauve(p_features=p.numpy(), q_features=q.numpy(), seed=seed).mauve)

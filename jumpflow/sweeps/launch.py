@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 from ..ranks import Ranks
 from ..training.learner import micro_batches
 from ..training.plan import make_plan
@@ -106,11 +106,7 @@ class Job:
 
 def _submit(points: Sequence[Point]) -> None:
     """One job array for each group of resources."""
-    try:
-        import submitit
-    except ImportError:
-        raise UserError("Slurm is an optional extra. In jumpflow's folder, run: pip install '.[slurm]'") from None
-    arrays = []
+    submitit, arrays = extra("slurm", "submitit"), []
     try:
         for group in dict.fromkeys(point.group for point in points):
             members = [point for point in points if point.group == group]

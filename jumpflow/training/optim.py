@@ -13,6 +13,7 @@ from ..model.network import Network
 from .parallel import like, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
+MIX_RATE = 4  # times optim.lr, for the mix of neighbours, whose weights are far larger than a matrix's
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
 
 
@@ -75,10 +76,12 @@ class Optimizers:
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
         layers = network.blocks.modules() if optim.optimizer == "muon" else ()
         matrices = {layer.weight: None for layer in layers if isinstance(layer, nn.Linear)}
-        rest = [p for p in network.parameters() if p not in matrices and p is not network.embedding.weight]
+        mixes = {parameter: None for parameter, name in self.names.items() if name.endswith(".mix")}
+        rest = [p for p in self.names if p not in matrices and p not in mixes and p is not network.embedding.weight]
         rates = optim.rates()
         groups: list[dict[str, Any]] = [
             {"params": [network.embedding.weight], "lr": rates["embedding"]},
+            {"params": list(mixes), "lr": MIX_RATE * rates["rest"]},
             {"params": rest, "lr": rates["rest"]},
         ]
         betas = (optim.beta1, optim.beta2)

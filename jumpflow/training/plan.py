@@ -47,6 +47,8 @@ class Plan:
 
 
 def make_plan(stated: dict[str, Any], folder: WorkDir | None) -> Plan:
+    if stated.get("optim.optimizer") == "adamw" and any(name.startswith("optim.muon_") for name in stated):
+        raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
     stored = folder.stored_config() if folder else None
     if folder and (checkpoint := folder.resumable()):
         return _resume(stated, stored, checkpoint)

@@ -11,8 +11,6 @@ model:
   time_conditioning: true
   predicts_posterior: true
 optim:
-  beta1: 0.9
-  beta2: 0.95
   weight_decay: 0.03
   decay: cosine
   decay_share: 1.0

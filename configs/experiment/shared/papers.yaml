@@ -19,5 +19,7 @@ optim:
   n_iters: 1000000
   lr: 3.0e-4
   warmup: 2500
+  beta1: 0.9
+  beta2: 0.95
 logging:
   log_freq: 100
