@@ -15,17 +15,18 @@ import torch
 
 from . import __version__
 
-PACKAGES = ("torch", "numpy", "tokenizers", "transformers", "datasets", "hydra-core")
+PACKAGES = ("numpy", "tokenizers", "transformers", "datasets", "hydra-core")
 
 
 def environment(device: torch.device, ranks: int) -> dict[str, Any]:
+    packages = {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(sys.orig_argv),
         "jumpflow": __version__,
         "commit": _commit(),
         "python": platform.python_version(),
-        "packages": {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)},
+        "packages": {"torch": str(torch.__version__)} | packages,  # its metadata may leave out the CUDA build
         "platform": platform.platform(),
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support import ROOT
 
+from jumpflow import UserError
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
 from jumpflow.config.fields import as_flat, build
@@ -43,11 +44,18 @@ def composed(*arguments):
         ("experiment=finetune", "init_from="),
         pytest.param(f"work_dir={__file__}", "use init_from", id="work_dir=FILE"),
         ("stray", "KEY=VALUE"),
+        ("--work_dir=x", "no dashes"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_makes_no_folder(cli, argument, expected):
     assert expected in cli.error("train", *cli.small, argument)
     assert not list(Path().iterdir())
+
+
+def test_hydra_adds_nothing_to_a_message(capsys):
+    with pytest.raises(UserError):
+        composed("optim.n_iters=0")
+    assert capsys.readouterr() == ("", "")
 
 
 def test_muons_keys_are_refused_without_muon_but_not_in_a_stored_config(cli):

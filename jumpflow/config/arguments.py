@@ -18,6 +18,7 @@ from ..errors import UserError, brief
 from .fields import CONFIGS, alternatives, check, flatten, type_of
 
 ALWAYS_TEXT = ("prompt", "label")  # for other keys, `null` and the empty string mean "unset"
+FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help")  # these and the next are Hydra's
 FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp", "--cfg", "-c", "--info")
 # Hydra would write its files and logs on every rank, and before a resume can be refused.
 QUIET = (
@@ -54,13 +55,11 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
         typed = settings["overrides"]["task"] if multirun else argv
         return Request(check(schema, values | verbatim), typed, {"hydra": settings})
 
-    if multirun:  # Hydra's launcher decides where each point runs
-        _compose(primary, [*flags, *QUIET, *overrides], lambda *composed: run(request(*composed)))
-        return
-    requests: list[Request] = []  # it runs once Hydra has returned, so its errors are not dressed as Hydra's
-    _compose(primary, [*flags, *QUIET, *overrides], lambda *composed: requests.append(request(*composed)))
-    for single in requests:
-        run(single)
+    jobs: list[Any] = []  # a single job runs once Hydra has returned, so that its errors are not dressed as Hydra's
+    use = (lambda *job: run(request(*job))) if multirun else (lambda *job: jobs.append(job))
+    _compose(primary, [*flags, *QUIET, *overrides], use)
+    for job in jobs:
+        run(request(*job))
 
 
 def _compose(primary: str | None, argv: list[str], use: Callable[[dict[str, Any], dict[str, Any]], None]) -> None:
@@ -96,10 +95,14 @@ def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[l
     for before, argument in zip(["", *argv], argv, strict=False):
         name, equals, value = argument.lstrip("+").partition("=")
         verbatim.pop(name, None)  # the last value of a key wins
-        if argument.startswith("-") or before in FLAGS_WITH_VALUE:
+        if name in (*FLAGS, *FLAGS_WITH_VALUE) or before in FLAGS_WITH_VALUE:
             flags.append(argument)
+        elif argument.startswith("-"):
+            raise UserError(f"There is no flag {name}. Keys take no dashes: write KEY=VALUE. --help lists them.")
         elif not equals:
-            raise UserError(f"Expected KEY=VALUE, not {argument!r}. A value with spaces needs the shell's quotes.")
+            raise UserError(
+                f"Expected KEY=VALUE, not {argument!r}. --help lists the keys. A value with spaces needs quotes."
+            )
         elif name == "hydra.run.dir":
             raise UserError("hydra.run.dir is not a key here: use work_dir.")
         elif name.startswith(("hydra.", "hydra/")):

@@ -18,7 +18,7 @@ def bound_table(result: dict[str, Any]) -> Table | None:
     rows = [
         [
             name,
-            label,
+            "none: exact" if bound["draws"] == 1 else label,
             figure(bound["nats_per_token"], 4, bound["stderr"]),
             figure(bound["perplexity_bound"], 2),
             figure(bound["bits_per_byte"], 4, bound["bits_per_byte_stderr"]),

@@ -34,7 +34,7 @@ def sample(config: SampleConfig) -> None:
                 pass
         cost = sampling.total_cost()
     log.info(
-        f"{len(sampling):,} samples from step {model.step:,} ({model.weights} weights): {cost.calls:,} network calls, "
+        f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): {cost.calls:,} network calls, "
         f"{cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
     )
 

@@ -33,7 +33,7 @@ def check_order(canvas: Row, head: list[int], layout: Layout, block_size: int) -
     first, last = ((len(head) + place - part.start) // block_size for place in (gap, given))
     if given >= part.stop or last > first:
         raise UserError(
-            f"This model draws blocks of {block_size} tokens from left to right, so a gap cannot be given text in a "
+            f"This model draws {block_size}-token blocks from left to right, so a gap cannot be given text in a "
             "later block. End the prompt at its first gap, or use a model without flow.block_size."
         )
 
