@@ -34,10 +34,12 @@ FOLDER = Path("runs/benchmarks")
 SAMPLES = 256
 
 
-def trained(text: Path, block_size: int | None) -> Path:
-    folder = FOLDER / f"blocks-{block_size or 'full'}"
-    keys = ["data.tokenizer=char", "optim.n_iters=600", "training.eval_freq=0"]
-    command(["train", f"work_dir={folder}", f"data.train={text}", f"flow.block_size={block_size or 'null'}", *keys])
+def trained(text: Path | None, block_size: int | None) -> Path:
+    """On the text by characters, or else on the default corpus with its BPE."""
+    folder = FOLDER / f"{'blocks' if text else 'default'}-{block_size or 'full'}"
+    data = [f"data.train={text}", "data.tokenizer=char"] if text else []
+    keys = [f"flow.block_size={block_size or 'null'}", "optim.n_iters=600", "training.eval_freq=0"]
+    command(["train", f"work_dir={folder}", *data, *keys])
     return folder
 
 
@@ -88,8 +90,14 @@ def judged(judge: Model, samples: list[list[int]]) -> list[str]:
 
 
 def distillation(text: Path) -> None:
+    for data in (None, text):
+        distilled(data)
+
+
+def distilled(text: Path | None) -> None:
     checkpoint = load_checkpoint(trained(text, 1))
-    judge, teacher, student = checkpoint.ready(), trained(text, None), FOLDER / "student"
+    judge, teacher = checkpoint.ready(), trained(text, None)
+    student = teacher.with_name(f"{teacher.name}-student")
     command(["train", "experiment=distill", f"init_from={teacher}", f"work_dir={student}"])
     real = real_samples(find_data(EvalConfig(), checkpoint)[0].store, judge, SAMPLES, judge.layout.width)
     table = [["held-out text", "", *judged(judge, real)]]
@@ -101,7 +109,9 @@ def distillation(text: Path) -> None:
     ):
         samples = jumpflow.load(folder).sample(num_samples=SAMPLES, steps=steps, temperature=temperature)
         table.append([name, str(steps), *judged(judge, [sample.tokens for sample in samples])])
-    print_table(["", "steps", "the judge's perplexity a character", "entropy, nats"], table)
+    print_table(
+        ["by characters" if text else "default corpus", "steps", "the judge's perplexity", "entropy, nats"], table
+    )
 
 
 def main() -> None:

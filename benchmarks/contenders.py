@@ -37,6 +37,8 @@ class Case:
     compiled: bool = False
     calls: int = 2
     """How many network calls of a sampling run are timed."""
+    whole: bool = False
+    """Time all of our sampling run instead."""
 
     def blueprint(self) -> Blueprint:
         keys = {
@@ -61,9 +63,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Contender:
-    seconds: Callable[[], float]
-    """Does a piece of the work, and returns the time of all of it: a training step, or a whole batch of samples."""
     flops: float
+    estimate: Callable[[], float]
+    """Does a training step, or a piece of a sampling run that holds its peak of memory. Returns the whole's time."""
+    whole: Callable[[], float] | None = None
+
+    def seconds(self) -> float:
+        return (self.whole or self.estimate)()
 
 
 def our_training(case: Case) -> Contender:
@@ -72,13 +78,13 @@ def our_training(case: Case) -> Contender:
     examples = Examples([store], blueprint.layout, blueprint.config.data, 0)
     learner = Learner(blueprint, examples, None, case.device, Ranks())
     flops = 3 * case.flops(0.5 if case.source == "mask" else 1, 1)
-    return Contender(lambda: seconds(lambda: learner.step(next(steps))), flops)
+    return Contender(flops, lambda: seconds(lambda: learner.step(next(steps))))
 
 
 def baseline_training(case: Case) -> Contender:
     baseline, steps = Baseline(case.blueprint(), case.device, case.dtype), count(1)
     x_1 = torch.randint(case.vocab_size, (case.rows, case.length))
-    return Contender(lambda: seconds(lambda: baseline.step(next(steps), x_1)), 3 * case.flops(1, 1))
+    return Contender(3 * case.flops(1, 1), lambda: seconds(lambda: baseline.step(next(steps), x_1)))
 
 
 def our_sampling(case: Case) -> Contender:
@@ -92,10 +98,14 @@ def our_sampling(case: Case) -> Contender:
     # Which steps need the network is decided without it, so a small one makes just as many calls.
     list(counted := sampling(replace(case, layers=1, width=64, vocab_size=2, compiled=False)))
     timed, calls = sampling(case), counted.cost.calls
-    return Contender(
-        lambda: calls * seconds_a_call(lambda: list(timed), timed.model.network.embedding, case.calls),
-        calls * case.flops(0, 0),
-    )
+
+    def estimate() -> float:
+        if case.source != "mask":  # the last step draws everywhere
+            list(Sampling(timed.model, replace(timed.options, steps=1), [Prompt()]))
+        return calls * seconds_a_call(lambda: list(timed), timed.model.network.embedding, case.calls)
+
+    flops = counted.cost.rows / case.rows * case.flops(0, 0)
+    return Contender(flops, estimate, (lambda: seconds(lambda: list(timed))) if case.whole else None)
 
 
 def baseline_sampling(case: Case) -> Contender:
@@ -103,8 +113,8 @@ def baseline_sampling(case: Case) -> Contender:
     baseline.network.eval()
     x_0, times = baseline.noise((case.rows, case.length)), torch.linspace(0, 1, case.length + 1)
     return Contender(
-        lambda: case.length * seconds_a_call(lambda: baseline.sample(x_0, times), baseline.posterior, case.calls),
         case.length * case.flops(1, 1),
+        lambda: case.length * seconds_a_call(lambda: baseline.sample(x_0, times), baseline.posterior, case.calls),
     )
 
 

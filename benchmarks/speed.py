@@ -41,18 +41,18 @@ def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Re
         tried = []
         for compiled in own:
             contender = make(replace(case, compiled=compiled))
-            contender.seconds()  # it compiles, and makes the optimizer's state
+            contender.estimate()  # it compiles, and makes the optimizer's state
             if compiled:  # a second shape compiles once more
-                contender.seconds()
+                contender.estimate()
             tried.append(Result(contender, compiled, []))
-        for _ in range(-(-rounds // 3) if len(tried) > 1 else 0):
+        for _ in range(rounds // 2 if len(tried) > 1 else 0):
             for result in tried:
-                result.times.append(result.contender.seconds())
+                result.times.append(result.contender.estimate())
         results.append(replace(min(tried, key=lambda result: min(result.times, default=0)), times=[]))
     for _ in range(rounds):
         for result in results:
             result.times.append(result.contender.seconds())
-    return [replace(result, memory=peak_bytes(result.contender.seconds, case.device)) for result in results]
+    return [replace(result, memory=peak_bytes(result.contender.estimate, case.device)) for result in results]
 
 
 def cells(results: list[Result], tokens: int, peak: float) -> list[str]:
@@ -72,12 +72,13 @@ def figure(value: float) -> str:
 
 def ratios(size: str, device: torch.device, dtype: torch.dtype) -> None:
     peak, table = matmul_peak(device, dtype), []
-    rounds = 3 if (size, device.type) == ("small", "cpu") else 7
+    slow = (size, device.type) == ("small", "cpu")
     for work, rows in zip(WORK, ROWS[device.type][size], strict=True):
         modes = [[False, True] for _ in WORK[work]]
         for source in ("mask", "uniform"):
-            case = Case(*SIZES[size], rows, device, dtype, source=source, calls=2 if device.type == "cpu" else 20)
-            results = race(work, case, modes, rounds)
+            calls = 2 if device.type == "cpu" else 20
+            case = Case(*SIZES[size], rows, device, dtype, source=source, calls=calls, whole=not slow)
+            results = race(work, case, modes, rounds=3 if slow or work == "sampling" else 7)
             modes = [[result.compiled] for result in results]  # the source changes nothing that is compiled
             table.append([f"{work}, {source}", str(rows), *cells(results, rows * case.length, peak)])
             del results

@@ -1,7 +1,10 @@
 """Runs with `flow.block_size`, as a user meets them."""
 
+from functools import partial
+
 import pytest
-from support import losses, write_jsonl
+import torch
+from support import assert_same_run, losses, write_jsonl
 
 import jumpflow
 
@@ -53,3 +56,12 @@ def test_the_autoregressive_baseline_has_an_exact_likelihood(cli):
 @pytest.mark.parametrize(("key", "reason"), [("model.length=18", "multiple"), ("data.span_rate=0.1", "later")])
 def test_what_blocks_cannot_train_is_refused(cli, key, reason):
     assert reason in cli.error("train", *cli.small, "flow.block_size=4", key)
+
+
+def test_a_compiled_network_trains_in_blocks_and_samples_from_its_cache(cli, monkeypatch):
+    """It is traced as a compiler would get it, but no code is generated: that is slow, and tested without blocks."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    keys = ["flow.block_size=4", "model.n_blocks=1", "optim.n_iters=2", "optim.optimizer=adamw", "training.eval_freq=0"]
+    assert_same_run(cli.train("eager", *keys), cli.train("compiled", *keys, "model.compile=true"), 1e-5)
+    options = ["sampler=random_order", "num_samples=2"]
+    assert cli.sample("eager", "compile=true", *options) == cli.sample("eager", *options)

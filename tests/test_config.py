@@ -109,3 +109,11 @@ def test_paths_in_a_list_do_too():
 @pytest.mark.parametrize("steps", [1, 9, 100, 10**6])
 def test_the_default_warm_up_is_at_most_a_tenth(steps):
     assert composed(f"optim.n_iters={steps}")["optim.warmup"] <= steps / 10
+
+
+def test_the_gpu_tests_and_the_speed_benchmark_import_none_of_the_heavy_packages():
+    heavy = {"rich", "hydra", "datasets", "wandb", "transformers", "tokenizers", "pyarrow", "flow_matching"}
+    script = (
+        f"import sys; sys.path += ['tests', 'benchmarks']; import test_gpu, speed; print({heavy} & {{*sys.modules}})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"

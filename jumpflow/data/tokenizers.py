@@ -7,7 +7,6 @@ from json import loads
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from ..errors import UserError
 
@@ -81,6 +80,8 @@ class Subwords(Tokenizer):
     """Anything that the `tokenizers` library can run, from its JSON."""
 
     def __init__(self, json: str, eos: int, bos: int, allow_unknown: bool = False) -> None:
+        import tokenizers
+
         self.spec = {"kind": "subwords", "json": json, "eos": eos, "bos": bos, "allow_unknown": allow_unknown}
         self.backend = backend = tokenizers.Tokenizer.from_str(json)
         backend.no_truncation()
@@ -147,6 +148,8 @@ def from_spec(spec: dict[str, Any]) -> Tokenizer:
 
 def train_bpe(texts: Iterable[str], vocab_size: int) -> Subwords:
     """A byte-level BPE, which can represent any text. A small corpus may yield fewer than `vocab_size` tokens."""
+    import tokenizers
+
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()

@@ -34,8 +34,8 @@ def sample(config: SampleConfig) -> None:
                 pass
         cost = sampling.total_cost()
     log.info(
-        f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): {cost.calls:,} network calls, "
-        f"{cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
+        f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): "
+        f"{cost.calls:,} network calls, {cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
     )
 
 
