@@ -102,7 +102,7 @@ def over_seeds(trial: Trial) -> list[Trial]:
     return [trial | {"training.seed": seed} for seed in SEEDS]
 
 
-def wall_times(trials: list[Trial], steps: int = 8) -> list[float]:
+def wall_times(trials: list[Trial], steps: int = 4) -> list[float]:
     """Each trial's steps times the time of one: the median of five turns. Compiling is not counted."""
     steppers, times, numbers = [trial.start()[0] for trial in trials], [[] for _ in trials], count(1)
     for _ in range(6):

@@ -42,7 +42,7 @@ def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Re
         for compiled in own:
             contender = make(replace(case, compiled=compiled))
             contender.estimate()  # it compiles, and makes the optimizer's state
-            if compiled:  # a second shape compiles once more
+            if compiled and work == "sampling":  # a second shape compiles once more
                 contender.estimate()
             tried.append(Result(contender, compiled, []))
         for _ in range(rounds // 2 if len(tried) > 1 else 0):

@@ -12,11 +12,11 @@ from jumpflow.sampling.prompts import Prompt
 
 model, frames = load_checkpoint(sys.argv[1]).ready(), []
 options = SampleOptions(num_samples=1, length=56, sampler="random_order", temperature=0.7)
-sampling = Sampling(model, options, [Prompt("    def close(self):\n")])
+sampling = Sampling(model, options, [Prompt("    def close(self):")])
 sampling.watchers.append(lambda _, rows: frames.append(rows[0].tokens.copy()))
 (sample,) = sampling
 
-figure = Figure(figsize=(13, 2.4), layout="constrained")
+figure = Figure(figsize=(13, 1.9), layout="constrained")
 for axes, share in zip(figure.subplots(1, 4), (0, 1 / 3, 2 / 3, 1), strict=True):
     frame, text = frames[round(share * (len(frames) - 1))], ""
     for now, token in zip(frame, sample.tokens, strict=True):

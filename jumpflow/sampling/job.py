@@ -35,7 +35,8 @@ def sample(config: SampleConfig) -> None:
         cost = sampling.total_cost()
     log.info(
         f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): "
-        f"{cost.calls:,} network calls, {cost.rows / len(sampling):,.1f} a sample; {cost.tokens / cost.seconds:,.0f} tokens/s."
+        f"{cost.calls:,} network calls, {cost.rows / len(sampling):,.1f} a sample; "
+        f"{cost.tokens / cost.seconds:,.0f} tokens/s."
     )
 
 
