@@ -100,18 +100,19 @@ def distilled(text: Path | None) -> None:
     student = teacher.with_name(f"{teacher.name}-student")
     command(["train", "experiment=distill", f"init_from={teacher}", f"work_dir={student}"])
     real = real_samples(find_data(EvalConfig(), checkpoint)[0].store, judge, SAMPLES, judge.layout.width)
-    table = [["held-out text", "", *judged(judge, real)]]
-    for name, folder, steps, temperature in (
-        ("teacher", teacher, 32, 1.0),
-        ("teacher", teacher, 8, 1.0),
-        ("teacher, `temperature=0.9`", teacher, 8, 0.9),
-        ("student", student, 8, 1.0),
+    table = [["held-out text", "", "", *judged(judge, real)]]
+    for name, folder, steps, keys in (
+        ("teacher", teacher, 32, {}),
+        ("teacher", teacher, 8, {}),
+        ("student", student, 8, {}),
+        ("teacher", teacher, 8, {"temperature": 0.9}),
+        ("teacher", teacher, 8, {"sampler": "spread"}),
+        ("student", student, 8, {"sampler": "spread"}),
     ):
-        samples = jumpflow.load(folder).sample(num_samples=SAMPLES, steps=steps, temperature=temperature)
-        table.append([name, str(steps), *judged(judge, [sample.tokens for sample in samples])])
-    print_table(
-        ["by characters" if text else "default corpus", "steps", "the judge's perplexity", "entropy, nats"], table
-    )
+        samples = [sample.tokens for sample in jumpflow.load(folder).sample(num_samples=SAMPLES, steps=steps, **keys)]
+        stated = " ".join(f"`{key}={value}`" for key, value in keys.items())
+        table.append([name, str(steps), stated, *judged(judge, samples)])
+    print_table(["by characters" if text else "default corpus", "steps", "", "perplexity", "entropy, nats"], table)
 
 
 def main() -> None:

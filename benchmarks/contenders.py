@@ -17,7 +17,6 @@ from jumpflow.config.train import TrainConfig
 from jumpflow.data.examples import Examples
 from jumpflow.data.store import Store
 from jumpflow.data.tokenizers import Identity
-from jumpflow.hardware import compile_each
 from jumpflow.ranks import Ranks
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
@@ -92,7 +91,7 @@ def our_sampling(case: Case) -> Contender:
         blueprint = case.blueprint()
         model = Model(blueprint, blueprint.network().state_dict(), case.device, case.dtype)
         if case.compiled:
-            compile_each(model.network.blocks, case.device)
+            model.compile()
         return Sampling(model, SampleOptions(num_samples=case.rows, batch_size=case.rows), [Prompt()])
 
     # Which steps need the network is decided without it, so a small one makes just as many calls.

@@ -110,9 +110,12 @@ def posterior_logits(
     denoiser: Denoiser, source: Source, hidden: Tensor, z: Tensor, kappa: Tensor
 ) -> Iterator[tuple[slice, Tensor]]:
     """Logits of p(x | x_t), a chunk at a time. The positions' tokens `z` and their `kappa` are [n], on the CPU."""
-    hidden = hidden.to(denoiser.head.weight.dtype)
-    for chunk in chunks(len(z), denoiser.head):
-        logits = full_precision(denoiser.head(hidden[chunk]))
+    head, hidden = denoiser.head, hidden.to(denoiser.head.weight.dtype)
+    for chunk in chunks(len(z), head):
+        # For a few positions, the product is two to three times as fast on a CPU with the weights on the left.
+        logits = full_precision((head.weight @ hidden[chunk].T).T.contiguous())
+        if head.bias is not None:
+            logits += head.bias
         if isinstance(source, TokenSource) and not denoiser.predicts_posterior:
             real = z[chunk].clamp_max(source.vocab_size - 1)  # a label or a blank is no token, and has nothing to copy
             bonus = copy_bonus(source, real, kappa[chunk], (1 - kappa[chunk]).clamp_min(1e-30)) * (real == z[chunk])

@@ -14,7 +14,7 @@ from .data.layout import Layout
 from .data.tokenizers import Tokenizer
 from .errors import UserError
 from .flow import Cosine, MaskSource, MixturePath, Polynomial, Schedule, SineSquared, Source, TokenSource
-from .hardware import autocast
+from .hardware import autocast, compile_each
 from .model import DiT, Shape, Transformer
 from .model.network import Network
 
@@ -120,6 +120,10 @@ class Model:
         self.layout, self.path = blueprint.layout, blueprint.path
         cast = {name: tensor.to(device, dtype) for name, tensor in state.items()}
         self.network = blueprint.network(cast).to(device).eval().requires_grad_(False)
+
+    def compile(self) -> None:
+        """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""
+        compile_each(self.network.blocks[:-1], self.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -37,7 +37,7 @@ def test_sampling_stops_at_eos(cli, rows):
     write_jsonl("a.jsonl", [{"text": "abc"}] * 50)
     cli.train("run", "data.train=a.jsonl", f"data.rows={rows}", "flow.block_size=1", "optim.n_iters=60")
     run, calls = jumpflow.load("run"), []
-    run.network.head.register_forward_hook(lambda *_: calls.append(1))
+    run.network.embedding.register_forward_hook(lambda *_: calls.append(1))
     options = {"stop_at_eos": True, "length": 500} if rows == "packed" else {}
     assert [sample.text for sample in run.sample(prompt="a", temperature=0, **options)] == ["abc"] * 4
     assert len(calls) == 3
@@ -61,7 +61,7 @@ def test_what_blocks_cannot_train_is_refused(cli, key, reason):
 def test_a_compiled_network_trains_in_blocks_and_samples_from_its_cache(cli, monkeypatch):
     """It is traced as a compiler would get it, but no code is generated: that is slow, and tested without blocks."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
-    keys = ["flow.block_size=4", "model.n_blocks=1", "optim.n_iters=2", "optim.optimizer=adamw", "training.eval_freq=0"]
+    keys = ["flow.block_size=4", "optim.n_iters=2", "optim.optimizer=adamw", "training.eval_freq=0"]
     assert_same_run(cli.train("eager", *keys), cli.train("compiled", *keys, "model.compile=true"), 1e-5)
     options = ["sampler=random_order", "num_samples=2"]
     assert cli.sample("eager", "compile=true", *options) == cli.sample("eager", *options)

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from itertools import product
+from unittest.mock import Mock
 
 import numpy as np
 import oracle
@@ -12,6 +13,7 @@ from support import randomised
 
 from jumpflow import flow
 from jumpflow.flow import samplers
+from jumpflow.flow.denoiser import posterior_logits
 from jumpflow.model import DiT, Shape, Transformer
 
 V = 3
@@ -93,21 +95,19 @@ class Uncached:
 @pytest.mark.parametrize("guidance", [1.0, 2.5])
 @pytest.mark.parametrize("size", [1, 3, 4])
 @pytest.mark.parametrize("source", SOURCES)
-def test_cached_and_uncached_sampling_agree(network, source, size, guidance):
+def test_cached_and_uncached_sampling_agree(network, source, size, guidance, monkeypatch):
     """Rows have prompts and padding of different lengths, so they sit out calls and whole blocks."""
     present = torch.arange(14) < torch.tensor([[14], [9], [14], [13]])
     start = flow.Sequences(
         random_tokens(0, 4, 14), present & (torch.arange(14) >= torch.tensor([[0], [2], [9], [5]])), present
     )
     path, sampler = flow.MixturePath(SOURCES[source], block_size=size), partial(samplers.flow, kappas=[0, 0.2, 0.7, 1])
-    hidden = []
-    network.head.register_forward_pre_hook(lambda _, arguments: hidden[-1].append(arguments[0]))
+    results = []
     for denoiser in (network, Uncached(network)):
-        hidden.append([])
-        hidden[-1].append(
-            flow.sample(denoiser, path, sampler, start, np.random.default_rng(0).spawn(4), guidance=guidance)
-        )
-    torch.testing.assert_close(*hidden)
+        monkeypatch.setattr(flow.sampling, "posterior_logits", spy := Mock(wraps=posterior_logits))
+        tokens = flow.sample(denoiser, path, sampler, start, np.random.default_rng(0).spawn(4), guidance=guidance)
+        results.append([tokens, torch.cat([call.args[2] for call in spy.call_args_list])])  # every hidden state
+    torch.testing.assert_close(*results)
 
 
 @pytest.fixture(params=[Transformer, DiT])

@@ -15,7 +15,6 @@ from jumpflow.config.train import TrainConfig
 from jumpflow.data.examples import Examples
 from jumpflow.data.store import Store
 from jumpflow.data.tokenizers import Identity
-from jumpflow.hardware import compile_each
 from jumpflow.ranks import Ranks
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
@@ -64,7 +63,7 @@ def test_a_seed_gives_the_samples_and_the_bound_of_the_cpu(kind, device):
     taught, prompts = learner(KINDS[kind], CPU, 20), [Prompt("1"), Prompt("4 5 6 7 8")]
     cpu, other = (Model(taught.blueprint, taught.ema, place, torch.float32) for place in (CPU, device))
     if device == CUDA:
-        compile_each(other.network.blocks, device)
+        other.compile()
     assert list(Sampling(other, SampleOptions(), prompts)) == list(Sampling(cpu, SampleOptions(), prompts))
     assert bound(other) == pytest.approx(bound(cpu), rel=1e-3)
 

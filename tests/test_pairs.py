@@ -14,7 +14,7 @@ FEATURES = {
     "network": ["transformer", "dit", "encoder"],
     "blocks": [None, 1, 4],
     "rows": ["packed", "wrapped", "labels", "responses"],
-    "sampler": ["flow", "ancestral", "random_order", "confidence", "entropy_bounded"],
+    "sampler": ["flow", "ancestral", "spread", "random_order", "confidence", "entropy_bounded"],
     "prompt": ["none", "prefix", "gaps", "uneven"],  # uneven prompts make a padded batch
     "guidance": [1, 2],
     "length": [12, 30],  # a row has 16

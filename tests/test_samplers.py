@@ -69,6 +69,21 @@ def test_one_token_at_a_time_gives_the_data_law(sampler, first):
     assert_drawn_from(draw(Exact("mask"), "mask", sampler, rows=500, length=20, first=first), law / law.sum())
 
 
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_spread_draws_neighbours_independently_only_when_they_share_a_step(steps):
+    """Their times are 0.382 apart, around a circle. So of two steps they share one with probability 1 − 2 · 0.382."""
+    shared = {1: 1, 2: 5**0.5 - 2, 3: 0}[steps]
+    pairs = draw(Exact("mask"), "mask", bound("spread", grid(steps)), rows=6000, length=2)
+    assert_drawn_from(pairs, shared * np.outer(JOINT.sum(1), JOINT.sum(0)) + (1 - shared) * JOINT)
+
+
+def test_spread_keeps_each_position_on_the_path():
+    kappas, revealed = flow.Cosine().grid(4), []
+    count = {"on_step": lambda tokens, rows: revealed.append((tokens < 3).double().mean(0).numpy())}
+    draw(Exact("mask"), "mask", bound("spread", kappas), rows=1500, length=20, **count)
+    assert abs(np.array(revealed) - np.array(kappas)[:, None]).max() < 4 * 0.5 / 1500**0.5
+
+
 def test_a_large_entropy_budget_reveals_everything_at_once():
     denoiser = Exact("mask")
     pairs = draw(denoiser, "mask", partial(samplers.entropy_bounded, gamma=1e9))
@@ -170,7 +185,9 @@ def test_a_token_of_probability_1e_12_can_be_drawn():
 
 
 @pytest.mark.parametrize("steps", [1, 2, 1000])
-@pytest.mark.parametrize(("name", "eta"), [("flow", 0), ("flow", 50), ("ancestral", 0), ("confidence", 0)])
+@pytest.mark.parametrize(
+    ("name", "eta"), [("flow", 0), ("flow", 50), ("ancestral", 0), ("spread", 0), ("confidence", 0)]
+)
 def test_an_untrained_model_leaves_no_mask(name, eta, steps):
     sampler = bound(name, flow.Cosine().grid(steps), eta)
     assert draw(Transformer(Shape(3, 8, 1, 2)), "mask", sampler, rows=3, length=10).max() < 3

@@ -123,9 +123,7 @@ def test_a_sliding_window_goes_past_the_length(trained):
 
 def test_given_text_is_kept_when_eos_is_drawn_before_it(cli):
     run = jumpflow.load(cli.train("run", "data.rows=document", "data.split_by=line"))
-    run.network.head.register_forward_hook(
-        lambda module, inputs, logits: logits.index_fill(1, torch.tensor(run.tokenizer.eos), 99)
-    )
+    run.network.head.bias = torch.nn.Parameter(99 * torch.eye(run.tokenizer.vocab_size)[run.tokenizer.eos])
     assert [sample.text for sample in run.sample(prompt=["a<mask:2>cat<mask:3>", "the"], num_samples=1)] == [
         "a\n\ncat",
         "the",

@@ -4,6 +4,6 @@
 """
 
 from .markov import ancestral, flow
-from .ordered import confidence, entropy_bounded, random_order
+from .ordered import confidence, entropy_bounded, random_order, spread
 
-__all__ = ["ancestral", "confidence", "entropy_bounded", "flow", "random_order"]
+__all__ = ["ancestral", "confidence", "entropy_bounded", "flow", "random_order", "spread"]

@@ -1,10 +1,13 @@
 """Samplers for the mask source, which differ in the order in which they reveal positions."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from ..chains import Ask, Chain, Steps
+
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def _kappa(chain: Chain) -> float:
@@ -16,6 +19,19 @@ def random_order(chain: Chain) -> Steps:
     """One token a call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
     for at in chain.rng.permutation(chain.masked())[:, None]:
         chain.tokens[at] = (yield Ask(at, _kappa(chain))).tokens
+
+
+def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
+    """As `flow`, but position i is revealed at κ = (u + i·φ) mod 1, with one uniform u and the golden ratio φ.
+
+    Each position's time is still uniform, but those that share a step lie far apart. Drawing them independently then
+    loses less, as tokens depend most on their neighbours.
+    """
+    masked = chain.masked()
+    due = (chain.rng.random() + masked * GOLDEN_RATIO) % 1
+    for kappa_t, kappa_s in pairwise(kappas):
+        if len(at := masked[(kappa_t <= due) & (due < kappa_s)]):
+            chain.tokens[at] = (yield Ask(at, kappa_t, greedy=greedy_last and kappa_s == 1)).tokens
 
 
 def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:

@@ -14,7 +14,7 @@ from ..config.fields import build
 from ..config.train import TrainConfig
 from ..data.tokenizers import from_spec
 from ..errors import UserError
-from ..hardware import compile_each, pick_device, pick_dtype
+from ..hardware import pick_device, pick_dtype
 
 FORMAT = 1
 # MIGRATIONS[n] takes the contents of format n to those of format n + 1. A new config key needs one unless its default
@@ -58,7 +58,7 @@ class Checkpoint:
         dtype = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
         model = Model(self.blueprint, state, device, dtype, self.step, weights)
         if compile:
-            compile_each(model.network.blocks, device)
+            model.compile()
         return model
 
     def contents(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ class SampleOptions:
     prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
     guidance: float = key(1.0, "The weight w of classifier-free guidance on the prompt and label. 1 is none.")
-    sampler: str = key("flow", "flow, ancestral, random_order, confidence, entropy_bounded, or a YAML entry's path.")
+    sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or a YAML file.")
     steps: int | None = key(None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1)
     scheduler_type: ScheduleName | None = key(None, "The schedule of those steps (default: the training one).")
     exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0)

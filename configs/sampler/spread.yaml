@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.spread
+sources: [mask]
