@@ -9,7 +9,7 @@ from functools import partial
 from tempfile import TemporaryDirectory
 
 import torch
-from contenders import WORK, Case, Contender
+from contenders import WORK, Case
 from measuring import matmul_peak, peak_bytes, print_table, seconds
 
 from jumpflow.hardware import keep_freed_memory, pick_device, pick_dtype
@@ -23,7 +23,7 @@ ROWS = {  # for training and for sampling, where the baseline needs 2 GB a row a
 
 @dataclass
 class Result:
-    contender: Contender
+    flops: float
     compiled: bool
     times: list[float]
     memory: int = 0
@@ -36,7 +36,7 @@ class Result:
 def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Result]:
     """The baseline's result and ours, each in the faster of its modes. Timed rounds take turns."""
     torch.compiler.reset()
-    results = []
+    chosen = []
     for make, own in zip(WORK[work], modes, strict=True):
         tried = []
         for compiled in own:
@@ -44,15 +44,16 @@ def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Re
             contender.estimate()  # it compiles, and makes the optimizer's state
             if compiled and work == "sampling":  # a second shape compiles once more
                 contender.estimate()
-            tried.append(Result(contender, compiled, []))
+            tried.append((contender, Result(contender.flops, compiled, [])))
         for _ in range(rounds // 2 if len(tried) > 1 else 0):
-            for result in tried:
-                result.times.append(result.contender.estimate())
-        results.append(replace(min(tried, key=lambda result: min(result.times, default=0)), times=[]))
+            for contender, result in tried:
+                result.times.append(contender.estimate())
+        contender, result = min(tried, key=lambda pair: min(pair[1].times, default=0))
+        chosen.append((contender, replace(result, times=[])))
     for _ in range(rounds):
-        for result in results:
-            result.times.append(result.contender.seconds())
-    return [replace(result, memory=peak_bytes(result.contender.estimate, case.device)) for result in results]
+        for contender, result in chosen:
+            result.times.append(contender.seconds())
+    return [replace(result, memory=peak_bytes(contender.estimate, case.device)) for contender, result in chosen]
 
 
 def cells(results: list[Result], tokens: int, peak: float) -> list[str]:
@@ -62,7 +63,7 @@ def cells(results: list[Result], tokens: int, peak: float) -> list[str]:
         f"**{figure(theirs.seconds / ours.seconds)}×**" if theirs is not ours else "",
         " / ".join(f"{r.memory / 1e6:,.0f}" for r in results),
         f"**1/{figure(theirs.memory / ours.memory)}**" if theirs is not ours else "",
-        " / ".join(f"{r.contender.flops / r.seconds / peak:.0%}" for r in results),
+        " / ".join(f"{r.flops / r.seconds / peak:.0%}" for r in results),
     ]
 
 
@@ -71,7 +72,7 @@ def figure(value: float) -> str:
 
 
 def ratios(size: str, device: torch.device, dtype: torch.dtype) -> None:
-    peak, table = matmul_peak(device, dtype), []
+    peak, races = 0.0, []
     slow = (size, device.type) == ("small", "cpu")
     for work, rows in zip(WORK, ROWS[device.type][size], strict=True):
         modes = [[False, True] for _ in WORK[work]]
@@ -80,8 +81,9 @@ def ratios(size: str, device: torch.device, dtype: torch.dtype) -> None:
             case = Case(*SIZES[size], rows, device, dtype, source=source, calls=calls, whole=not slow)
             results = race(work, case, modes, rounds=3 if slow or work == "sampling" else 7)
             modes = [[result.compiled] for result in results]  # the source changes nothing that is compiled
-            table.append([f"{work}, {source}", str(rows), *cells(results, rows * case.length, peak)])
-            del results
+            races.append((f"{work}, {source}", rows, results))
+            peak = max(peak, matmul_peak(device, dtype))  # a machine's speed drifts, so it is sampled throughout
+    table = [[name, str(rows), *cells(results, rows * case.length, peak)] for name, rows, results in races]
     print("{} × {}, length {:,}. The matrix-product peak is {:,.0f} GFLOP/s.".format(*SIZES[size], peak / 1e9))
     print_table(["work", "rows", "tokens/s", "speed", "MB", "memory", "of the peak"], table)
 
