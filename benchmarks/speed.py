@@ -4,12 +4,13 @@ import argparse
 import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from tempfile import TemporaryDirectory
 
 import torch
-from contenders import WORK, Case
+from contenders import WORK, Case, Contender
 from measuring import matmul_peak, peak_bytes, print_table, seconds
 
 from jumpflow.hardware import keep_freed_memory, pick_device, pick_dtype
@@ -21,39 +22,38 @@ ROWS = {  # for training and for sampling, where the baseline needs 2 GB a row a
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Result:
     flops: float
     compiled: bool
-    times: list[float]
-    memory: int = 0
+    seconds: float
+    memory: int
 
-    @property
-    def seconds(self) -> float:
-        return statistics.median(self.times)
+
+def in_faster_mode(
+    make: Callable[[Case], Contender], work: str, case: Case, modes: list[bool], rounds: int
+) -> tuple[Contender, bool]:
+    """One side, warmed up, and whether it is compiled."""
+    contenders = {}
+    for compiled in modes:
+        contenders[compiled] = make(replace(case, compiled=compiled))
+        contenders[compiled].estimate()  # it compiles, and makes the optimizer's state
+        if compiled and work == "sampling":  # a second shape compiles once more
+            contenders[compiled].estimate()
+    turns = modes * rounds if len(modes) > 1 else []
+    compiled = min(turns, key=lambda mode: contenders[mode].estimate(), default=modes[0])
+    return contenders[compiled], compiled
 
 
 def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Result]:
     """The baseline's result and ours, each in the faster of its modes. Timed rounds take turns."""
     torch.compiler.reset()
-    chosen = []
-    for make, own in zip(WORK[work], modes, strict=True):
-        tried = []
-        for compiled in own:
-            contender = make(replace(case, compiled=compiled))
-            contender.estimate()  # it compiles, and makes the optimizer's state
-            if compiled and work == "sampling":  # a second shape compiles once more
-                contender.estimate()
-            tried.append((contender, Result(contender.flops, compiled, [])))
-        for _ in range(rounds // 2 if len(tried) > 1 else 0):
-            for contender, result in tried:
-                result.times.append(contender.estimate())
-        contender, result = min(tried, key=lambda pair: min(pair[1].times, default=0))
-        chosen.append((contender, replace(result, times=[])))
-    for _ in range(rounds):
-        for contender, result in chosen:
-            result.times.append(contender.seconds())
-    return [replace(result, memory=peak_bytes(contender.estimate, case.device)) for contender, result in chosen]
+    sides = [in_faster_mode(make, work, case, own, rounds // 2) for make, own in zip(WORK[work], modes, strict=True)]
+    turns = [[contender.seconds() for contender, _ in sides] for _ in range(rounds)]
+    return [
+        Result(contender.flops, compiled, statistics.median(times), peak_bytes(contender.estimate, case.device))
+        for (contender, compiled), times in zip(sides, zip(*turns, strict=True), strict=True)
+    ]
 
 
 def cells(results: list[Result], tokens: int, peak: float) -> list[str]:
