@@ -1,0 +1,117 @@
+"""Record a release, for test_promises.py: its names, its keys, and small work directories that it wrote.
+
+Run it with that release installed, from an empty scratch folder:  python record.py path/to/tests/released/VERSION
+"""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+import jumpflow
+from jumpflow.cli import COMMANDS, main
+from jumpflow.config.reference import entries
+
+MODULES = ["jumpflow", "jumpflow.flow", "jumpflow.flow.samplers", "jumpflow.model"]
+SIZES = ["model.hidden_size=8", "model.n_blocks=2", "model.n_heads=2", "model.length=16", "model.cond_dim=4"]
+RECIPE = [
+    *("training.batch_size=8", "training.eval_tokens=128", "training.num_samples=1", "training.eval_freq=6"),
+    *("training.device=cpu", "training.precision=float32", "training.keep_checkpoints=1"),
+    *("optim.n_iters=12", "logging.log_freq=4"),
+]
+TEXT = [*SIZES, "data.train=text.txt", "data.tokenizer=char"]
+PAIRS = ["data.train=pairs.jsonl", "data.prompt_column=start", "data.label_column=kind"]
+RUNS = {
+    "mask": TEXT,
+    "uniform_dit": [*TEXT, "flow.source_distribution=uniform", "flow.loss_function=elbo", "model.architecture=dit"],
+    "blocks": [*TEXT, *PAIRS, "flow.block_size=4"],
+    "distillation": ["experiment=distill", "init_from=whole/mask", "flow.sampling_steps=2", "optim.lr=0.01"],
+    "encoder": ["init_from=lm", "data.train=text.txt", "model.length=16", "optim.optimizer=adamw"],
+}
+STOP = 9  # in the distillation's second round, and between two lines of metrics
+SWEEP = {"version": 1, "base": [*TEXT, *RECIPE], "grid": {"loss": {"a": [], "b": ["flow.loss_function=elbo"]}}}
+
+
+def arguments(function):
+    """Each argument as [name, kind, default]. The default is None if it has none."""
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def public_names():
+    """Every public name and member, with its arguments if it can be called."""
+    things = {"jumpflow.harness.JumpflowLM": importlib.import_module("jumpflow.harness").JumpflowLM}
+    for module in map(importlib.import_module, MODULES):
+        things |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+    names = {}
+    for name, thing in things.items():
+        names[name] = arguments(thing) if inspect.isfunction(thing) else None
+        if not inspect.isclass(thing):
+            continue
+        if dataclasses.is_dataclass(thing):
+            names |= {f"{name}.{field.name}": None for field in dataclasses.fields(thing)}
+        for parent in (parent for parent in thing.__mro__ if parent.__module__.startswith("jumpflow")):
+            for member in vars(parent):
+                value = getattr(thing, member, None)
+                is_ours = inspect.isroutine(value) and getattr(value, "__module__", "").startswith("jumpflow")
+                if not member.startswith("_") or (member == "__init__" and is_ours):
+                    names[f"{name}.{member}"] = arguments(value) if is_ours else None
+    return names
+
+
+def config_keys():
+    """Every command's keys, with their defaults."""
+    schemas = {name: importlib.import_module(f"jumpflow.commands.{name}").KEYS for name in COMMANDS}
+    return {name: {key: default for key, default, _ in entries(schema)} for name, schema in schemas.items()}
+
+
+def behaviour(location):
+    """A few posteriors, samples and scores of a stored model."""
+    run = jumpflow.load(location, device="cpu")
+    x_t = torch.arange(16).view(2, 8)
+    if run.config.flow.source_distribution == "mask":
+        x_t[:, ::2] = run.tokenizer.vocab_size
+    return {
+        "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist(),
+        "samples": [sample.tokens for sample in run.sample(prompt="the", num_samples=2)],
+        "nats": run.score(["a dog sees"], draws=2)[0].nats,
+    }
+
+
+def record(target):
+    sys.path.append(str(Path(__file__).parents[1]))
+    from support import losses, write_corpus, write_jsonl, write_masked_lm
+
+    from jumpflow.sweeps.grid import read_points
+
+    lines = write_corpus(Path("text.txt"), lines=60).read_text().splitlines()
+    write_jsonl("pairs.jsonl", [{"text": line[6:13], "start": line[:6], "kind": line[0]} for line in lines])
+    torch.manual_seed(0)
+    write_masked_lm("lm")
+    expected = {}
+    for name, keys in RUNS.items():
+        main(["train", *RECIPE, *keys, f"work_dir=whole/{name}"])
+        main(["train", *RECIPE, *keys, f"work_dir={name}", f"training.stop_at={STOP}"])
+        main(["eval", f"work_dir={name}", "draws=2"])
+        ended = {"metrics": losses(f"whole/{name}"), "posterior": behaviour(f"whole/{name}")["posterior"]}
+        expected[name] = {"stored": behaviour(name), "ended": ended}
+        shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("step_*.pth"))
+    main(["export", "work_dir=mask", f"output={target / 'export'}"])
+    for file in ("text.txt", "pairs.jsonl"):
+        shutil.copy(file, target)
+    (target / "sweep.yaml").write_text(json.dumps(SWEEP) + "\n")
+    expected["sweep"] = [point.folder.name for point in read_points(target / "sweep.yaml", Path("sweep"))]
+    for name, values in {"expected": expected, "names": public_names(), "keys": config_keys()}.items():
+        entries = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
+        (target / f"{name}.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]))

@@ -1,0 +1,102 @@
+"""The two promises: programs written against a release keep working, and what it wrote opens whole.
+
+Each folder of released/ was written by one release, through released/record.py. None of them is ever edited.
+"""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from released.record import RUNS, STOP, behaviour, config_keys, public_names
+from support import ROOT, losses, saved, snapshot
+
+from jumpflow.sweeps.grid import read_points
+
+RELEASES = sorted(file.parent for file in ROOT.glob("tests/released/*/names.json"))
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def recorded(release, name):
+    return json.loads((release / f"{name}.json").read_text())
+
+
+def assert_behaves_as(location, expected):
+    found = behaviour(location)
+    assert found["samples"] == expected["samples"]
+    assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
+    assert found["nats"] == pytest.approx(expected["nats"], abs=1e-4)
+
+
+def test_every_public_name_takes_the_arguments_that_it_took(release):
+    """Arguments keep their names, defaults and places. New ones have defaults."""
+    current = public_names()
+    for name, old in recorded(release, "names").items():
+        assert name in current
+        if old is None:
+            continue
+        new = current[name]
+        by_place = [argument for argument in old if argument[1] == "POSITIONAL_OR_KEYWORD"]
+        assert new[: len(by_place)] == by_place, name
+        assert all(argument in new for argument in old), name
+        assert all(default is not None for _, _, default in (each for each in new if each not in old)), name
+
+
+def test_every_command_takes_the_keys_that_it_took(release):
+    current = config_keys()
+    for command, keys in recorded(release, "keys").items():
+        assert keys.items() <= current[command].items()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_opens_unchanged(cli, release, name):
+    before = snapshot(shutil.copytree(release / name, "run"))
+    assert_behaves_as("run", recorded(release, "expected")[name]["stored"])
+    cli("export", "work_dir=run", "output=export")
+    assert_behaves_as("export", recorded(release, "expected")[name]["stored"])
+    cli("report", "run")
+    assert "<td>reversal</td>" in Path("report.html").read_text()
+    assert snapshot("run") == before
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stored_run_resumes_to_the_end_that_its_release_reached(cli, release, name):
+    shutil.copytree(release / name, "run")
+    data = release / Path(saved("run")["config"]["data"]["train"]).name
+    assert f"Resuming from step {STOP}" in cli("train", "work_dir=run", f"data.train={data}").err
+    ended = recorded(release, "expected")[name]["ended"]
+    # Another CPU rounds otherwise, and Muon amplifies that.
+    torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-3, rtol=0)
+    assert behaviour("run")["posterior"] == pytest.approx(ended["posterior"], abs=1e-3)
+
+
+def test_a_run_that_never_saved_starts_again_from_its_stored_config(cli, release):
+    shutil.copytree(release / "mask/.hydra", "run/.hydra")
+    config = Path("run/.hydra/config.yaml")
+    config.write_text(config.read_text().replace(saved(release / "mask")["config"]["data"]["train"], "text.txt"))
+    shutil.copy(release / "text.txt", ".")
+    cli("train", "work_dir=run")
+    ended = recorded(release, "expected")["mask"]["ended"]
+    torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-2, rtol=0)
+
+
+def test_a_stored_export_opens(release):
+    assert_behaves_as(release / "export", recorded(release, "expected")["mask"]["stored"])
+
+
+def test_a_sweep_finds_the_folders_that_it_had(release):
+    folders = [point.folder.name for point in read_points(release / "sweep.yaml", Path("sweep"))]
+    assert folders == recorded(release, "expected")["sweep"]
+
+
+def test_the_documented_sampler_runs(cli, trained, release):
+    entry = release / "programs/left_to_right.yaml"
+    output = cli("sample", f"work_dir={trained()}", f"sampler={entry}", "options.stride=8", "prompt=the cat ")
+    assert output.out.count("the cat ") >= 4 and "3 network calls" in output.err
+    assert "needs the mask source" in cli.error("sample", f"work_dir={trained('uniform')}", f"sampler={entry}")
+
+
+def test_the_documented_network_learns(release):
+    assert (runpy.run_path(str(release / "programs/own_network.py"))["tokens"].diff() % 4 == 1).all()
