@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jumpflow.blueprint import Blueprint
-from jumpflow.hardware import autocast
+from jumpflow.parts.blueprint import Blueprint
+from jumpflow.system.hardware import autocast
 from jumpflow.training.optim import rate_factor
 
 # The example's recipe, but for its dropout, which only costs time and likelihood in runs this short.

@@ -13,22 +13,22 @@ import torch
 from measuring import print_table, seconds, seconds_a_call
 
 import jumpflow
-from jumpflow.blueprint import Blueprint, Model
 from jumpflow.checkpoints.loading import load_checkpoint
 from jumpflow.cli import main as command
 from jumpflow.config.fields import build
 from jumpflow.config.inference import EvalConfig, SampleOptions
 from jumpflow.config.train import TrainConfig
-from jumpflow.data.scoring import ScoredRows
-from jumpflow.data.tokenizers import Identity
 from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.evaluation.quality import entropy, real_samples
 from jumpflow.flow import Sequences, estimate_bounds
-from jumpflow.hardware import keep_freed_memory, pick_device, pick_dtype
-from jumpflow.ranks import Ranks
+from jumpflow.parts.blueprint import Blueprint, Model
+from jumpflow.rows.scoring import ScoredRows
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
+from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
+from jumpflow.system.ranks import Ranks
+from jumpflow.tokens.tokenizers import Identity
 
 FOLDER = Path("runs/benchmarks")
 SAMPLES = 256

@@ -17,13 +17,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from jumpflow.config.data import DataConfig
-from jumpflow.console import print_table
 from jumpflow.data.documents import PIECE
-from jumpflow.data.examples import Examples
-from jumpflow.data.layout import Layout
-from jumpflow.data.pretrained import hub_tokenizer
-from jumpflow.data.store import Store
-from jumpflow.data.tokenizers import Bytes
+from jumpflow.rows.examples import Examples
+from jumpflow.rows.layout import Layout
+from jumpflow.system.console import print_table
+from jumpflow.tokens.pretrained import hub_tokenizer
+from jumpflow.tokens.store import Store
+from jumpflow.tokens.tokenizers import Bytes
 
 TOKENIZER = "openai-community/gpt2"
 DOCUMENT = 2000  # characters, as in web text

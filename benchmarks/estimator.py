@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from jumpflow import flow
-from jumpflow.blueprint import Model
 from jumpflow.checkpoints.loading import load_checkpoint
 from jumpflow.config.inference import EvalConfig
-from jumpflow.console import print_table
-from jumpflow.data.scoring import ScoredRows
 from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.flow.losses import block_losses
-from jumpflow.ranks import Ranks
+from jumpflow.parts.blueprint import Model
+from jumpflow.rows.scoring import ScoredRows
+from jumpflow.system.console import print_table
+from jumpflow.system.ranks import Ranks
 
 TARGET = 0.005
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import jumpflow
 from jumpflow.cli import main as command
-from jumpflow.console import print_table
+from jumpflow.system.console import print_table
 
 SIZE, DOCUMENT, SAMPLES = 1_000_000, 2000, 64
 

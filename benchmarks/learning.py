@@ -23,15 +23,15 @@ import torch
 from baseline import KEYS, Baseline
 from measuring import mean_and_spread, print_table, seconds
 
-from jumpflow.blueprint import Model
-from jumpflow.cache import cached, digest
-from jumpflow.data.examples import Examples
-from jumpflow.data.layout import collate
-from jumpflow.data.scoring import ScoredRows
 from jumpflow.evaluation.likelihood import measure
-from jumpflow.hardware import keep_freed_memory
 from jumpflow.model.scopes import Scope
-from jumpflow.ranks import Ranks
+from jumpflow.parts.blueprint import Model
+from jumpflow.rows.examples import Examples
+from jumpflow.rows.layout import collate
+from jumpflow.rows.scoring import ScoredRows
+from jumpflow.system.cache import cached, digest
+from jumpflow.system.hardware import keep_freed_memory
+from jumpflow.system.ranks import Ranks
 from jumpflow.training.learner import Learner
 from jumpflow.training.plan import Plan, make_plan
 

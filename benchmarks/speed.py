@@ -13,7 +13,7 @@ import torch
 from contenders import WORK, Case, Contender
 from measuring import matmul_peak, peak_bytes, print_table, seconds
 
-from jumpflow.hardware import keep_freed_memory, pick_device, pick_dtype
+from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
 
 SIZES = {"mini": (4, 256, 256), "small": (12, 768, 1024)}
 ROWS = {  # for training and for sampling, where the baseline needs 2 GB a row at the larger size

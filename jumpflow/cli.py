@@ -6,10 +6,11 @@ import sys
 import time
 from collections.abc import Sequence
 
-from . import __version__, console
+from . import __version__
 from .config.arguments import for_each_job
 from .config.reference import help_text
 from .errors import UserError
+from .system import console
 
 COMMANDS = {
     "train": "Train a model, or resume a run.",

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from . import flow
-from .blueprint import Model
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build
 from .config.inference import SampleOptions
-from .data.scoring import ScoredRows
-from .data.store import Store
-from .data.tokenizers import Identity
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
-from .ranks import Ranks
+from .parts.blueprint import Model
+from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
+from .system.ranks import Ranks
+from .tokens.store import Store
+from .tokens.tokenizers import Identity
 
 __all__ = ["Run", "Sample", "Score", "load"]
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from jumpflow.cli import main
-from jumpflow.data.tokenizers import train_bpe
+from jumpflow.tokens.tokenizers import train_bpe
 
 ROOT = Path(__file__).parents[1]
 SMALL = [

@@ -10,10 +10,10 @@ from support import from_hub, write_corpus, write_jsonl
 
 from jumpflow import UserError
 from jumpflow.config.data import Corpus, DataConfig
-from jumpflow.data import writing
-from jumpflow.data.prepare import Corpora, prepare
-from jumpflow.data.store import StoreWriter
-from jumpflow.data.tokenizers import from_spec
+from jumpflow.tokens import writing
+from jumpflow.tokens.prepare import Corpora, prepare
+from jumpflow.tokens.store import StoreWriter
+from jumpflow.tokens.tokenizers import from_spec
 
 AWKWARD = "the cat\t李明 <|endoftext|>  é\n"
 

@@ -21,7 +21,7 @@ def judge(tmp_path_factory):
     """A random causal model over bytes, with a context of 16."""
     import transformers
 
-    from jumpflow.data.tokenizers import EOS, train_bpe
+    from jumpflow.tokens.tokenizers import EOS, train_bpe
 
     folder = tmp_path_factory.mktemp("judge")
     transformers.PreTrainedTokenizerFast(tokenizer_object=train_bpe([], 257).backend, eos_token=EOS).save_pretrained(

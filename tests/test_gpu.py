@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from jumpflow import flow
-from jumpflow.blueprint import Blueprint, Model
 from jumpflow.config.fields import build
 from jumpflow.config.inference import SampleOptions
 from jumpflow.config.train import TrainConfig
-from jumpflow.data.examples import Examples
-from jumpflow.data.store import Store
-from jumpflow.data.tokenizers import Identity
-from jumpflow.ranks import Ranks
+from jumpflow.parts.blueprint import Blueprint, Model
+from jumpflow.rows.examples import Examples
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
+from jumpflow.system.ranks import Ranks
+from jumpflow.tokens.store import Store
+from jumpflow.tokens.tokenizers import Identity
 from jumpflow.training.learner import Learner
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

@@ -15,7 +15,7 @@ from support import write_jsonl
 from jumpflow import UserError
 from jumpflow.config.data import DataConfig
 from jumpflow.data import documents, tables
-from jumpflow.data.prepare import Corpora, prepare
+from jumpflow.tokens.prepare import Corpora, prepare
 
 TEXTS = ["null", "NA", "007", "1e5", "2020-01-01", 'she said, "yes"; no', "two\nlines", "café 李明", " spaced "]
 QUOTED = ['"' + text.replace('"', '""') + '"' for text in TEXTS]

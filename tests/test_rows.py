@@ -11,11 +11,11 @@ from support import losses, write_jsonl
 
 import jumpflow
 from jumpflow.config.data import DataConfig
-from jumpflow.data.examples import Examples
-from jumpflow.data.layout import Layout
-from jumpflow.data.order import interleave, shuffled
-from jumpflow.data.prepare import Corpora, prepare
-from jumpflow.data.scoring import ScoredRows
+from jumpflow.rows.examples import Examples
+from jumpflow.rows.layout import Layout
+from jumpflow.rows.order import interleave, shuffled
+from jumpflow.rows.scoring import ScoredRows
+from jumpflow.tokens.prepare import Corpora, prepare
 
 
 def setup(documents, length, **keys):

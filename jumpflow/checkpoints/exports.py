@@ -11,8 +11,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..blueprint import State
 from ..errors import UserError
+from ..parts.blueprint import State
 from .format import Checkpoint, Damaged, check_version
 
 

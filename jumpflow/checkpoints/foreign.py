@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from ..blueprint import Blueprint, State
 from ..config.fields import build, flatten, leaves
 from ..config.train import TrainConfig
-from ..data.pretrained import hub_tokenizer, load_tokenizer
 from ..errors import UserError, brief
+from ..parts.blueprint import Blueprint, State
+from ..tokens.pretrained import hub_tokenizer, load_tokenizer
 from .format import Checkpoint
 
 META_CONFIG = ".hydra/config.yaml"

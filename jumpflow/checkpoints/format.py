@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from ..blueprint import Blueprint, Model, State
 from ..config.fields import build
 from ..config.train import TrainConfig
-from ..data.tokenizers import from_spec
 from ..errors import UserError
-from ..hardware import pick_device, pick_dtype
+from ..parts.blueprint import Blueprint, Model, State
+from ..system.hardware import pick_device, pick_dtype
+from ..tokens.tokenizers import from_spec
 
 FORMAT = 1
 # MIGRATIONS[n] takes the contents of format n to those of format n + 1. A new config key needs one unless its default

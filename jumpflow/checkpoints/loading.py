@@ -8,10 +8,10 @@ from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
 
-from ..cache import cache_root, cached, digest
-from ..console import progress
 from ..data.corpora import HUB_ID
 from ..errors import UserError, brief
+from ..system.cache import cache_root, cached, digest
+from ..system.console import progress
 from . import exports, foreign
 from .format import Checkpoint, read_file
 

@@ -3,13 +3,13 @@
 from ..config.arguments import Request
 from ..config.fields import build
 from ..config.train import TrainConfig
-from ..console import print_table
+from ..system.console import print_table
 
 KEYS = TrainConfig
 
 
 def run(request: Request) -> None:
-    from ..data.prepare import Corpora, prepare
+    from ..tokens.prepare import Corpora, prepare
 
     if request.stated.get("init_from"):
         from ..training.plan import make_plan

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..atomic import write_text
 from ..config.arguments import Request
 from ..config.fields import build, key, listed
 from ..errors import UserError
+from ..system.atomic import write_text
 
 
 @dataclass

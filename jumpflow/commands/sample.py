@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ..atomic import check_writable
 from ..config.arguments import Request
 from ..config.fields import build
 from ..config.inference import SampleConfig
 from ..errors import UserError
+from ..system.atomic import check_writable
 
 KEYS = SampleConfig
 

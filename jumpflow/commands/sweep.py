@@ -7,9 +7,9 @@ from typing import Literal
 
 from ..config.arguments import Request
 from ..config.fields import build, key, listed
-from ..console import print_table
 from ..errors import UserError
 from ..sweeps.grid import read_points
+from ..system.console import print_table
 
 
 @dataclass

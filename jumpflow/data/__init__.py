@@ -1,1 +1,1 @@
-"""From users' files to batches: corpora are read as documents, tokenized into cached stores, and cut into rows."""
+"""From users' files to documents: finding, reading, cleaning and holding out."""

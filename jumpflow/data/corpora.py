@@ -12,10 +12,10 @@ from typing import Any, Literal
 
 import yaml
 
-from ..cache import digest
 from ..config.data import Corpus, DataConfig, Reading
 from ..config.fields import CONFIGS, listed
 from ..errors import UserError
+from ..system.cache import digest
 from .files import FORMATS, format_of
 
 DEFAULT_HOLDOUT = 0.1

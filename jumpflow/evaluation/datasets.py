@@ -10,10 +10,10 @@ from ..config.data import DataConfig, Reading
 from ..config.fields import listed, subset
 from ..config.inference import Judging
 from ..data.corpora import Located, locate, training_corpora, validation_corpora
-from ..data.prepare import named_stores
-from ..data.store import Store
-from ..data.tokenizers import tolerant
 from ..errors import UserError
+from ..tokens.prepare import named_stores
+from ..tokens.store import Store
+from ..tokens.tokenizers import tolerant
 
 # Keys that name a part of the run's own corpus, and so say nothing of another.
 OWN: dict[str, Any] = dict.fromkeys(

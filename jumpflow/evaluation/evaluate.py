@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..atomic import check_writable, write_text
+from ..checkpoints.records import run_folder
 from ..config.inference import EvalConfig
-from ..console import print_table
-from ..data.scoring import ScoredRows
 from ..errors import extra
-from ..records import run_folder
 from ..reports.tables import bound_table, quality_table
+from ..rows.scoring import ScoredRows
+from ..system.atomic import check_writable, write_text
+from ..system.console import print_table
 from .job import Evaluation, evaluating
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until
 from .quality import Judge, mauve_score

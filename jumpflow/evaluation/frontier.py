@@ -8,13 +8,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..atomic import check_writable, write_text
 from ..config.fields import listed
 from ..config.inference import SAMPLER_KEYS, FrontierConfig
-from ..console import print_table
 from ..errors import UserError
 from ..reports.tables import QUALITY_HEADER, quality_cells
 from ..sampling.choice import takes
+from ..system.atomic import check_writable, write_text
+from ..system.console import print_table
 from .job import evaluating
 from .quality import Judge
 

@@ -5,17 +5,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ..blueprint import Model
-from ..cache import digest
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import subset
 from ..config.inference import Judging, SampleOptions
-from ..console import progress
-from ..hardware import keep_freed_memory, memory_advice
-from ..provenance import environment
-from ..ranks import Ranks, joined
+from ..parts.blueprint import Model
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, prompts_like
+from ..system.cache import digest
+from ..system.console import progress
+from ..system.hardware import keep_freed_memory, memory_advice
+from ..system.provenance import environment
+from ..system.ranks import Ranks, joined
 from .datasets import DataSet, find_data
 from .quality import Judge, quality, real_samples
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..blueprint import Model
-from ..console import progress
-from ..data.scoring import ScoredRows
 from ..flow import MaskSource, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
-from ..ranks import Ranks
+from ..parts.blueprint import Model
+from ..rows.scoring import ScoredRows
+from ..system.console import progress
+from ..system.ranks import Ranks
 
 DEFAULT_DRAWS = 16
 MOST_DRAWS = 4096  # where the pursuit of a target error ends

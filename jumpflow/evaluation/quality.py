@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..blueprint import Model
-from ..data.scoring import evenly
-from ..data.store import Store
 from ..errors import UserError, brief, extra
-from ..ranks import Ranks
+from ..parts.blueprint import Model
+from ..rows.scoring import evenly
+from ..system.ranks import Ranks
+from ..tokens.store import Store
 
 NGRAM = 4
 

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 from ..checkpoints.format import Checkpoint
+from ..checkpoints.records import read_metrics, read_results, run_folder
 from ..config.fields import listed
 from ..config.inference import ExportConfig
-from ..console import printable
-from ..records import read_metrics, read_results, run_folder
+from ..system.console import printable
 from .tables import Table, bound_table, figure, quality_table
 
 CARD = """---

@@ -10,10 +10,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from ..checkpoints.records import best_validation, read_config, read_lines, read_metrics, read_results
 from ..config.fields import flatten
-from ..console import printable
 from ..errors import UserError
-from ..records import best_validation, read_config, read_lines, read_metrics, read_results
+from ..system.console import printable
 from .tables import Table, bound_table, figure, quality_table
 
 MOST_POINTS = 500  # on a curve; more are averaged

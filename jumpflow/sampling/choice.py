@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from ..blueprint import make_schedule
 from ..config.fields import CONFIGS
 from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.train import FlowConfig
 from ..errors import UserError, brief
 from ..flow.chains import Sampler
+from ..parts.blueprint import make_schedule
 
 # Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
 STEPS_A_TOKEN_IN_BLOCKS = 8

@@ -10,12 +10,12 @@ from numpy.random import Generator
 from torch import Tensor
 
 from .. import flow
-from ..blueprint import Model
 from ..config.inference import SampleOptions
-from ..data.layout import Row, collate
-from ..data.tokenizers import Identity
 from ..errors import UserError
-from ..ranks import Ranks
+from ..parts.blueprint import Model
+from ..rows.layout import Row, collate
+from ..system.ranks import Ranks
+from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
 from .prompts import Prompt, canvas
 from .windows import check_order, end_of, windows

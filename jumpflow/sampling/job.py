@@ -8,9 +8,9 @@ from typing import TextIO
 
 from ..checkpoints.loading import load_checkpoint
 from ..config.inference import SampleConfig
-from ..console import printable, progress, stderr
-from ..hardware import keep_freed_memory, memory_advice
-from ..ranks import joined
+from ..system.console import printable, progress, stderr
+from ..system.hardware import keep_freed_memory, memory_advice
+from ..system.ranks import joined
 from .generate import Sampling
 from .prompts import Prompt, read_prompts
 from .watching import REPLAY_SAMPLES, LiveView, Replay

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..config.data import Reading
 from ..data.files import format_of, open_text
-from ..data.layout import Layout, Row
-from ..data.store import Store
 from ..data.tables import READERS
 from ..errors import Misread, UserError
+from ..rows.layout import Layout, Row
+from ..tokens.store import Store
 
 GAP = re.compile(r"<mask:([^<>]*)>")
 

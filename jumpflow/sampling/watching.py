@@ -13,10 +13,10 @@ from rich.live import Live
 from rich.rule import Rule
 from rich.text import Text
 
-from ..atomic import write_text
-from ..console import printable, stderr
-from ..data.layout import Row
-from ..data.tokenizers import Tokenizer
+from ..rows.layout import Row
+from ..system.atomic import write_text
+from ..system.console import printable, stderr
+from ..tokens.tokenizers import Tokenizer
 from .generate import Sample
 
 MASK = "▒"

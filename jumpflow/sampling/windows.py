@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..data.layout import Layout, Row
 from ..errors import UserError
+from ..rows.layout import Layout, Row
 
 
 def windows(canvas: Row, head: list[int], layout: Layout, block_size: int | None) -> Iterator[tuple[Row, slice]]:

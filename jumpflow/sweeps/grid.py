@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 import yaml
 
-from ..cache import digest
 from ..config.arguments import Request, for_each_job
 from ..config.fields import build, key
 from ..config.train import TrainConfig
 from ..errors import UserError
+from ..system.cache import digest
 
 VERSION = 1
 # These keys change how a point is run, and not what it learns. So they do not change its folder.

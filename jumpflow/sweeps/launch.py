@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, brief, extra
-from ..ranks import Ranks
+from ..system.ranks import Ranks
 from ..training.learner import micro_batches
 from ..training.plan import make_plan
 from ..training.signals import SIGNALS

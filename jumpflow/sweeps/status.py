@@ -6,8 +6,8 @@ import subprocess
 from collections.abc import Sequence
 
 from ..checkpoints.format import Checkpoint, read_file
+from ..checkpoints.records import best_validation, read_metrics
 from ..errors import UserError
-from ..records import best_validation, read_metrics
 from ..reports.tables import Table, figure
 from ..training.loop import History
 from ..training.workdir import WorkDir

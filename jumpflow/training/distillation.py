@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from numpy.random import Generator
 
-from ..blueprint import Blueprint, Model, State
 from ..flow import Noised, distillation_term
 from ..flow.terms import Term
+from ..parts.blueprint import Blueprint, Model, State
 from .parallel import whole
 
 

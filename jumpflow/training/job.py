@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ..config.arguments import Request
 from ..errors import UserError
-from ..hardware import keep_freed_memory, memory_advice, pick_device
-from ..provenance import environment
-from ..ranks import Ranks, joined
+from ..system.hardware import keep_freed_memory, memory_advice, pick_device
+from ..system.provenance import environment
+from ..system.ranks import Ranks, joined
 from .learner import micro_batches
 from .loop import Training
 from .metrics import MetricsLog

@@ -9,15 +9,15 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from ..blueprint import Blueprint, Model, State
 from ..config.train import TrainingConfig
-from ..data.examples import Examples
-from ..data.layout import collate
-from ..data.order import keyed_hash
 from ..errors import UserError
 from ..flow import Noised, stratified_levels, total_loss
-from ..hardware import autocast, pick_dtype
-from ..ranks import Ranks
+from ..parts.blueprint import Blueprint, Model, State
+from ..rows.examples import Examples
+from ..rows.layout import collate
+from ..rows.order import keyed_hash
+from ..system.hardware import autocast, pick_dtype
+from ..system.ranks import Ranks
 from .distillation import Teacher
 from .optim import Optimizers
 from .parallel import accumulating, like, parallelise, whole

@@ -10,10 +10,10 @@ import torch
 
 from ..checkpoints.format import Checkpoint
 from ..config.train import TrainConfig
-from ..console import progress
-from ..data.examples import Examples
 from ..errors import UserError
-from ..ranks import Ranks
+from ..rows.examples import Examples
+from ..system.console import progress
+from ..system.ranks import Ranks
 from .learner import Learner
 from .metrics import MetricsLog
 from .optim import rate_factor

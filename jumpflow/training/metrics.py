@@ -9,10 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..atomic import sync, write_text
+from ..checkpoints.records import read_metrics
 from ..config.train import TrainConfig
 from ..errors import brief
-from ..records import read_metrics
+from ..system.atomic import sync, write_text
 
 log = logging.getLogger(__name__)
 

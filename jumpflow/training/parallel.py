@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ..config.train import TrainConfig
-from ..hardware import compile_each
 from ..model.network import Network
-from ..ranks import Ranks
+from ..system.hardware import compile_each
+from ..system.ranks import Ranks
 
 
 class Objective(nn.Module):

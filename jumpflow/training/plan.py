@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ..blueprint import Blueprint, State
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import as_flat, build, flatten
 from ..config.train import TrainConfig
 from ..data.corpora import anchored
-from ..data.prepare import Corpora, Prepared, prepare
-from ..data.tokenizers import Identity, tolerant
 from ..errors import UserError
+from ..parts.blueprint import Blueprint, State
+from ..tokens.prepare import Corpora, Prepared, prepare
+from ..tokens.tokenizers import Identity, tolerant
 from .workdir import WorkDir
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from types import FrameType
 
 import torch
 
-from ..ranks import Ranks
+from ..system.ranks import Ranks
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 

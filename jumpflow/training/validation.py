@@ -4,16 +4,16 @@ import json
 import logging
 from pathlib import Path
 
-from ..atomic import write_text
-from ..blueprint import Blueprint, Model
 from ..config.inference import SampleOptions
-from ..data.scoring import ScoredRows
-from ..data.store import Store
 from ..evaluation.likelihood import measure, summary_line
 from ..evaluation.quality import Judge, quality
-from ..ranks import Ranks
+from ..parts.blueprint import Blueprint, Model
+from ..rows.scoring import ScoredRows
 from ..sampling.generate import Sample, Sampling
 from ..sampling.prompts import prompts_like
+from ..system.atomic import write_text
+from ..system.ranks import Ranks
+from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from typing import Any
 import torch
 import yaml
 
-from ..atomic import replacing, sync, write_text
-from ..cache import digest
 from ..checkpoints.format import FORMAT, Checkpoint, Damaged, check_version, read_file
 from ..checkpoints.loading import LATEST
+from ..checkpoints.records import read_config
 from ..config.arguments import Request
 from ..errors import UserError, brief
-from ..records import read_config
+from ..system.atomic import replacing, sync, write_text
+from ..system.cache import digest
 
 log = logging.getLogger(__name__)
 RUNS = Path("runs")

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .config.train import FlowConfig, TrainConfig
-from .data.layout import Layout
-from .data.tokenizers import Tokenizer
-from .errors import UserError
-from .flow import Cosine, MaskSource, MixturePath, Polynomial, Schedule, SineSquared, Source, TokenSource
-from .hardware import autocast, compile_each
-from .model import DiT, Shape, Transformer
-from .model.network import Network
+from ..config.train import FlowConfig, TrainConfig
+from ..errors import UserError
+from ..flow import Cosine, MaskSource, MixturePath, Polynomial, Schedule, SineSquared, Source, TokenSource
+from ..model import DiT, Shape, Transformer
+from ..model.network import Network
+from ..rows.layout import Layout
+from ..system.hardware import autocast, compile_each
+from ..tokens.tokenizers import Tokenizer
 
 State = dict[str, Tensor]
 # Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
@@ -67,7 +67,7 @@ class Blueprint:
         model = self.config.model
         network: Network
         if self.encoder:
-            from .model.encoder import Encoder
+            from ..model.encoder import Encoder
 
             network = Encoder.from_config(self.encoder, self.tokenizer.vocab_size)
         else:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from ..cache import VERSION, cache_root, cached, digest
 from ..config.data import DataConfig
-from ..console import progress
+from ..data.corpora import Located, training_corpora, validation_corpora
+from ..data.holdout import TRAIN, split_documents
 from ..errors import UserError
-from .corpora import Located, training_corpora, validation_corpora
-from .holdout import TRAIN, split_documents
+from ..system.cache import VERSION, cache_root, cached, digest
+from ..system.console import progress
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .store import Store, StoreWriter
 from .tokenizers import Bytes, Characters, Identity, Tokenizer, train_bpe

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from . import __version__
+from .. import __version__
 
 PACKAGES = ("numpy", "tokenizers", "transformers", "datasets", "hydra-core")
 
@@ -39,7 +39,7 @@ def environment(device: torch.device, ranks: int) -> dict[str, Any]:
 
 def _commit() -> str | None:
     """The checkout's commit, marked if there are changes on top of it. None for an installed package."""
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     if not (root / ".git").exists() or not shutil.which("git"):
         return None
     describe = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

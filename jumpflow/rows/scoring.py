@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..flow import Sequences
+from ..tokens.store import Store
 from .layout import Layout, collate
-from .store import Store
 
 # A run of a store's tokens that is scored in one row, and its document (−1 if the row packs several).
 SPAN = np.dtype([("document", "<i8"), ("start", "<i8"), ("end", "<i8")])

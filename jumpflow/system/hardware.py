@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .errors import UserError, brief
+from ..errors import UserError, brief
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import tokenizers
 
-from ..cache import VERSION, cache_root, cached, digest
 from ..errors import UserError, brief
+from ..system.cache import VERSION, cache_root, cached, digest
 from .tokenizers import EOS, Subwords, Tokenizer, from_spec
 
 ALIASES = {"gpt2": "openai-community/gpt2"}

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from .errors import UserError, brief
+from ..errors import UserError, brief
 
 
 def read_lines(file: Path) -> list[dict[str, Any]]:

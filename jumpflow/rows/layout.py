@@ -16,7 +16,7 @@ import torch
 
 from ..errors import UserError
 from ..flow import Sequences
-from .tokenizers import Ids, Tokenizer
+from ..tokens.tokenizers import Ids, Tokenizer
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.random import Generator
 
 from ..config.data import DataConfig
+from ..tokens.store import Store
 from .layout import Layout, Row
 from .order import interleave, keyed_hash, shuffled
-from .store import Store
 
 log = logging.getLogger(__name__)
 MOST_SPANS = 3

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=1)

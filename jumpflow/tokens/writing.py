@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from ..data.documents import Document, Piece
 from ..errors import UserError
-from .documents import Document, Piece
 from .store import StoreWriter
 from .tokenizers import Identity, Ids, Tokenizer
 

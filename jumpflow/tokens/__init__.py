@@ -1,0 +1,1 @@
+"""From documents to tokens: tokenizers, and the stores that keep their output."""
