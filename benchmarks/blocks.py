@@ -22,7 +22,8 @@ from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.evaluation.quality import entropy, real_samples
 from jumpflow.flow import Sequences, estimate_bounds
-from jumpflow.parts.blueprint import Blueprint, Model
+from jumpflow.parts.blueprint import Blueprint
+from jumpflow.parts.model import Model
 from jumpflow.rows.scoring import ScoredRows
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt

@@ -13,7 +13,8 @@ from measuring import seconds, seconds_a_call
 from jumpflow.config.fields import build
 from jumpflow.config.inference import SampleOptions
 from jumpflow.config.train import TrainConfig
-from jumpflow.parts.blueprint import Blueprint, Model
+from jumpflow.parts.blueprint import Blueprint
+from jumpflow.parts.model import Model
 from jumpflow.rows.examples import Examples
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt

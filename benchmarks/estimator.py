@@ -15,7 +15,7 @@ from jumpflow.config.inference import EvalConfig
 from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.flow.losses import block_losses
-from jumpflow.parts.blueprint import Model
+from jumpflow.parts.model import Model
 from jumpflow.rows.scoring import ScoredRows
 from jumpflow.system.console import print_table
 from jumpflow.system.ranks import Ranks

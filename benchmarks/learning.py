@@ -25,7 +25,7 @@ from measuring import mean_and_spread, print_table, seconds
 
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.model.scopes import Scope
-from jumpflow.parts.blueprint import Model
+from jumpflow.parts.model import Model
 from jumpflow.rows.examples import Examples
 from jumpflow.rows.layout import collate
 from jumpflow.rows.scoring import ScoredRows

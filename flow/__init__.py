@@ -1,24 +1,31 @@
-"""The maths of discrete flows, for any network that follows `Denoiser`.
+"""The maths of discrete flows, in four parts: a `Path`, an `Objective`, a network (`Denoiser`) and a `Sampler`.
 
 Time runs from noise (t = 0) to data (t = 1). `x_1` is clean, `x_t` is noisy, and V is the size of the vocabulary.
+At one position they are x and z.
 """
 
 from . import samplers
 from .bounds import Bounds, estimate_bounds, mean_and_stderr
 from .chains import Ask, Chain, Draws, Sampler
-from .denoiser import BlockCache, BlockDenoiser, Denoiser, log_posterior
-from .distillation import distillation_term
+from .denoiser import BlockCache, BlockDenoiser, Denoiser
 from .drawing import Shaping
-from .losses import total_loss
-from .path import MixturePath, stratified_levels
+from .losses import row_losses, total_loss
+from .objectives.distillation import distillation_term
+from .objectives.objective import Batch, Loss, Objective
+from .paths.mask import MaskSource
+from .paths.mixture import MixturePath, Source
+from .paths.path import Path, stratified_levels
+from .paths.tokens import TokenSource
+from .posterior import log_posterior
+from .requirements import needs
 from .rows import Noised, Sequences
 from .sampling import sample
 from .schedules import Cosine, Polynomial, Schedule, SineSquared
-from .sources import MaskSource, Source, TokenSource
 from .terms import Scored
 
 __all__ = [
     "Ask",
+    "Batch",
     "BlockCache",
     "BlockDenoiser",
     "Bounds",
@@ -26,9 +33,12 @@ __all__ = [
     "Cosine",
     "Denoiser",
     "Draws",
+    "Loss",
     "MaskSource",
     "MixturePath",
     "Noised",
+    "Objective",
+    "Path",
     "Polynomial",
     "Sampler",
     "Schedule",
@@ -42,6 +52,8 @@ __all__ = [
     "estimate_bounds",
     "log_posterior",
     "mean_and_stderr",
+    "needs",
+    "row_losses",
     "sample",
     "samplers",
     "stratified_levels",

@@ -1,19 +1,21 @@
-"""Monte Carlo estimates of the two upper bounds on the negative log-likelihood."""
+"""Monte Carlo estimates of a path's upper bounds on the negative log-likelihood."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from einops import rearrange, reduce
 from torch import Tensor
 
 from .denoiser import Denoiser
 from .losses import block_losses
-from .path import MixturePath, stratified_levels
+from .paths.path import Path, stratified_levels
 from .rows import Sequences
+from .terms import cross_entropy
 
 REPLICATES = 8
 NOISE_BINS = 10
@@ -37,11 +39,13 @@ class Bounds:
     """The same for the flow bound. With the mask source it equals `elbo`."""
     by_noise: Tensor
     """[2, NOISE_BINS]: summed cross-entropy, and the weight that it is summed over, in even bins of 1 − κ."""
+    by_name: Mapping[str, Tensor] = field(default_factory=dict)
+    """Every bound that the path has. One of the two above that it lacks is NaN."""
 
 
 def estimate_bounds(
     denoiser: Denoiser,
-    path: MixturePath,
+    path: Path,
     rows: Rows,
     *,
     draws: int = 16,
@@ -50,38 +54,54 @@ def estimate_bounds(
     share: tuple[int, int] = (0, 1),
     on_batch: Callable[[int], None] | None = None,
 ) -> Bounds:
-    """Estimate both bounds with `draws` network passes over each row.
+    """Estimate the path's bounds with `draws` network passes over each row.
 
     The passes are dealt into up to `REPLICATES` independent replicates. Within one, noise levels are stratified over
     a row's passes and across the rows. `share=(i, n)` does the i-th of n parts of the work. Neither it nor
     `batch_size` changes what is drawn.
     """
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
-    sums = torch.zeros(2, len(strata), len(rows), dtype=torch.float64)
+    integrands = list(dict.fromkeys(path.bounds.values()))  # a path may have one bound under two names
+    sums = torch.zeros(len(integrands), len(strata) * len(rows), dtype=torch.float64)
     by_noise = torch.zeros(2, NOISE_BINS, dtype=torch.float64)
-    passes = islice(_passes(strata, len(rows), seed), share[0], None, share[1])
+    part, parts = share
+    passes = islice(_passes(strata, len(rows), seed), part, None, parts)
     while batch := list(islice(passes, batch_size)):
-        replicates, _, indices, levels = zip(*batch, strict=True)
-        rngs = [np.random.default_rng([*seed, 1, *key]) for *key, _ in batch]
-        noised = path.noise(rows[indices], levels, rngs, for_bound=True)
-        losses = block_losses(denoiser, path.source, noised, ["elbo", "generalized_kl", "cross_entropy"])
-        cells = torch.tensor(replicates) * len(rows) + torch.tensor(indices)
-        sums.flatten(1).index_add_(1, cells, losses[:2].view(2, len(batch), -1).sum(2))
-        weights = noised.weight * noised.block.bincount(minlength=len(noised.weight))
-        by_noise.index_add_(1, (noised.rest * NOISE_BINS).long(), torch.stack([losses[2], weights]))
+        rngs = [np.random.default_rng([*seed, 1, each.replicate, each.stratum, each.row]) for each in batch]
+        x_1 = rows[[each.row for each in batch]]
+        noised = path.noise(x_1, [each.level for each in batch], rngs, for_bound=True)
+        losses = block_losses(denoiser, path, noised, [*integrands, cross_entropy])
+
+        by_pass = reduce(losses[:-1], "bound (passes blocks) -> bound passes", "sum", passes=len(batch))
+        cells = torch.tensor([each.replicate * len(rows) + each.row for each in batch])
+        sums.index_add_(1, cells, by_pass)
+        scored_weight = noised.weight * noised.block.bincount(minlength=len(noised.weight))
+        by_noise.index_add_(1, (noised.rest * NOISE_BINS).long(), torch.stack([losses[-1], scored_weight]))
         if on_batch:
             on_batch(len(batch))
-    elbo, flow_bound = sums / torch.tensor(strata)[:, None]
-    return Bounds(elbo, flow_bound, by_noise)
+
+    means = rearrange(sums, "bound (replicate row) -> bound replicate row", replicate=len(strata))
+    means = means / torch.tensor(strata)[:, None]
+    by_name = {name: means[integrands.index(integrand)] for name, integrand in path.bounds.items()}
+    absent = torch.full(means.shape[1:], torch.nan, dtype=torch.float64)
+    return Bounds(by_name.get("elbo", absent), by_name.get("flow_bound", absent), by_noise, by_name)
 
 
-def _passes(strata: Sequence[int], rows: int, seed: Sequence[int]) -> Iterator[tuple[int, int, int, float]]:
-    """(replicate, stratum, row, noise level) of every pass. A row's offset is mirrored in every other stratum."""
+class _Pass(NamedTuple):
+    replicate: int
+    stratum: int
+    row: int
+    level: float
+
+
+def _passes(strata: Sequence[int], rows: int, seed: Sequence[int]) -> Iterator[_Pass]:
+    """Every network pass. A row's offset within its stratum is mirrored in every other one."""
     for replicate, count in enumerate(strata):
         rng = np.random.default_rng([*seed, 0, replicate])
         for row, offset in enumerate(rng.permutation(stratified_levels(rows, rng))):
             for stratum in range(count):
-                yield replicate, stratum, row, (stratum + (1 - offset if stratum % 2 else offset)) / count
+                within = 1 - offset if stratum % 2 else offset
+                yield _Pass(replicate, stratum, row, (stratum + within) / count)
 
 
 def mean_and_stderr(replicates: Tensor) -> tuple[float, float]:

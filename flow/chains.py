@@ -6,10 +6,11 @@ With blocks, a chain is one block of a row.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .sources import MaskSource, Source
+from jumpflow.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -18,14 +19,21 @@ class Chain:
 
     tokens: np.ndarray
     free: np.ndarray
-    source: Source
+    source: Any
+    """The `Source` of a mixture, or None."""
     rng: np.random.Generator
+    path: Any = None
+    """The `Path`. By default it is the mixture of `source`."""
+
+    def __post_init__(self) -> None:
+        if self.path is None:
+            object.__setattr__(self, "path", self.source.mixture())
 
     def masked(self) -> np.ndarray:
         """The indices that are still to be revealed."""
-        if not isinstance(self.source, MaskSource):
-            raise ValueError("this sampler reveals masked tokens, so it needs the mask source")
-        return self.free[self.tokens[self.free] == self.source.mask_id]
+        if not self.path.masks:
+            raise UserError("This sampler reveals masked tokens, so it needs the mask source.")
+        return self.free[self.tokens[self.free] == self.path.vocab_size]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
-"""What the maths needs from a network, and how its output becomes the posterior p(x_1 | x_t).
+"""What the maths needs from a network.
 
 The logits are those of u(x), the law of a position's clean token given all *other* positions. The posterior is
 p(x | x_t) ∝ u(x)·p_t(z | x), with z the position's current token, so the network never has to learn to copy z.
 """
 
 from collections.abc import Iterator
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
-import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
-from .path import MixturePath
+from jumpflow.errors import UserError
+
 from .rows import Noised, Sequences
-from .sources import MaskSource, Source, TokenSource
 
 # The most logits that exist at once. On a CPU a chunk stays under 32 MB, above which malloc maps fresh pages each time.
 CHUNK_LOGITS = {"cpu": 8_000_000}
@@ -25,8 +25,8 @@ class Denoiser(Protocol):
     """A network in two halves, so that logits are built only where they are needed."""
 
     @property
-    def head(self) -> nn.Linear:
-        """The second half: hidden states [n, D] to logits [n, V]."""
+    def head(self) -> nn.Module:
+        """The second half: hidden states [n, D] to logits [n, V], each on its own. An `nn.Linear` is the fastest."""
 
     @property
     def predicts_posterior(self) -> bool:
@@ -69,31 +69,26 @@ class BlockCache(Protocol):
         """As `Denoiser.encode`, for the next block of the rising `rows`."""
 
 
-def moved(part: Tensor, device: torch.device) -> Tensor:
+def check_shape(output: Any, what: str, expected: dict[str, int | None]) -> Tensor:
+    """`output`, if it is a tensor with these axes. None allows any size."""
+    sizes = list(expected.values())
+    is_tensor = isinstance(output, Tensor)
+    fits = is_tensor and output.ndim == len(sizes)
+    if fits and all(size in (None, found) for size, found in zip(sizes, output.shape, strict=True)):
+        return output
+    shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in expected.items())
+    found = f"shape {list(output.shape)}" if is_tensor else f"a {type(output).__name__}"
+    raise UserError(f"{what} of shape [{shape}], not {found}.")
+
+
+def device_of(denoiser: Any) -> torch.device:
+    weight = getattr(denoiser.head, "weight", None)
+    return weight.device if isinstance(weight, Tensor) else next(denoiser.parameters()).device
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy to CUDA need not be waited for. One to MPS must be: it would read the source after it is freed."""
-    return part.to(device, non_blocking=device.type == "cuda")
-
-
-def inputs(denoiser: Denoiser, x_t: Sequences, t: Tensor, at: Tensor) -> Inputs:
-    """The arguments of `encode`, on the denoiser's device."""
-    device = denoiser.head.weight.device
-    tokens, t, at, free = (moved(part, device) for part in (x_t.tokens, t.float(), at, x_t.free))
-    return tokens, t, at, free, None if x_t.present is None else moved(x_t.present, device)
-
-
-def hidden_states(denoiser: Denoiser, noised: Noised) -> Tensor:
-    """Run the first half, for the scored positions."""
-    tokens, t, at, free, present = inputs(denoiser, noised.x_t, noised.t, noised.at)
-    if noised.block_size is None:
-        return denoiser.encode(tokens, t, at, free, present)
-    clean, t = moved(noised.x_1, tokens.device), t.view(len(tokens), -1)
-    return cast(BlockDenoiser, denoiser).encode_blocks(noised.block_size, clean, tokens, t, at, free, present)
-
-
-def chunks(count: int, head: nn.Linear) -> Iterator[slice]:
-    """Cut `count` positions into runs whose logits fit the budget."""
-    size = max(1, CHUNK_LOGITS.get(head.weight.device.type, ACCELERATOR_CHUNK_LOGITS) // head.out_features)
-    return (slice(start, start + size) for start in range(0, count, size))
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def full_precision(x: Tensor) -> Tensor:
@@ -101,42 +96,47 @@ def full_precision(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def copy_bonus(source: TokenSource, z: Tensor, kappa: Tensor, rest: Tensor) -> Tensor:
-    """log(1 + κ / ((1 − κ)·p0(z))): added to the logit of z, it turns u into the posterior. `rest` is 1 − κ."""
-    return F.softplus(kappa.log() - rest.log() - source.log_probs[z])
+def inputs(denoiser: Denoiser, x_t: Sequences, t: Tensor, at: Tensor) -> Inputs:
+    """The arguments of `encode`, on the denoiser's device."""
+    device = device_of(denoiser)
+    tokens, t, at, free = (to_device(part, device) for part in (x_t.tokens, t.float(), at, x_t.free))
+    present = None if x_t.present is None else to_device(x_t.present, device)
+    return tokens, t, at, free, present
 
 
-def posterior_logits(
-    denoiser: Denoiser, source: Source, hidden: Tensor, z: Tensor, kappa: Tensor
-) -> Iterator[tuple[slice, Tensor]]:
-    """Logits of p(x | x_t), a chunk at a time. The positions' tokens `z` and their `kappa` are [n], on the CPU."""
-    head, hidden = denoiser.head, hidden.to(denoiser.head.weight.dtype)
-    for chunk in chunks(len(z), head):
-        # For a few positions, the product is two to three times as fast on a CPU with the weights on the left.
-        logits = full_precision((head.weight @ hidden[chunk].T).T.contiguous())
-        if head.bias is not None:
-            logits += head.bias
-        if isinstance(source, TokenSource) and not denoiser.predicts_posterior:
-            real = z[chunk].clamp_max(source.vocab_size - 1)  # a label or a blank is no token, and has nothing to copy
-            bonus = copy_bonus(source, real, kappa[chunk], (1 - kappa[chunk]).clamp_min(1e-30)) * (real == z[chunk])
-            logits.scatter_add_(1, real[:, None].to(logits.device), bonus[:, None].to(logits.dtype).to(logits.device))
-        yield chunk, logits
+def checked_states(hidden: Any, at: Tensor) -> Tensor:
+    return check_shape(hidden, "model.architecture: encode must give hidden states", {"len(at)": len(at), "D": None})
 
 
-@torch.no_grad()
-def log_posterior(denoiser: Denoiser, path: MixturePath, x_t: Sequences, t: Tensor) -> Tensor:
-    """log p(x | x_t) at every position, [B, L, V]. It is for inspection: nothing else builds a tensor this large.
+def hidden_states(denoiser: Denoiser, noised: Noised) -> Tensor:
+    """Run the first half, for the n scored positions: [n, D]."""
+    tokens, t, at, free, present = inputs(denoiser, noised.x_t, noised.t, noised.at)
+    if noised.block_size is None:
+        return checked_states(denoiser.encode(tokens, t, at, free, present), at)
+    clean = to_device(noised.x_1, tokens.device)
+    t = rearrange(t, "(rows blocks) -> rows blocks", rows=len(tokens))
+    hidden = cast(BlockDenoiser, denoiser).encode_blocks(noised.block_size, clean, tokens, t, at, free, present)
+    return checked_states(hidden, at)
 
-    `t` is [B]. With blocks, each takes the blocks before it in `x_t` as clean.
-    """
-    z, length, size = x_t.tokens.flatten(), x_t.tokens.shape[1], path.block_size
-    t = t.double().repeat_interleave(-(-length // (size or length)))
-    kappa = torch.from_numpy(path.schedule.kappa(t.numpy()))
-    whole = Noised(x_t.tokens, x_t, t, kappa, 1 - kappa, torch.ones_like(t), torch.arange(len(z)), len(z), size)
-    parts = posterior_logits(denoiser, path.source, hidden_states(denoiser, whole), z, kappa[whole.block])
-    result = torch.cat([logits.log_softmax(-1) for _, logits in parts])
-    if isinstance(path.source, MaskSource):
-        known = (z < path.source.vocab_size).nonzero()[:, 0]
-        result[known] = -torch.inf
-        result[known, z[known]] = 0
-    return result.unflatten(0, x_t.tokens.shape)
+
+def linear_head(denoiser: Denoiser, vocab_size: int) -> nn.Linear | None:
+    """The head, if calling it would do nothing but x·Wᵀ + b. Only then may a fast path use its weights instead."""
+    head = denoiser.head
+    if type(head) is not nn.Linear or head.out_features != vocab_size or "forward" in vars(head):
+        return None
+    hooks = (head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks)
+    return None if any(hooks) else head
+
+
+def head_logits(denoiser: Denoiser, hidden: Tensor, vocab_size: int) -> Tensor:
+    """Run the second half, whatever it is: [n, D] to [n, V], in full precision. The result may be changed in place."""
+    weights = next(denoiser.head.parameters(), hidden)
+    logits = denoiser.head(hidden.to(weights.dtype))
+    check_shape(logits, "model.architecture: the head must give logits", {"n": len(hidden), "V": vocab_size})
+    return logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+
+
+def chunks(count: int, vocab_size: int, device: torch.device) -> Iterator[slice]:
+    """Cut `count` positions into runs whose logits fit the budget."""
+    size = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // vocab_size)
+    return (slice(start, start + size) for start in range(0, count, size))

@@ -30,7 +30,8 @@ class Shaping:
         probs = logits.softmax(-1)
         if self.top_p < 1:
             ranked, order = probs.sort(descending=True, stable=True)
-            probs.scatter_(1, order, ranked * (ranked.cumsum(-1) - ranked < self.top_p))
+            mass_before = ranked.cumsum(-1) - ranked
+            probs.scatter_(1, order, ranked * (mass_before < self.top_p))
             probs /= probs.sum(-1, keepdim=True)
         return probs
 
@@ -49,7 +50,8 @@ def answer(
     counts = [len(ask.at) for ask in asks]
     uniform = torch.from_numpy(np.concatenate([1 - rng.random(n) for rng, n in zip(rngs, counts, strict=True)]))
     greedy = torch.from_numpy(np.repeat([ask.greedy for ask in asks], counts))
-    drawn = torch.zeros(3, sum(counts), dtype=torch.float64)
+    wants_entropy = any(ask.entropy for ask in asks)
+    drawn = torch.zeros(3, sum(counts), dtype=torch.float64)  # tokens, their probabilities, and entropies
     for chunk, logits in chunks:
         probs = shaping.probabilities(logits)
         tokens = inverted(probs, uniform[chunk])
@@ -58,7 +60,7 @@ def answer(
         if shaping != Shaping():
             probs = Shaping().probabilities(logits)
         drawn[:2, chunk] = torch.cat([tokens, probs.gather(1, tokens)], dim=1).T
-        if any(ask.entropy for ask in asks):
+        if wants_entropy:
             drawn[2, chunk] = torch.special.entr(probs).sum(-1)
     if drawn.isnan().any():
         raise FloatingPointError("the denoiser's logits are not finite")

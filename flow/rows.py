@@ -1,5 +1,6 @@
 """Batches of rows, clean and noisy. They are on the CPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -39,7 +40,8 @@ class Sequences:
 def block_of(at: Tensor, length: int, block_size: int | None) -> Tensor:
     """From indices into the flattened [B·L] to indices into the flattened [B·blocks]."""
     size = block_size or length
-    return at // length * -(-length // size) + at % length // size
+    row, position = at // length, at % length
+    return row * math.ceil(length / size) + position // size
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+BISECTIONS = 40
+
 
 class Schedule(ABC):
     """A function that rises from κ(0) = 0 to κ(1) = 1. It and its inverse act on each number of an array."""
@@ -13,9 +15,12 @@ class Schedule(ABC):
     def kappa(self, t: np.ndarray) -> np.ndarray:
         """κ(t)."""
 
-    @abstractmethod
     def time(self, kappa: np.ndarray) -> np.ndarray:
-        """The inverse: the t at which κ(t) = `kappa`."""
+        """The inverse: the t at which κ(t) = `kappa`. This one bisects; a closed form is faster."""
+        t = np.zeros_like(kappa, dtype=float)
+        for width in 0.5 ** np.arange(1, BISECTIONS + 1):
+            t += width * (self.kappa(t + width) <= kappa)
+        return t
 
     def grid(self, steps: int) -> list[float]:
         """κ at the ends of `steps` even steps in t. The first is exactly 0 and the last exactly 1."""

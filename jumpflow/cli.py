@@ -10,6 +10,7 @@ from . import __version__
 from .config.arguments import for_each_job
 from .config.reference import help_text
 from .errors import UserError
+from .parts.code import came_through_users_code
 from .system import console
 
 COMMANDS = {
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # the reader of our results, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, OSError, FloatingPointError) as error:
+        if came_through_users_code(error) and not isinstance(error, UserError):
+            raise
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank has the same message, torchrun ends this one before it repeats it
         sys.exit(f"Error: {console.printable(str(error))}")

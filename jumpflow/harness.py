@@ -16,7 +16,6 @@ from .config.fields import build
 from .config.inference import SampleOptions
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS
-from .flow import MaskSource
 from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
@@ -39,11 +38,13 @@ class JumpflowLM(LM):
         max_batch_size: int | None = None,
         seed: int = 0,
         label: str | None = None,
+        trust_code: bool = False,
         **sampling: Any,
     ) -> None:
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
-        self.model = load_checkpoint(work_dir).ready(weights, None if device == "cuda:0" else device, dtype)
+        device = None if device == "cuda:0" else device
+        self.model = load_checkpoint(work_dir).ready(weights, device, dtype, trust_code=trust_code)
         self.run = Run(self.model)
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {
@@ -94,7 +95,7 @@ class JumpflowLM(LM):
 
     def _is_greedy(self, context: str, text: str) -> bool:
         ids = self.run.tokenizer.encode(text)
-        sampler = "confidence" if isinstance(self.run.path.source, MaskSource) else "flow"
+        sampler = "confidence" if self.run.path.masks else "flow"
         return not ids or ids == self._continue(
             context, len(ids), {"temperature": 0, "steps": len(ids), "sampler": sampler}
         )

@@ -13,7 +13,7 @@ from .config.fields import build
 from .config.inference import SampleOptions
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
-from .parts.blueprint import Model
+from .parts.model import Model
 from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
@@ -32,12 +32,14 @@ def load(
     dtype: str | torch.dtype | None = None,
     compile: bool = False,
     cache_dir: str | None = None,
+    trust_code: bool = False,
 ) -> "Run":
     """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
 
-    `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed.
+    `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed. A model whose network,
+    path or schedule is a user's needs `trust_code`, as opening it runs that code.
     """
-    return Run(load_checkpoint(path, cache_dir).ready(weights, device, dtype, compile))
+    return Run(load_checkpoint(path, cache_dir).ready(weights, device, dtype, compile, trust_code))
 
 
 class Run:
@@ -75,9 +77,8 @@ class Run:
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
         a document a row.
         """
-        if any(
-            isinstance(part, str) or (part is not None and len(part) != len(texts)) for part in (texts, prompts, labels)
-        ):
+        lists = [part for part in (texts, prompts, labels) if part is not None]
+        if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts and labels.")
         if draws < 2:
             raise UserError("draws must be at least 2, to give a standard error.")
@@ -89,14 +90,16 @@ class Run:
         if not ids:
             return []
         store = Store.in_memory(ids, given, labels, sizes)
-        rows = ScoredRows.by_document(store, layout, ends=layout.rows == "document" if whole is None else whole)
+        if whole is None:
+            whole = layout.rows == "document"
+        rows = ScoredRows.by_document(store, layout, ends=whole)
         return measure(model, rows, draws, seed, batch_size, Ranks()).scores()
 
     def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
         """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""
         tokens = torch.as_tensor(x_t).cpu().long()
         size = self.tokenizer.vocab_size
-        limit = size + 1 + len(self.labels) if isinstance(self.path.source, flow.MaskSource) or self.labels else size
+        limit = size + 1 + len(self.labels)
         times = torch.as_tensor(t).cpu().double().flatten()
         if tokens.ndim != 2 or not ((tokens >= 0) & (tokens < limit)).all():
             raise UserError(f"x_t must be [batch, length], with ids from 0 to {limit - 1}.")

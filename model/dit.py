@@ -12,6 +12,7 @@ from .scopes import Scope, picked
 
 
 def modulated_norm(h: Tensor, gain: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """shift + norm(h)·gain·(1 + scale)."""
     return torch.addcmul(shift, F.layer_norm(h, h.shape[-1:], eps=1e-5), gain * (1 + scale))
 
 
@@ -42,10 +43,13 @@ class DiTBlock(nn.Module):
         gate, mlp_shift, mlp_scale, mlp_gate = later
         h = torch.addcmul(h, gate, self.dropout(self.out(mixed)))
         x = modulated_norm(h, self.mlp_gain, mlp_shift, mlp_scale)
-        return torch.addcmul(h, mlp_gate, self.dropout(self.down(F.gelu(self.up(x), approximate="tanh"))))
+        wide = F.gelu(self.up(x), approximate="tanh")
+        return torch.addcmul(h, mlp_gate, self.dropout(self.down(wide)))
 
 
 class DiT(ScopedNetwork):
+    _only_weights = True
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size

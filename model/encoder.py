@@ -5,8 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM
+
+from jumpflow.errors import UserError
 
 from .network import Network
 
@@ -22,9 +25,10 @@ class Encoder(Network):
         bias = torch.zeros(vocab_size) if decoder.bias is None else decoder.bias[:vocab_size]
         self.head.load_state_dict({"weight": decoder.weight[:vocab_size], "bias": bias})
         for name, module in list(masked_lm.named_modules()):
+            own_bias = getattr(module, "bias", None)
             if module is decoder:
                 masked_lm.set_submodule(name, nn.Identity())
-            elif name and isinstance(own := getattr(module, "bias", None), Tensor) and len(own) == decoder.out_features:
+            elif name and isinstance(own_bias, Tensor) and len(own_bias) == decoder.out_features:
                 module.bias = None  # some models keep a second handle on the decoder's bias
         self.body = masked_lm
         stacks = [module for module in masked_lm.modules() if isinstance(module, nn.ModuleList)]
@@ -44,15 +48,21 @@ class Encoder(Network):
                 return network
         raise ValueError("its logits do not come from one last linear layer")
 
-    @classmethod
-    def from_config(cls, config: str, vocab_size: int) -> "Encoder":
-        """With random weights. `config` is the model's own, as JSON, with `mask_token_id` added."""
-        masked_lm = AutoModelForMaskedLM.from_config(
-            AutoConfig.for_model(**json.loads(config)), dtype=torch.float32, trust_remote_code=False
-        )
-        return cls(masked_lm, vocab_size)
-
     def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
         tokens = tokens.masked_fill(tokens == self.head.out_features, self.mask_token)
         seen = torch.ones_like(tokens) if present is None else present.long()
-        return self.body(input_ids=tokens, attention_mask=seen).logits.flatten(0, 1).index_select(0, at)
+        hidden = self.body(input_ids=tokens, attention_mask=seen).logits  # its output layer is gone
+        return rearrange(hidden, "b l d -> (b l) d").index_select(0, at)
+
+
+def from_config(pretrained: str | None, vocab_size: int, length: int, dropout: float) -> Encoder:
+    """With random weights. `pretrained` is the model's own config as JSON, with `mask_token_id` and `longest_row`."""
+    if pretrained is None:
+        raise UserError("model.architecture=encoder comes from a pretrained model. Set init_from=hf://owner/name.")
+    if dropout:
+        raise UserError("model.dropout has no effect on a pretrained encoder, which keeps its own.")
+    config = AutoConfig.for_model(**json.loads(pretrained))
+    if length > config.longest_row:
+        raise UserError(f"This pretrained encoder takes a model.length of at most {config.longest_row}.")
+    masked_lm = AutoModelForMaskedLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    return Encoder(masked_lm, vocab_size)

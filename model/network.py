@@ -77,10 +77,14 @@ class ScopedNetwork(Network):
         self, clean: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]
     ) -> Tensor:
         """`_states` of the input [clean ; tokens]. The clean part counts as given, at t = 1."""
-        before = clean.shape[1]
-        at = at + (at // max(1, tokens.shape[1]) + 1) * before
+        clean_length = clean.shape[1]
+        row = at // max(1, tokens.shape[1])
         return self._states(
-            torch.cat([clean, tokens], dim=1), F.pad(t, (1, 0), value=1), at, F.pad(free, (before, 0)), scopes
+            tokens=torch.cat([clean, tokens], dim=1),
+            t=F.pad(t, (1, 0), value=1),
+            at=at + (row + 1) * clean_length,
+            free=F.pad(free, (clean_length, 0)),
+            scopes=scopes,
         )
 
     @property
@@ -123,9 +127,11 @@ class Cache:
     def _run(
         self, memories: list[Memory], tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None
     ) -> Tensor:
-        clean, self.waiting = self.waiting[: len(tokens)], self.waiting[:, :0]
-        start, self.length = self.length, self.length + clean.shape[1]
+        clean, start = self.waiting[: len(tokens)], self.length
+        self.waiting = self.waiting[:, :0]
+        self.length += clean.shape[1]
         present = None if present is None else F.pad(present, (clean.shape[1], 0), value=True)
         noisy = range(self.length, self.length + tokens.shape[1])
         scope = BlockScope(self.block_size, range(start, self.length), noisy, self.network._rotary, present)
-        return self.network._after(clean, tokens, t[:, None], at, free, [scope.remembering(m) for m in memories])
+        scopes = [scope.remembering(memory) for memory in memories]
+        return self.network._after(clean, tokens, t[:, None], at, free, scopes)

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 REACH = 2  # neighbours mixed in on each side
 
 
 def picked(x: Tensor, at: Tensor) -> Tensor:
-    """[B, T, ...] to [n, ...], at the indices `at` of the flattened [B·T]."""
-    return x.flatten(0, 1).index_select(0, at)
+    """[B, T, D] to [n, D], at the indices `at` of the flattened [B·T]."""
+    return rearrange(x, "b t d -> (b t) d").index_select(0, at)
 
 
 def rotary_angles(positions: range, head_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -42,31 +43,38 @@ class Scope:
 
     def attend(self, qkv: nn.Linear, x: Tensor, at: Tensor | None, normalise: Callable[[Tensor], Tensor]) -> Tensor:
         """Self-attention from [B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
-        (rows, length, size), head_size = x.shape, self.rotary.shape[-1]
+        rows, length, size = x.shape
+        head_size = self.rotary.shape[-1]
         if at is None or len(at) >= length:
-            q, k, v = qkv(x).unflatten(-1, (3, -1, head_size)).unbind(2)
+            q, k, v = rearrange(qkv(x), "b t (part h d) -> b t part h d", part=3, d=head_size).unbind(2)
             mixed = self._attention(rotated(normalise(q), self.rotary), normalise(k), v, self.mask)
             return mixed if at is None else picked(mixed, at)
+
         # There are so few queries that putting them all to every row is cheaper, and needs no ragged shapes.
-        q = F.linear(picked(x, at), qkv.weight[:size]).view(1, len(at), size // head_size, head_size)
-        k, v = F.linear(x, qkv.weight[size:]).unflatten(-1, (2, -1, head_size)).unbind(2)
-        q = rotated(normalise(q), self.rotary[:, at % length]).expand(rows, -1, -1, -1)
-        mask = None if self.mask is None else self.mask.expand(-1, -1, length, -1)[:, :, at % length]
-        return self._attention(q, normalise(k), v, mask)[at // length, torch.arange(len(at), device=at.device)]
+        row, position = at // length, at % length
+        q = rearrange(F.linear(picked(x, at), qkv.weight[:size]), "n (h d) -> 1 n h d", d=head_size)
+        k, v = rearrange(F.linear(x, qkv.weight[size:]), "b t (part h d) -> part b t h d", part=2, d=head_size)
+        q = rotated(normalise(q), self.rotary[:, position]).expand(rows, -1, -1, -1)
+        mask = None if self.mask is None else self.mask.expand(-1, -1, length, -1)[:, :, position]
+        mixed = self._attention(q, normalise(k), v, mask)
+        return mixed[row, torch.arange(len(at), device=at.device)]
 
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        keys, values = self._with_past(rotated(k, self.rotary).to(v.dtype).transpose(1, 2), v.transpose(1, 2))
-        mixed = F.scaled_dot_product_attention(q.to(v.dtype).transpose(1, 2), keys, values, attn_mask=mask)
-        return mixed.transpose(1, 2).flatten(2)
+        """softmax(q·kᵀ/√d)·v, from three of [B, T, heads, d] to [B, T, D]. `q` is rotated already."""
+        k = rotated(k, self.rotary)
+        queries, keys, values = (rearrange(x.to(v.dtype), "b t h d -> b h t d") for x in (q, k, v))
+        keys, values = self._with_past(keys, values)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
+        return rearrange(mixed, "b h t d -> b t (h d)")
 
     def _with_past(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         return keys, values
 
     def neighbours(self, h: Tensor, weights: Tensor) -> Tensor:
         """A depthwise convolution with `weights`, [D, 2·REACH + 1]. As a channels-last image, `h` needs no copy."""
-        image = self._unpadded(h)[:, None].permute(0, 3, 1, 2)
+        image = rearrange(self._unpadded(h)[:, None], "b one t d -> b d one t")
         mixed = F.conv2d(image, weights[:, None, None], padding=(0, REACH), groups=len(weights))
-        return mixed.permute(0, 2, 3, 1).squeeze(1)
+        return rearrange(mixed, "b d one t -> b one t d")[:, 0]
 
     def _unpadded(self, h: Tensor) -> Tensor:
         return h if self.present is None else h * self.present[..., None]
@@ -107,15 +115,18 @@ class BlockScope(Scope):
         block = position // size
         self.time = (block - noisy.start // size + 1) * is_noisy  # the clean part has the first of a row's times
 
-        own = (block[:, None] == block) & (is_noisy[:, None] == is_noisy)
-        visible = (own | ((block[:, None] > block) & ~is_noisy))[None, None]
+        in_own_block = (block[:, None] == block) & (is_noisy[:, None] == is_noisy)
+        earlier_and_clean = (block[:, None] > block) & ~is_noisy
+        visible = (in_own_block | earlier_and_clean)[None, None]
         self.mask = F.pad(visible if self.mask is None else visible & self.mask, (clean.start, 0), value=True)
 
         # Where each neighbour is in [edge ; clean ; noisy ; zero].
         offset = torch.arange(-REACH, REACH + 1, device=index.device)[:, None]
-        other, zero = position + offset, REACH + len(position)
-        taps = REACH + torch.where(other // size < block, other - clean.start, index + offset)
-        self.taps = taps.masked_fill((other // size > block) | (other >= noisy.stop), zero)
+        neighbour = position + offset
+        in_earlier_block = neighbour // size < block
+        is_hidden = (neighbour // size > block) | (neighbour >= noisy.stop)
+        taps = REACH + torch.where(in_earlier_block, neighbour - clean.start, index + offset)
+        self.taps = taps.masked_fill(is_hidden, REACH + len(position))
 
     def remembering(self, memory: Memory) -> "BlockScope":
         """The scope of the layer that has this memory. Using it adds the clean part to the memory."""
@@ -130,7 +141,8 @@ class BlockScope(Scope):
         if self.memory is None:
             return keys, values
         start, end = self.start, self.start + keys.shape[2]
-        self.memory.keys[:, :, start:end], self.memory.values[:, :, start:end] = keys, values
+        self.memory.keys[:, :, start:end] = keys
+        self.memory.values[:, :, start:end] = values
         return self.memory.keys[:, :, :end], self.memory.values[:, :, :end]
 
     def neighbours(self, h: Tensor, weights: Tensor) -> Tensor:

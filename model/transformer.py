@@ -1,7 +1,7 @@
 """The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,8 @@ class SquaredReLU(torch.autograd.Function):
 
 
 class Block(nn.Module):
+    rate_factors: ClassVar = {"mix": 4}  # times optim.lr: these weights are far larger than a matrix's
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
@@ -47,11 +49,16 @@ class Block(nn.Module):
         """[B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
         h = h + scope.neighbours(h, self.mix)
         mixed = scope.attend(self.qkv, norm(h), at, norm)
-        h = (h if at is None else picked(h, at)) + self.dropout(self.out(mixed))
-        return h + self.dropout(self.down(SquaredReLU.apply(self.up(norm(h)))))
+        if at is not None:
+            h = picked(h, at)
+        h = h + self.dropout(self.out(mixed))
+        wide = SquaredReLU.apply(self.up(norm(h)))
+        return h + self.dropout(self.down(wide))
 
 
 class Transformer(ScopedNetwork):
+    _only_weights = True
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size

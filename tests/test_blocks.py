@@ -13,7 +13,7 @@ from support import randomised
 
 from jumpflow import flow
 from jumpflow.flow import samplers
-from jumpflow.flow.denoiser import posterior_logits
+from jumpflow.flow.posterior import posterior_logits
 from jumpflow.model import DiT, Shape, Transformer
 
 V = 3

@@ -46,14 +46,18 @@ def test_the_chunked_loss_and_gradient_are_those_of_the_dense_divergence(block_s
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, [*student.parameters()])) for loss in (ours, dense)))
 
 
+def teacher_of(run):
+    return {name.removeprefix("teacher."): weights for name, weights in saved(run)["training"]["objective"].items()}
+
+
 def test_the_preset_needs_only_a_run_and_writes_an_ordinary_one_that_resumes(cli, trained):
     keys = ["experiment=distill", f"init_from={trained()}", "optim.n_iters=8", "logging.log_freq=2"]
     cli("train", *keys, "work_dir=whole")
     cli("train", *keys, "work_dir=parts", "training.stop_at=4")
-    torch.testing.assert_close(saved("parts")["training"]["teacher"], saved(trained())["ema"], atol=0, rtol=0)
+    torch.testing.assert_close(teacher_of("parts"), saved(trained())["ema"], atol=0, rtol=0)
     after_a_round = saved("parts")["ema"]
     cli("train", "work_dir=parts", "training.stop_at=6")
-    torch.testing.assert_close(saved("parts")["training"]["teacher"], after_a_round, atol=0, rtol=0)
+    torch.testing.assert_close(teacher_of("parts"), after_a_round, atol=0, rtol=0)
     assert "optim.n_iters" in cli.error("train", "work_dir=parts", "optim.n_iters=20")
     cli("train", "work_dir=parts")
     assert_same_run("whole", "parts")

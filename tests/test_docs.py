@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -53,12 +52,6 @@ def test_commands_have_valid_keys_and_links_lead_somewhere(page):
         target = page.parent / (file or page.name)
         assert target.exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ")
-
-
-def test_the_example_of_ones_own_network_learns():
-    page = (ROOT / "docs/extending.md").read_text()
-    Path("example.py").write_text(re.search(r"```python\n# own_network.py\n(.*?)```", page, re.DOTALL)[1])
-    assert (runpy.run_path("example.py")["tokens"].diff() % 4 == 1).all()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""CUDA against the CPU. It needs only torch, NumPy, PyYAML and pytest:  pytest --noconftest -m gpu tests/test_gpu.py
+"""CUDA against the CPU. It needs only torch, NumPy, einops, PyYAML and pytest:
+
+    pytest --noconftest -m gpu tests/test_gpu.py
 
 The same tests also run with the CPU in CUDA's place, so that they cannot rot where there is no GPU.
 """
@@ -11,7 +13,8 @@ from jumpflow import flow
 from jumpflow.config.fields import build
 from jumpflow.config.inference import SampleOptions
 from jumpflow.config.train import TrainConfig
-from jumpflow.parts.blueprint import Blueprint, Model
+from jumpflow.parts.blueprint import Blueprint
+from jumpflow.parts.model import Model
 from jumpflow.rows.examples import Examples
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
@@ -73,7 +76,7 @@ def test_a_training_step_never_waits_for_the_device(kind):
     taught = learner(KINDS[kind] | {"model.compile": False}, CUDA, 2)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = taught.step(3)
+        tally = taught.step(3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite().all()
+    assert np.isfinite(tally.read()["loss"]).all()

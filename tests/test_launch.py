@@ -123,11 +123,11 @@ def test_a_signal_to_torchrun_stops_all_ranks_at_one_step(cli, unbroken):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(cli, monkeypatch):
-    from jumpflow.training import learner
+    from jumpflow.flow.objectives import per_position
 
-    total_loss, calls = learner.total_loss, iter(range(1, 99))
+    total_loss, calls = per_position.total_loss, iter(range(1, 99))
     monkeypatch.setattr(
-        learner, "total_loss", lambda *a, **k: total_loss(*a, **k) * (torch.nan if next(calls) == 5 else 1)
+        per_position, "total_loss", lambda *a, **k: total_loss(*a, **k) * (torch.nan if next(calls) == 5 else 1)
     )
     assert "diverged at step 5" in cli.error(
         "train", *cli.small, "work_dir=run", "training.snapshot=3", "logging.log_freq=100"
@@ -166,5 +166,7 @@ def test_a_line_of_metrics_that_a_kill_cut_is_dropped(cli):
 
 
 def test_running_out_of_memory_suggests_a_micro_batch(cli, monkeypatch):
-    monkeypatch.setattr("jumpflow.training.learner.total_loss", lambda *a, **k: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "jumpflow.flow.objectives.per_position.total_loss", lambda *a, **k: torch.empty(2**60, dtype=torch.uint8)
+    )
     assert "training.micro_batch_size" in cli.error("train", *cli.small)

@@ -46,11 +46,10 @@ def test_the_named_file_and_the_named_weights_are_loaded(trained):
     torch.testing.assert_close(logits(run, dtype="bfloat16").exp(), logits(run).exp(), atol=0.05, rtol=0)
 
 
-@pytest.mark.parametrize("version", range(1, checkpoint_format.FORMAT + 1))
-def test_stored_runs_of_every_format_keep_their_logits_and_resume(cli, version):
-    expected = json.loads((FIXTURES / f"format{version}.json").read_text())
+def test_lone_checkpoints_of_format_1_keep_their_logits_and_resume(cli):
+    expected = json.loads((FIXTURES / "format1.json").read_text())
     for name, values in expected.items():
-        file = FIXTURES / f"format{version}_{name}.pth"
+        file = FIXTURES / f"format1_{name}.pth"
         torch.testing.assert_close(logits(file), torch.tensor(values), atol=1e-5, rtol=0)
         Path(name, "checkpoints").mkdir(parents=True)
         shutil.copy(file, Path(name, "checkpoints/checkpoint.pth"))
@@ -59,10 +58,11 @@ def test_stored_runs_of_every_format_keep_their_logits_and_resume(cli, version):
 
 
 def test_migrations_run_in_turn(trained, monkeypatch):
-    monkeypatch.setattr(checkpoint_format, "FORMAT", 3)
-    migrations = {1: lambda c: c | {"step": c["step"] + 1}, 2: lambda c: c | {"step": c["step"] * 2}}
+    run, now = trained(), checkpoint_format.FORMAT
+    monkeypatch.setattr(checkpoint_format, "FORMAT", now + 2)
+    migrations = {now: lambda c: c | {"step": c["step"] + 1}, now + 1: lambda c: c | {"step": c["step"] * 2}}
     monkeypatch.setattr(checkpoint_format, "MIGRATIONS", migrations)
-    assert jumpflow.load(trained()).step == 402
+    assert jumpflow.load(run).step == 402
 
 
 class Payload:

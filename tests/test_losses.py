@@ -12,6 +12,7 @@ from support import randomised
 from jumpflow import flow
 from jumpflow.flow import denoiser as denoising
 from jumpflow.flow.losses import block_losses
+from jumpflow.flow.terms import TERMS
 from jumpflow.model import DiT, Shape, Transformer
 
 V = 13
@@ -128,3 +129,73 @@ def test_an_even_batch_always_has_the_same_number_of_masks():
 def test_a_row_with_nothing_free_adds_nothing():
     noised = noisy(flow.MixturePath(SOURCES["mask"]), given=10)
     assert flow.total_loss(Transformer(Shape(V, 8, 1, 2)), SOURCES["mask"], noised, "elbo") == noised.count == 0
+
+
+def network_and_batch(source):
+    network = randomised(Transformer(Shape(V, 16, 2, 2, 8, time_conditioning=True))).double()
+    return network, noisy(flow.MixturePath(SOURCES[source]))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_term_is_the_same_by_name_and_as_a_function(source, monkeypatch):
+    network, noised = network_and_batch(source)
+    monkeypatch.setitem(TERMS, "doubled", lambda s: -2 * s.log_p_x)
+    values = [flow.total_loss(network, SOURCES[source], noised, loss) for loss in ("doubled", TERMS["doubled"])]
+    torch.testing.assert_close(values, [2 * dense_loss(network, SOURCES[source], noised, "cross_entropy")] * 2)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_term_is_given_the_noisy_tokens_and_the_true_posterior(source):
+    (network, noised), seen = network_and_batch(source), []
+    with torch.no_grad():
+        flow.total_loss(network, SOURCES[source], noised, lambda s: seen.append(s) or s.log_u_x)
+    (s,) = seen
+    assert s.z.equal(noised.x_t.tokens.flatten()[noised.at]) and (s.log_u_z == -torch.inf).all() == (source == "mask")
+    log_p = flow.log_posterior(network, flow.MixturePath(SOURCES[source]), noised.x_t, noised.t).flatten(0, 1)[
+        noised.at
+    ]
+    torch.testing.assert_close((s.log_p, s.log_p_x), (log_p, log_p.gather(1, s.x[:, None])[:, 0]))
+
+
+@pytest.mark.parametrize("positions_a_chunk", [7, 1000])
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_terms_own_parameter_gets_its_gradient(source, positions_a_chunk, monkeypatch):
+    monkeypatch.setitem(denoising.CHUNK_LOGITS, "cpu", positions_a_chunk * V)
+    (network, noised), raw = network_and_batch(source), torch.nn.Parameter(torch.tensor(0.3).double())
+    scale = raw.exp()
+    ours = flow.total_loss(network, SOURCES[source], noised, lambda s: -scale * s.log_p_x)
+    dense = raw.exp() * dense_loss(network, SOURCES[source], noised, "cross_entropy")
+    torch.testing.assert_close(*(torch.autograd.grad(value, [raw, *network.parameters()]) for value in (ours, dense)))
+
+
+@pytest.mark.parametrize("change", ["forward", "hook", "subclass", "frozen"])
+@pytest.mark.parametrize("source", ["mask", "unigram"])
+def test_a_head_is_called_if_it_does_more_than_its_weights_say(source, change, monkeypatch):
+    monkeypatch.setitem(denoising.CHUNK_LOGITS, "cpu", 7 * V)
+    (network, noised), source = network_and_batch(source), SOURCES[source]
+    head = network.head
+    if change == "forward":
+        head.forward = lambda hidden: F.linear(hidden, head.weight).tanh()
+    elif change == "hook":
+        head.register_forward_hook(lambda module, inputs, logits: logits.tanh())
+    elif change == "subclass":
+        torch.nn.utils.parametrizations.weight_norm(head)
+    else:
+        head.requires_grad_(False)
+    ours, dense = flow.total_loss(network, source, noised, "elbo"), dense_loss(network, source, noised, "elbo")
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    torch.testing.assert_close(*((value, torch.autograd.grad(value, trained)) for value in (ours, dense)))
+    torch.testing.assert_close(block_losses(network, source, noised, ["elbo"]).sum(), dense.detach())
+    log_p = flow.log_posterior(network, flow.MixturePath(source), noised.x_t, noised.t)
+    nats = -log_p.gather(2, noised.x_1[..., None])[..., 0] * noised.weight[:, None]
+    torch.testing.assert_close(nats.sum(), dense_loss(network, source, noised, "cross_entropy").detach())
+
+
+@pytest.mark.parametrize("block_size", [None, 5])
+def test_each_rows_bound_comes_with_its_gradient(block_size):
+    path, network = flow.MixturePath(SOURCES["uniform"], block_size=block_size), network_and_batch("uniform")[0]
+    noised = noisy(path)
+    by_row = flow.row_losses(network, path, noised, "elbo")
+    torch.testing.assert_close(by_row.detach(), block_losses(network, path, noised, ["elbo"]).view(6, -1).sum(1))
+    values = (by_row.sum(), flow.total_loss(network, path, noised, "elbo"))
+    torch.testing.assert_close(*(torch.autograd.grad(value, list(network.parameters())) for value in values))

@@ -150,14 +150,6 @@ def test_guidance_steers_towards_a_label(cli, source):
     assert shares == pytest.approx([0.5, 0.7, 0.96], abs=0.1)
 
 
-def test_the_documented_sampler_of_ones_own_runs(cli, trained):
-    page = (ROOT / "docs/extending.md").read_text()
-    for name in ("left_to_right.py", "left_to_right.yaml"):
-        Path(name).write_text(re.search(rf"```\w+\n# {name}\n(.*?)```", page, re.DOTALL)[1])
-    output = cli("sample", f"work_dir={trained()}", "sampler=left_to_right.yaml", "options.stride=8", "prompt=the cat ")
-    assert output.out.count("the cat ") >= 4 and "3 network calls" in output.err
-
-
 def test_no_control_sequence_reaches_the_terminal(trained):
     ours, theirs = pty.openpty()
     command = [

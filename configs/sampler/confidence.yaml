@@ -1,2 +1,1 @@
 function: jumpflow.flow.samplers.confidence
-sources: [mask]

@@ -1,2 +1,1 @@
 function: jumpflow.flow.samplers.entropy_bounded
-sources: [mask]

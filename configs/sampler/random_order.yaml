@@ -1,2 +1,1 @@
 function: jumpflow.flow.samplers.random_order
-sources: [mask]

@@ -1,2 +1,1 @@
 function: jumpflow.flow.samplers.spread
-sources: [mask]

@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..chains import Ask, Chain, Steps
+from ..requirements import needs
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -15,12 +16,15 @@ def _kappa(chain: Chain) -> float:
     return 1 - len(chain.masked()) / (len(chain.free) + 1)
 
 
+@needs("masks")
 def random_order(chain: Chain) -> Steps:
     """One token a call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
-    for at in chain.rng.permutation(chain.masked())[:, None]:
-        chain.tokens[at] = (yield Ask(at, _kappa(chain))).tokens
+    for position in chain.rng.permutation(chain.masked())[:, None]:
+        draws = yield Ask(position, _kappa(chain))
+        chain.tokens[position] = draws.tokens
 
 
+@needs("masks")
 def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
     """As `flow`, but position i is revealed at κ = (u + i·φ) mod 1, with one uniform u and the golden ratio φ.
 
@@ -30,25 +34,30 @@ def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> 
     masked = chain.masked()
     due = (chain.rng.random() + masked * GOLDEN_RATIO) % 1
     for kappa_t, kappa_s in pairwise(kappas):
-        if len(at := masked[(kappa_t <= due) & (due < kappa_s)]):
-            chain.tokens[at] = (yield Ask(at, kappa_t, greedy=greedy_last and kappa_s == 1)).tokens
+        positions = masked[(kappa_t <= due) & (due < kappa_s)]
+        if len(positions):
+            draws = yield Ask(positions, kappa_t, greedy=greedy_last and kappa_s == 1)
+            chain.tokens[positions] = draws.tokens
 
 
+@needs("masks")
 def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
     """Draw everywhere, and keep the most probable draws, as many as the schedule allows. This changes the law."""
     for kappa_s in kappas[1:]:
-        at = chain.masked()
-        due = len(at) - round((1 - kappa_s) * len(chain.free))
-        if due > 0:
-            draws = yield Ask(at, _kappa(chain), greedy=greedy_last and due == len(at))
-            keep = np.argsort(-draws.probability, kind="stable")[:due]
-            chain.tokens[at[keep]] = draws.tokens[keep]
+        masked = chain.masked()
+        to_reveal = len(masked) - round((1 - kappa_s) * len(chain.free))
+        if to_reveal > 0:
+            draws = yield Ask(masked, _kappa(chain), greedy=greedy_last and to_reveal == len(masked))
+            kept = np.argsort(-draws.probability, kind="stable")[:to_reveal]
+            chain.tokens[masked[kept]] = draws.tokens[kept]
 
 
+@needs("masks")
 def entropy_bounded(chain: Chain, gamma: float = 0.1) -> Steps:
     """Reveal the most certain positions, for as long as their entropies, less the largest, sum to at most γ nats."""
-    while len(at := chain.masked()):
-        draws = yield Ask(at, _kappa(chain), entropy=True)
+    while len(masked := chain.masked()):
+        draws = yield Ask(masked, _kappa(chain), entropy=True)
         order = np.argsort(draws.entropy, kind="stable")
-        keep = order[: 1 + np.count_nonzero(draws.entropy[order[:-1]].cumsum() <= gamma)]
-        chain.tokens[at[keep]] = draws.tokens[keep]
+        within_budget = draws.entropy[order[:-1]].cumsum() <= gamma
+        kept = order[: 1 + np.count_nonzero(within_budget)]
+        chain.tokens[masked[kept]] = draws.tokens[kept]

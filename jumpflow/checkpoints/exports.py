@@ -1,4 +1,4 @@
-"""Exports: a checkpoint's description in `config.json`, beside one set of weights and the tokenizer."""
+"""Exports: a checkpoint's description in `config.json`, beside one set of weights, the tokenizer and any code."""
 
 import hashlib
 import json
@@ -12,15 +12,19 @@ import safetensors.torch
 import torch
 
 from ..errors import UserError
-from ..parts.blueprint import State
-from .format import Checkpoint, Damaged, check_version
+from ..parts import code
+from ..parts.weights import State, cast
+from ..system.hardware import CPU
+from .format import Checkpoint, Damaged, migrated
 
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
     which, state = checkpoint.weights(which)
-    weights = {name: tensor.to(dtype, copy=True).contiguous() for name, tensor in state.items()}
+    weights = {name: tensor.contiguous() for name, tensor in cast(state, CPU, dtype, copy=True).items()}
     safetensors.torch.save_file(weights, folder / "model.safetensors")
-    contents = replace(checkpoint, model=None, ema=None, training=None).contents()
+    contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
+    code.write_code(checkpoint.blueprint.code, folder)
+    contents["code"] = {key: list(files) for key, files in contents["code"].items()}
     contents["weights"] = which
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
     if contents["token_counts"] is not None:
@@ -34,7 +38,7 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
 
 
 def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkpoint:
-    check_version(contents)
+    contents = migrated(contents)
     spec = contents["tokenizer"]
     if "sha256" in spec:
         spec["json"] = need("tokenizer.json").read_text(encoding="utf-8-sig")
@@ -43,7 +47,17 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkp
     if contents["token_counts"] is not None:
         contents["token_counts"] = torch.tensor(contents["token_counts"])
     contents["ema" if contents["weights"] == "ema" else "model"] = read_weights(need("model.safetensors"))
-    return Checkpoint.from_contents(contents)
+    return Checkpoint.from_contents(contents, _read_code(contents["code"], need), frozen={})
+
+
+def _read_code(names: dict[str, list[str]], need: Callable[[str], Path]) -> dict[str, code.Code]:
+    parts = {}
+    for key, files in names.items():
+        code.Code(dict.fromkeys(files, ""))  # it refuses names that lead out of the folder
+        paths = {name: need(f"{code.FOLDER}/{key}/{name}") for name in files}
+        texts = {name: code.read_text(path) for name, path in paths.items()}
+        parts[key] = code.Code(texts, code.common_folder(paths))
+    return parts
 
 
 def read_weights(path: Path) -> State:

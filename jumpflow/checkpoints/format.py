@@ -1,9 +1,10 @@
-"""The checkpoint format, and the one place for its migrations. A checkpoint holds only tensors and plain values."""
+"""The checkpoint format. A checkpoint holds only tensors and plain values."""
 
+import hashlib
 import pickle
 import zipfile
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ import torch
 from ..config.fields import build
 from ..config.train import TrainConfig
 from ..errors import UserError
-from ..parts.blueprint import Blueprint, Model, State
+from ..parts.blueprint import Blueprint
+from ..parts.code import Code
+from ..parts.model import Model
+from ..parts.selection import BUILT_IN, FOR_INFERENCE
+from ..parts.weights import State
 from ..system.hardware import pick_device, pick_dtype
 from ..tokens.tokenizers import from_spec
+from .migrations import MIGRATIONS
 
-FORMAT = 1
-# MIGRATIONS[n] takes the contents of format n to those of format n + 1. A new config key needs one unless its default
-# is what older runs did. Each released format keeps a small checkpoint in tests/fixtures/.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+FORMAT = 2
 
 
 class Damaged(UserError):
@@ -36,6 +39,8 @@ class Checkpoint:
     """Fingerprints of the `train` and `valid` corpora."""
     training: dict[str, Any] | None = None
     """What a resume needs beyond the weights."""
+    frozen: State = field(default_factory=dict)
+    """The weights that are not trained. `model` and `ema` leave them out, and a work directory stores them once."""
 
     def weights(self, which: str | None) -> tuple[str, State]:
         """The chosen weights with their name. By default, the EMA if there is one."""
@@ -43,7 +48,7 @@ class Checkpoint:
         which = which or next(iter(there))
         if which not in there:
             raise UserError(f"This checkpoint has no {which} weights. Use weights={' or weights='.join(there)}.")
-        return which, there[which]
+        return which, self.frozen | there[which]
 
     def ready(
         self,
@@ -51,12 +56,14 @@ class Checkpoint:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         compile: bool = False,
+        trust_code: bool = False,
     ) -> Model:
         """The model, for inference."""
+        consented = self.blueprint.parts.consented(FOR_INFERENCE, trust_code is True)
         weights, state = self.weights(weights)
         device = pick_device(device)
         dtype = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
-        model = Model(self.blueprint, state, device, dtype, self.step, weights)
+        model = Model(replace(self.blueprint, code=consented.code), state, device, dtype, self.step, weights)
         if compile:
             model.compile()
         return model
@@ -69,32 +76,59 @@ class Checkpoint:
             "tokenizer": blueprint.tokenizer.spec,
             "labels": list(blueprint.labels),
             "token_counts": blueprint.token_counts,
-            "encoder": blueprint.encoder,
+            "encoder": blueprint.pretrained,
+            "code": {key: dict(own.files) for key, own in blueprint.code.items()},
             "step": self.step,
             "model": self.model,
             "ema": self.ema,
+            "frozen": f"frozen_{hash_of(self.frozen)}.pth" if self.frozen else None,
             "data": self.data,
             "training": self.training,
         }
 
     @classmethod
-    def from_contents(cls, contents: dict[str, Any]) -> "Checkpoint":
-        for version in range(check_version(contents), FORMAT):
-            contents = MIGRATIONS[version](contents)
-        config, tokenizer = build(TrainConfig, contents["config"]), from_spec(contents["tokenizer"])
+    def from_contents(cls, contents: dict[str, Any], code: Mapping[str, Code], frozen: State) -> "Checkpoint":
+        """From contents of the current format, and from what they keep in other files."""
         blueprint = Blueprint(
-            config, tokenizer, tuple(contents["labels"]), contents["token_counts"], contents["encoder"]
+            config=build(TrainConfig, contents["config"]),
+            tokenizer=from_spec(contents["tokenizer"]),
+            labels=tuple(contents["labels"]),
+            token_counts=contents["token_counts"],
+            pretrained=contents["encoder"],
+            code=code,
         )
-        return cls(blueprint, *(contents[name] for name in ("step", "model", "ema", "data", "training")))
+        return cls(
+            blueprint,
+            step=contents["step"],
+            model=contents["model"],
+            ema=contents["ema"],
+            data=contents["data"],
+            training=contents["training"],
+            frozen=frozen,
+        )
 
 
-def check_version(contents: dict[str, Any]) -> int:
-    version: int = contents["jumpflow_format"]
+def migrated(contents: dict[str, Any]) -> dict[str, Any]:
+    """The contents of any released format, as those of the current one."""
+    version = contents["jumpflow_format"]
     if version > FORMAT:
         raise UserError(
             f"This checkpoint has format {version}, and this jumpflow reads up to {FORMAT}. Upgrade jumpflow."
         )
-    return version
+    for older in range(version, FORMAT):
+        contents = MIGRATIONS[older](contents)
+    if strange := set(contents["code"]) - set(BUILT_IN):  # they become the names of folders
+        raise UserError(f"The stored code is damaged: {strange.pop()} is no key that names a part.")
+    return contents
+
+
+def hash_of(state: State) -> str:
+    """It covers the tensors' names, shapes, types and values."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(state.items()):
+        digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())
+        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def read_file(path: Path, verify: bool = False) -> dict[str, Any]:

@@ -1,20 +1,27 @@
 """The one loader behind `work_dir=`, `init_from=` and `jumpflow.load`."""
 
 import json
+import logging
 import os
 import re
 import urllib.request
 from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
 from ..data.corpora import HUB_ID
 from ..errors import UserError, brief
+from ..parts import code
+from ..parts.weights import State
 from ..system.cache import cache_root, cached, digest
 from ..system.console import progress
 from . import exports, foreign
-from .format import Checkpoint, read_file
+from .foreign import meta
+from .format import Checkpoint, migrated, read_file
 
+log = logging.getLogger(__name__)
+FROZEN = re.compile(r"frozen_[0-9a-f]+\.pth")
 LATEST = "checkpoints/checkpoint.pth"
 HUB_PATH = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
 Fetch = Callable[[str], Path | None]  # the local copy of a file of a folder or repository, if it has that file
@@ -28,28 +35,52 @@ def load_checkpoint(location: str | os.PathLike[str], cache_dir: str | None = No
         options = {"revision": match["revision"], "cache_dir": cache_dir}
         return _from_folder(location, _hub_fetch(match["repo"], options), match["repo"], options, cache_dir)
     if location.startswith(("https://", "http://")):
-        return _from_file(_download(location, cache_dir), None, cache_dir)
+        return _from_file(_download(location, cache_dir), lambda file: None, cache_dir)
     path = Path(location).expanduser().absolute()
     if not path.exists():
         hint = f" For a model on the hub, write hf://{location}." if HUB_ID.fullmatch(location) else ""
         raise UserError(f"There is no run or checkpoint at {location}.{hint}")
     if path.is_file() and path.name != "model.safetensors":
-        return _from_file(path, _local_fetch(path.parent.parent)(foreign.META_CONFIG), cache_dir)
-    folder = (
-        path.parent if path.is_file() or ((path / "checkpoint.pth").exists() and path.name == "checkpoints") else path
-    )
-    return _from_folder(location, _local_fetch(folder), str(folder), {}, cache_dir)
+        return _from_file(path, _files_around(path), cache_dir)
+    is_checkpoints_folder = path.name == "checkpoints" and (path / "checkpoint.pth").exists()
+    folder = path.parent if path.is_file() or is_checkpoints_folder else path
+    return _from_folder(location, files_in(folder), str(folder), {}, cache_dir)
 
 
-def _from_file(path: Path, hydra_config: Path | None, cache_dir: str | None) -> Checkpoint:
+def _from_file(path: Path, fetch: Fetch, cache_dir: str | None) -> Checkpoint:
     contents = read_file(path)
     if "jumpflow_format" in contents:
-        return Checkpoint.from_contents(contents)
-    if hydra_config is None:
-        raise UserError(
-            f"{path} is not a jumpflow checkpoint. One of Meta's needs its folder, with .hydra/config.yaml."
-        )
-    return foreign.from_meta(contents, hydra_config, cache_dir)
+        return from_contents(contents, fetch)
+    if not (hydra_config := fetch(meta.CONFIG)):
+        raise UserError(f"{path} is not a jumpflow checkpoint. One of Meta's needs its folder, with {meta.CONFIG}.")
+    return meta.read(contents, hydra_config, cache_dir)
+
+
+def from_contents(contents: dict[str, Any], fetch: Fetch) -> Checkpoint:
+    """A checkpoint of ours. `fetch` finds the files of its work directory."""
+    contents = migrated(contents)
+    own = {key: _stored_code(key, files, fetch) for key, files in contents["code"].items()}
+    return Checkpoint.from_contents(contents, own, _frozen_weights(contents["frozen"], fetch))
+
+
+def _stored_code(key: str, files: dict[str, str], fetch: Fetch) -> code.Code:
+    """The checkpoint's own text is what runs. So the copies are offered for reading only if they are that text."""
+    stored = code.Code(files)
+    copies = {name: copy for name in files if (copy := fetch(f"{code.FOLDER}/{key}/{name}"))}
+    edited = [str(copy) for name, copy in copies.items() if code.read_text(copy) != files[name]]
+    if edited:
+        log.warning(f"{', '.join(edited)} differs from the code in the checkpoint, and is not used.")
+    if edited or len(copies) < len(files):
+        return stored
+    return code.Code(files, code.common_folder(copies))
+
+
+def _frozen_weights(name: str | None, fetch: Fetch) -> State:
+    if name is None:
+        return {}
+    if not FROZEN.fullmatch(name) or not (file := fetch(f"checkpoints/{name}")):
+        raise UserError(f"This checkpoint needs its frozen weights, {name}, beside it. An export holds them all.")
+    return read_file(file)["model"]
 
 
 def _from_folder(
@@ -67,16 +98,20 @@ def _from_folder(
             raise UserError(f"The config.json of {location} is broken: {error}") from None
         if "jumpflow_format" in config:
             return exports.read_export(config, need)
-        if config.get("model_type") == "mdlm":
-            return foreign.from_mdlm(config, exports.read_weights(need("model.safetensors")), cache_dir)
-        return foreign.from_encoder(name, options)
+        return foreign.read(foreign.Published(name, config, need, options, cache_dir))
     if latest := fetch(LATEST):
-        return _from_file(latest, fetch(foreign.META_CONFIG), cache_dir)
+        return _from_file(latest, fetch, cache_dir)
     raise UserError(f"{location} holds no {LATEST} and no config.json. Is it a run that has saved, or an export?")
 
 
-def _local_fetch(folder: Path) -> Fetch:
+def files_in(folder: Path) -> Fetch:
     return lambda file: folder / file if (folder / file).is_file() else None
+
+
+def _files_around(checkpoint: Path) -> Fetch:
+    """Those of its work directory. The folder that it lies in stands for checkpoints/, whatever its name."""
+    in_run = files_in(checkpoint.parent.parent)
+    return lambda file: in_run(file.replace("checkpoints/", f"{checkpoint.parent.name}/", 1))
 
 
 def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:

@@ -15,7 +15,8 @@ from typing import Any
 from unittest.mock import patch
 
 from ..errors import UserError, brief
-from .fields import CONFIGS, alternatives, check, flatten, type_of
+from .fields import CONFIGS, alternatives, check, declared, flatten
+from .parts import is_users
 
 ALWAYS_TEXT = ("prompt", "label")  # for other keys, `null` and the empty string mean "unset"
 FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help")  # these and the next are Hydra's
@@ -56,7 +57,13 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
         return Request(check(schema, values | verbatim), typed, {"hydra": settings})
 
     jobs: list[Any] = []  # a single job runs once Hydra has returned, so that its errors are not dressed as Hydra's
-    use = (lambda *job: run(request(*job))) if multirun else (lambda *job: jobs.append(job))
+
+    def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
+        if multirun:
+            run(request(values, settings))
+        else:
+            jobs.append((values, settings))
+
     _compose(primary, [*flags, *QUIET, *overrides], use)
     for job in jobs:
         run(request(*job))
@@ -109,11 +116,17 @@ def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[l
             overrides.append(argument)
         elif name in getattr(schema, "GROUPS", ()):
             overrides.append(f"{name}={value}")
-        elif str not in (kinds := alternatives(type_of(schema, name))) or multirun:
-            overrides.append(f"++{name}={value}")
+        elif _is_text(schema, name, value) and not multirun:
+            verbatim[name] = _text(name, value, alternatives(declared(schema, name).kind))
         else:
-            verbatim[name] = _text(name, value, kinds)
+            overrides.append(f"++{name}={value}")
     return flags, overrides, verbatim
+
+
+def _is_text(schema: Any, name: str, value: str) -> bool:
+    """The name of a built-in part is a choice, which other keys may interpolate. A path to a user's is text."""
+    declaration = declared(schema, name)
+    return is_users(value) if declaration.parts else str in alternatives(declaration.kind)
 
 
 def _text(name: str, value: str, kinds: Sequence[Any]) -> str | list[str] | None:

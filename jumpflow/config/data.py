@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import UserError
-from .fields import key, listed
+from .fields import Binds, key, listed
 
 
 @dataclass
@@ -36,20 +36,34 @@ class Reading:
 
 @dataclass
 class Corpus(Reading):
-    path: str | None = key(None, "A file, folder, glob or hub id.")
+    path: str | None = key(None, "A file, folder, glob or hub id.", binds=Binds.RESULT)
     holdout: float | None = key(None, "As data.holdout.", above=0)
 
 
 @dataclass
 class DataConfig(Reading):
-    train: str | list[str] = key("stdlib", "A preset, file, folder, glob or hub id; or a [list] of them to mix.")
+    """A resume can change the paths to data, as it compares the files' contents instead."""
+
+    train: str | list[str] = key(
+        "stdlib", "A preset, file, folder, glob or hub id; or a [list] of them to mix.", binds=Binds.RESULT
+    )
     weights: list[float] | None = key(None, "Each training corpus's share of the rows (default: by size).", above=0)
-    valid: str | list[str] | None = key(None, "Validation data, or a [list] (default: hold out part of data.train).")
+    valid: str | list[str] | None = key(
+        None, "Validation data, or a [list] (default: hold out part of data.train).", binds=Binds.RESULT
+    )
     holdout: float | None = key(None, "The share to hold out (default: 0.1), or N for the last N documents.", above=0)
     corpora: dict[str, Corpus] = key({}, "Named corpora: data.corpora.NAME.path=..., with reading keys of their own.")
-    tokenizer: str = key("bpe", "bytes, char, bpe (trained on the corpus), ids (already tokens), a hub name or a path.")
-    vocab_size: int | None = key(None, "The size of the vocabulary, for bpe (default: 1024) and ids.", at_least=2)
-    eos_id: int | None = key(None, "The id that ends a document, for data.tokenizer=ids.", at_least=0)
+    tokenizer: str = key(
+        "bpe",
+        "bytes, char, bpe (trained on the corpus), ids (already tokens), a hub name or a path.",
+        binds=Binds.WEIGHTS,
+    )
+    vocab_size: int | None = key(
+        None, "The size of the vocabulary, for bpe (default: 1024) and ids.", at_least=2, binds=Binds.WEIGHTS
+    )
+    eos_id: int | None = key(
+        None, "The id that ends a document, for data.tokenizer=ids.", at_least=0, binds=Binds.WEIGHTS
+    )
     allow_unknown: bool = key(False, "Let a tokenizer replace what it cannot represent by its unknown token.")
     rows: Literal["packed", "wrapped", "document"] | None = key(
         None, "Documents joined by EOS; that between BOS and EOS; or one a row (the default with prompts or labels)."
@@ -60,8 +74,10 @@ class DataConfig(Reading):
     prefix_rate: float = key(0.0, "The share of training rows in which a random prefix is given.", at_least=0)
     span_rate: float = key(0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0)
     condition_dropout: float = key(0.1, "How often what is given is blanked, for guidance.", at_least=0, below=1)
-    cache_dir: str | None = key(None, "Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).")
-    num_workers: int | None = key(None, "Threads that tokenize (default: all cores).", at_least=1)
+    cache_dir: str | None = key(
+        None, "Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).", binds=Binds.NOTHING
+    )
+    num_workers: int | None = key(None, "Threads that tokenize (default: all cores).", at_least=1, binds=Binds.NOTHING)
 
     def __post_init__(self) -> None:
         super().__post_init__()

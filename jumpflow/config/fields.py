@@ -5,12 +5,14 @@ import difflib
 import math
 import operator
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from ..errors import UserError
+from .parts import is_users
 
 T = TypeVar("T")
 CONFIGS = (Path(__file__).parents[1] / "configs").resolve()
@@ -25,17 +27,41 @@ KINDS = {
 }
 
 
-def key(default: Any, meaning: str, **limits: float) -> Any:
-    """A config key. `meaning` is its line in `--help` and in the reference; `limits` are named in `LIMITS`."""
-    metadata = {"meaning": meaning, "limits": limits}
+class Binds(Enum):
+    """What a training key is bound to, which says when it may change. A group's `BINDS` is its keys' default."""
+
+    WEIGHTS = auto()
+    """Neither a resume nor fine-tuning can change it."""
+    MODEL = auto()
+    """A resume cannot change it. Fine-tuning keeps it unless told otherwise."""
+    RUN = auto()
+    """A resume cannot change it."""
+    RESULT = auto()
+    """A resume can change it, and that changes what is learned or measured."""
+    NOTHING = auto()
+    """It only says how a job is run, so a sweep's point keeps its folder."""
+    COMMAND = auto()
+    """As NOTHING, and it holds for one command: a resume does not take it from the stored config."""
+
+
+def key(
+    default: Any, meaning: str, *, binds: Binds | None = None, parts: Mapping[str, str] | None = None, **limits: float
+) -> Any:
+    """A config key. `meaning` is its line in `--help` and in the reference; `limits` are named in `LIMITS`.
+
+    A key with `parts` takes one of those names, or names code of the user's.
+    """
+    metadata = {"meaning": meaning, "binds": binds, "parts": parts, "limits": limits}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
 @cache
-def hints(schema: type) -> dict[str, Any]:
-    return get_type_hints(schema)
+def hints(schema: Any) -> dict[str, Any]:
+    """The type of each key."""
+    types = get_type_hints(schema)
+    return {field.name: types[field.name] for field in dataclasses.fields(schema)}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:
@@ -52,17 +78,30 @@ def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasse
             yield prefix + field.name, kind, field
 
 
-def type_of(schema: Any, name: str) -> Any:
-    """The type of a dotted key. An unknown key is an error that suggests the nearest one."""
-    kind = schema
-    for part in name.split("."):
-        if get_origin(kind) is dict:
-            kind = get_args(kind)[1]
-        elif isinstance(kind, type) and dataclasses.is_dataclass(kind) and part in hints(kind):
-            kind = hints(kind)[part]
-        elif kind is not Any:
+@dataclasses.dataclass(frozen=True)
+class Declared:
+    """What the schema says of a dotted key."""
+
+    kind: Any
+    binds: Binds = Binds.RUN
+    parts: Mapping[str, str] | None = None
+    limits: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+
+def declared(schema: Any, name: str) -> Declared:
+    """An entry of a mapping is declared as the mapping is. An unknown key is an error that suggests the nearest one."""
+    found = Declared(schema)
+    for word in name.split("."):
+        group = found.kind
+        if get_origin(group) is dict:
+            found = dataclasses.replace(found, kind=get_args(group)[1])
+        elif isinstance(group, type) and dataclasses.is_dataclass(group) and word in hints(group):
+            metadata = group.__dataclass_fields__[word].metadata
+            binds = metadata.get("binds") or getattr(group, "BINDS", Binds.RUN)
+            found = Declared(hints(group)[word], binds, metadata.get("parts"), metadata.get("limits", {}))
+        elif group is not Any:
             raise _unknown(schema, name)
-    return kind
+    return found
 
 
 def _unknown(schema: Any, name: str) -> UserError:
@@ -89,15 +128,26 @@ def as_flat(config: Any) -> dict[str, Any]:
 
 def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys with their values, each converted to its type and held to its limits."""
-    limits = {name: field.metadata["limits"] for name, _, field in leaves(schema)}
     checked = {}
-    for name, value in values.items():
-        checked[name] = value = _convert(name, value, type_of(schema, name))
-        for limit, bound in limits.get(name, {}).items():
-            for item in value if isinstance(value, list) else [value]:
-                if item is not None and not LIMITS[limit](item, bound):
+    for name, given in values.items():
+        declaration = declared(schema, name)
+        value = _convert(name, given, declaration.kind)
+        if declaration.parts and value is not None:
+            value = _part_name(name, value, declaration.parts)
+        for limit, bound in declaration.limits.items():
+            for item in listed(value):
+                if not LIMITS[limit](item, bound):
                     raise UserError(f"{name} must be {limit.replace('_', ' ')} {bound}, not {item}.")
+        checked[name] = value
     return checked
+
+
+def _part_name(name: str, value: str, built_in: Mapping[str, str]) -> str:
+    if value.lower() in built_in:
+        return value.lower()
+    if not is_users(value):
+        raise UserError(f"{name} must be one of {', '.join(built_in)}, or FILE.py:NAME, not {value!r}.")
+    return value
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:

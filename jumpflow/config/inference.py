@@ -6,7 +6,8 @@ from typing import Any, Literal
 from ..errors import UserError
 from .data import Reading
 from .fields import key
-from .train import DEFAULT_JUDGE, ScheduleName
+from .parts import SCHEDULES
+from .train import DEFAULT_JUDGE, TRUST_CODE
 
 Weights = Literal["ema", "raw"]
 DType = Literal["float32", "bfloat16", "float16"]
@@ -23,6 +24,7 @@ class Loading:
     dtype: DType | None = key(None, "The weights' type (default: bfloat16 on a GPU that has it, else float32).")
     compile: bool = key(False, "Use torch.compile on the network. It pays in long jobs only.")
     cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
+    trust_code: bool = key(False, TRUST_CODE)
 
     def path(self) -> str:
         if not self.work_dir:
@@ -40,9 +42,9 @@ class SampleOptions:
     prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
     guidance: float = key(1.0, "The weight w of classifier-free guidance on the prompt and label. 1 is none.")
-    sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or a YAML file.")
+    sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or FILE.py:NAME.")
     steps: int | None = key(None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1)
-    scheduler_type: ScheduleName | None = key(None, "The schedule of those steps (default: the training one).")
+    scheduler_type: str | None = key(None, "The schedule of those steps (default: the training one).", parts=SCHEDULES)
     exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0)
     eta: float | None = key(None, "The strength η of flow's corrector (default: 0).", at_least=0)
     gamma: float | None = key(None, "The budget γ of entropy_bounded, in nats (default: 0.1).", at_least=0)
@@ -106,3 +108,4 @@ class ExportConfig:
     output: str | None = key(None, "The new folder to write.")
     weights: Weights | None = key(None, "Which weights to export (default: ema, where there are both).")
     dtype: DType = key("float32", "The type to store them in.")
+    trust_code: bool = key(False, "Allowed, but never needed: exporting copies stored code, and runs none.")

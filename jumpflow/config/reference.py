@@ -17,10 +17,19 @@ def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
         yield group, "", f"A bundle of keys. One of: {', '.join(names)}."
     for name, kind, field in leaves(schema):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        shown = "" if default in (None, {}) else default if isinstance(default, str) else json.dumps(default)
         choices = [word for option in alternatives(kind) if get_origin(option) is Literal for word in get_args(option)]
-        meaning = field.metadata["meaning"] + (f" One of: {', '.join(choices)}." if choices else "")
-        yield name, shown.replace(" ", ""), meaning
+        if parts := field.metadata["parts"]:
+            choices = [*parts, "FILE.py:NAME"]
+        meaning = field.metadata["meaning"]
+        if choices:
+            meaning += f" One of: {', '.join(choices)}."
+        yield name, _as_typed(default), meaning
+
+
+def _as_typed(default: Any) -> str:
+    if default in (None, {}):
+        return ""
+    return default if isinstance(default, str) else json.dumps(default).replace(" ", "")
 
 
 def help_text(schema: Any) -> str:

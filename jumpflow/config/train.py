@@ -1,62 +1,82 @@
 """The keys of a training run. The defaults are the quickstart's: a tiny model, for a few minutes on a laptop."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..errors import UserError
+from . import parts
 from .data import DataConfig
-from .fields import key
+from .fields import Binds, key
 
-ScheduleName = Literal["polynomial", "cosine", "sine_squared"]
 DEFAULT_JUDGE = "openai-community/gpt2-large"
+TRUST_CODE = "Run the Python code that is stored with the model. Read it first."
 
 
 @dataclass
 class ModelConfig:
-    architecture: Literal["transformer", "dit", "encoder"] = key(
-        "transformer", "Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from)."
+    BINDS: ClassVar = Binds.WEIGHTS
+
+    architecture: str = key(
+        "transformer",
+        "Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from).",
+        parts=parts.NETWORKS,
     )
-    length: int = key(128, "Tokens in a row.", at_least=2)
+    length: int = key(128, "Tokens in a row.", at_least=2, binds=Binds.MODEL)
     hidden_size: int = key(128, "The width.", at_least=2)
     n_blocks: int = key(2, "The depth.", at_least=1)
     n_heads: int = key(4, "Attention heads.", at_least=1)
     cond_dim: int = key(128, "The width of the time embedding.", at_least=1)
-    dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1)
+    dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1, binds=Binds.MODEL)
     time_conditioning: bool | None = key(None, "Give the network the time (default: unless the source is mask).")
     predicts_posterior: bool = key(False, "The logits are the posterior's own, as in Meta's example: no copy term.")
-    compile: bool | None = key(None, "Use torch.compile in training (default: on CUDA).")
-    activation_checkpointing: bool = key(False, "Recompute each block in the backward pass, to save memory.")
+    compile: bool | None = key(None, "Use torch.compile in training (default: on CUDA).", binds=Binds.NOTHING)
+    activation_checkpointing: bool = key(
+        False, "Recompute each block in the backward pass, to save memory.", binds=Binds.NOTHING
+    )
+    options: dict[str, Any] = key(
+        {}, "Further arguments for a network of your own: model.options.NAME=VALUE.", binds=Binds.MODEL
+    )
 
     def __post_init__(self) -> None:
-        if self.architecture == "encoder" and self.dropout:
-            raise UserError("model.dropout has no effect on a pretrained encoder, which keeps its own.")
-        if self.hidden_size % (2 * self.n_heads):
+        if self.hidden_size % (2 * self.n_heads) and not parts.is_users(self.architecture):
             raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
 
 
 @dataclass
 class FlowConfig:
-    source_distribution: Literal["mask", "uniform", "unigram"] = key("mask", "The noise that sampling starts from.")
-    loss_function: Literal["cross_entropy", "generalized_kl", "elbo"] = key("cross_entropy", "The training loss.")
-    scheduler_type: ScheduleName = key("polynomial", "The schedule κ(t).")
-    exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0)
-    sampling_steps: int | None = key(None, "The default for steps, in sampling.", at_least=1)
-    block_size: int | None = key(None, "Model a row left to right, in blocks of this many tokens.", at_least=1)
-    distillation_rounds: int = key(0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0)
+    BINDS: ClassVar = Binds.MODEL
 
-    def __post_init__(self) -> None:
-        if self.exponent != 1 and self.scheduler_type != "polynomial":
-            raise UserError(f"An exponent has no effect on the {self.scheduler_type} schedule.")
+    source_distribution: str = key(
+        "mask", "The noise that a mixture starts from.", parts=parts.SOURCES, binds=Binds.WEIGHTS
+    )
+    loss_function: str = key("cross_entropy", "The training loss.", parts=parts.OBJECTIVES)
+    scheduler_type: str = key("polynomial", "The schedule κ(t).", parts=parts.SCHEDULES)
+    exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0)
+    sampling_steps: int | None = key(None, "The default for steps, in sampling.", at_least=1, binds=Binds.RESULT)
+    block_size: int | None = key(None, "Model a row left to right, in blocks of this many tokens.", at_least=1)
+    distillation_rounds: int = key(
+        0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0, binds=Binds.RUN
+    )
+    path: str = key("mixture", "The probability path.", parts=parts.PATHS, binds=Binds.WEIGHTS)
+    options: dict[str, Any] = key(
+        {}, "Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE."
+    )
 
 
 @dataclass
 class TrainingConfig:
-    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1)
-    micro_batch_size: int | None = key(None, "Rows on a device at once (default: its whole share).", at_least=1)
-    seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0)
+    BINDS: ClassVar = Binds.RESULT
+
+    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, binds=Binds.RUN)
+    micro_batch_size: int | None = key(
+        None, "Rows on a device at once (default: its whole share).", at_least=1, binds=Binds.NOTHING
+    )
+    seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0, binds=Binds.RUN)
     ema_decay: float = key(0.9999, "The limit that the EMA's decay warms up to.", at_least=0, below=1)
-    snapshot: int = key(600, "Steps between checkpoints.", at_least=1)
-    keep_checkpoints: int = key(3, "How many numbered checkpoints to keep, beside the best.", at_least=1)
+    snapshot: int = key(600, "Steps between checkpoints.", at_least=1, binds=Binds.NOTHING)
+    keep_checkpoints: int = key(
+        3, "How many numbered checkpoints to keep, beside the best.", at_least=1, binds=Binds.NOTHING
+    )
     eval_freq: int = key(600, "Steps between validations. 0 turns validation off.", at_least=0)
     eval_tokens: int | None = key(16384, "Validate on about this many tokens of each set (null: all).", at_least=1)
     eval_draws: int = key(4, "Network passes over each validation row.", at_least=2)
@@ -65,10 +85,14 @@ class TrainingConfig:
     perplexity_samples: int = key(16, "Samples for each of those measures.", at_least=1)
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores those samples.")
     patience: int | None = key(None, "Stop after this many validations with no new best.", at_least=1)
-    stop_at: int | None = key(None, "Save and stop at this step, leaving the schedule as it is.", at_least=1)
-    device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).")
+    stop_at: int | None = key(
+        None, "Save and stop at this step, leaving the schedule as it is.", at_least=1, binds=Binds.COMMAND
+    )
+    device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).", binds=Binds.NOTHING)
     precision: Literal["bfloat16", "float32"] | None = key(None, "Default: bfloat16 where the hardware has it.")
-    strategy: Literal["ddp", "fsdp"] = key("ddp", "Replicate the model over the ranks, or shard it.")
+    strategy: Literal["ddp", "fsdp"] = key(
+        "ddp", "Replicate the model over the ranks, or shard it.", binds=Binds.NOTHING
+    )
 
     def __post_init__(self) -> None:
         if self.patience and not self.eval_freq:
@@ -77,7 +101,11 @@ class TrainingConfig:
 
 @dataclass
 class OptimConfig:
-    optimizer: Literal["muon", "adamw"] = key("muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.")
+    BINDS: ClassVar = Binds.RESULT
+
+    optimizer: Literal["muon", "adamw"] = key(
+        "muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.", binds=Binds.RUN
+    )
     n_iters: int = key(1800, "Steps to train for.", at_least=1)
     lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
     muon_lr: float = key(0.025, "Muon's learning rate.", above=0)
@@ -102,6 +130,8 @@ class OptimConfig:
 
 @dataclass
 class LoggingConfig:
+    BINDS: ClassVar = Binds.NOTHING
+
     log_freq: int = key(10, "Steps between lines of metrics.jsonl.", at_least=1)
     enable_wandb: bool = key(False, "Also log to Weights & Biases.")
     entity: str | None = key(None, "The wandb entity.")
@@ -111,7 +141,9 @@ class LoggingConfig:
 
 @dataclass
 class TrainConfig:
-    work_dir: str | None = key(None, "The run's folder (default: a new one under runs/). An existing run resumes.")
+    work_dir: str | None = key(
+        None, "The run's folder (default: a new one under runs/). An existing run resumes.", binds=Binds.NOTHING
+    )
     init_from: str | None = key(None, "Start at step 0 from this checkpoint's weights, architecture and tokenizer.")
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -119,6 +151,7 @@ class TrainConfig:
     training: TrainingConfig = field(default_factory=TrainingConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
+    trust_code: bool = key(False, TRUST_CODE, binds=Binds.COMMAND)
 
     GROUPS: ClassVar = ("model", "corpus", "experiment")
     REPLACED: ClassVar = {  # the keys of Meta's flow_matching text example that have no namesake
@@ -136,8 +169,6 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         """Fill in the defaults that follow from other keys, so that a stored config is complete."""
-        if self.model.time_conditioning is None:
-            self.model.time_conditioning = self.flow.source_distribution != "mask"
         optim = self.optim
         rates = optim.rates()
         optim.lr, optim.embedding_lr = rates["rest"], rates["embedding"]
@@ -145,32 +176,11 @@ class TrainConfig:
             optim.warmup = min(200, optim.n_iters // 20)
         if self.data.rows == "wrapped" and self.model.length < 3:
             raise UserError("data.rows=wrapped needs a model.length of at least 3.")
-        if self.flow.distillation_rounds:
-            self._check_distillation()
         if self.flow.block_size:
             self._check_blocks(self.flow.block_size)
-
-    def _check_distillation(self) -> None:
-        flow = self.flow
-        if not self.init_from:
-            raise UserError("Distillation needs a teacher. Set init_from to a trained run.")
-        if flow.source_distribution != "mask":
-            raise UserError(f"Distillation needs the mask source, not {flow.source_distribution}.")
-        if flow.loss_function != "cross_entropy":
-            raise UserError("Distillation has a loss of its own. Leave out flow.loss_function.")
-        if not 0 < (flow.sampling_steps or 0) < (size := flow.block_size or self.model.length):
-            raise UserError(
-                f"Set flow.sampling_steps to the student's steps, fewer than the {size} token(s) they draw."
-            )
-        if flow.distillation_rounds > self.optim.n_iters:
-            raise UserError("Each of flow.distillation_rounds needs a step at least. Raise optim.n_iters.")
-        if self.training.patience:
-            raise UserError("A student gives up some likelihood, so training.patience would stop it. Leave that out.")
 
     def _check_blocks(self, size: int) -> None:
         if self.model.length % size:
             raise UserError(f"model.length={self.model.length} must be a multiple of flow.block_size={size}.")
-        if self.model.architecture == "encoder":
-            raise UserError("A pretrained encoder's attention sees whole rows. Leave out flow.block_size.")
         if self.data.span_rate and size < self.model.length:
             raise UserError("data.span_rate trains infilling, and with flow.block_size no gap sees a later block.")

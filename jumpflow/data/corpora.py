@@ -4,16 +4,14 @@ import glob
 import hashlib
 import os
 import re
-import sysconfig
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
-
 from ..config.data import Corpus, DataConfig, Reading
-from ..config.fields import CONFIGS, listed
+from ..config.fields import listed
+from ..config.locations import find_preset, preset_names
 from ..errors import UserError
 from ..system.cache import digest
 from .files import FORMATS, format_of
@@ -59,7 +57,7 @@ def locate(
     name: str, data: DataConfig, role: Literal["train", "valid", "both"], stated: Reading | None = None
 ) -> Located:
     """Find a corpus. Its keys come from `stated`, its entry in `data.corpora`, `data` and its preset, in that order."""
-    preset, own, trained_on = _preset(name), data.corpora.get(name) or Corpus(), name in listed(data.train)
+    preset, own, trained_on = find_preset(name), data.corpora.get(name) or Corpus(), name in listed(data.train)
     if preset:
         if os.path.exists(name) and not own.path:
             raise UserError(f"{name} is both a preset and a local path. Write ./{name}, or start from another folder.")
@@ -99,15 +97,6 @@ def _short(path: str) -> str:
     return Path(path).name.split(".")[0].strip("*?") or Path(path).parent.name
 
 
-def _preset(name: str) -> Corpus | None:
-    if name == "stdlib":
-        return Corpus(path=os.path.join(glob.escape(sysconfig.get_path("stdlib")), "*.py"))
-    for file in (CONFIGS / "corpus").glob("*.yaml"):
-        if file.stem == name:
-            return Corpus(**yaml.safe_load(file.read_text())["corpora"][name])
-    return None
-
-
 def _find(path: str) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
     matches = [Path(path)] if os.path.exists(path) else [Path(match) for match in glob.glob(path, recursive=True)]
     files = {file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])}
@@ -125,29 +114,10 @@ def _find(path: str) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]
         raise UserError(f"There are no files in {path}.")
     if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS):
         return "hub", ()
-    presets = ", ".join(["stdlib", *sorted(file.stem for file in (CONFIGS / "corpus").glob("*.yaml"))])
+    presets = ", ".join(preset_names())
     raise UserError(f"No file or folder matches {path}.\nData is a path, a glob, a hub id (owner/name) or: {presets}.")
 
 
 def _visible_files(folder: Path) -> list[Path]:
     found = glob.glob("**", root_dir=folder, recursive=True)  # as in a shell, this leaves out hidden files
     return [folder / name for name in found if (folder / name).is_file() and "__pycache__" not in name]
-
-
-def anchored(data: DataConfig) -> DataConfig:
-    """`data` with its local paths made absolute, so that a stored config means the same from any folder."""
-
-    def anchor(name: str) -> str:
-        path = os.path.expanduser(name)
-        if name in data.corpora or _preset(name) or os.path.isabs(path):
-            return name
-        if os.path.exists(path):
-            return os.path.abspath(path)
-        return os.path.join(glob.escape(os.getcwd()), path) if glob.glob(path, recursive=True) else name
-
-    def each(names: Any) -> Any:
-        return [anchor(name) for name in names] if isinstance(names, list) else names and anchor(names)
-
-    corpora = {name: replace(corpus, path=each(corpus.path)) for name, corpus in data.corpora.items()}
-    cache_dir = data.cache_dir and os.path.abspath(os.path.expanduser(data.cache_dir))
-    return replace(data, train=each(data.train), valid=each(data.valid), corpora=corpora, cache_dir=cache_dir)

@@ -50,8 +50,8 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
 
 def _validation_data(data: DataConfig, checkpoint: Checkpoint) -> list[Located]:
     advice = "Say what to evaluate on, with data=PATH."
-    if checkpoint.blueprint.encoder and not checkpoint.data:
-        raise UserError(f"A pretrained encoder has no validation data of its own. {advice}")
+    if checkpoint.blueprint.pretrained and not checkpoint.data:
+        raise UserError(f"A pretrained model has no validation data of its own. {advice}")
     with suppress(UserError):
         corpora = validation_corpora(data) or training_corpora(data)
         role = "valid" if data.valid else "train"

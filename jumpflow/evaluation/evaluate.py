@@ -38,7 +38,7 @@ def evaluate(config: EvalConfig) -> None:
                 likelihood = _bounds(job, config, ScoredRows.of(data.store, job.model.layout), data.name)
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]
-            result = {name: first[name] for name in ("elbo", "flow_bound") if name in first} | result
+            result = {name: first[name] for name in job.model.path.bounds if name in first} | result
         if config.scores:
             _write_scores(job, config, Path(config.scores).expanduser())
         if judging:
@@ -62,7 +62,7 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str) ->
     if not config.target_stderr:
         return turn(config.draws or DEFAULT_DRAWS, 0)
     likelihood = measure_until(config.target_stderr, turn)
-    if likelihood.summary()["elbo"]["stderr"] > config.target_stderr:
+    if likelihood.stderr > config.target_stderr:
         log.warning(f"{name} did not reach target_stderr in {likelihood.draws:,} passes, which is the most.")
     return likelihood
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import subset
 from ..config.inference import Judging, SampleOptions
-from ..parts.blueprint import Model
+from ..parts.model import Model
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, prompts_like
 from ..system.cache import digest
@@ -37,6 +37,7 @@ class Evaluation:
             "step": self.model.step,
             "weights": self.model.weights,
             "dtype": str(self.model.dtype).removeprefix("torch."),
+            "flow_path": trained.flow.path,
             "source": trained.flow.source_distribution,
             "tokenizer": trained.data.tokenizer,
             "tokenizer_hash": digest(self.model.tokenizer.spec),
@@ -78,7 +79,7 @@ class Evaluation:
 def evaluating(config: Judging) -> Iterator[Evaluation]:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
-    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile)
+    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     sets = find_data(config, checkpoint)  # before the ranks join, as in training
     with joined(model.device) as ranks, memory_advice("batch_size or judge_batch_size"):
         yield Evaluation(config, model, sets, ranks)

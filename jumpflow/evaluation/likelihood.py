@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..flow import MaskSource, estimate_bounds, mean_and_stderr
+from ..errors import UserError
+from ..flow import estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
-from ..parts.blueprint import Model
+from ..parts.model import Model
 from ..rows.scoring import ScoredRows
 from ..system.console import progress
 from ..system.ranks import Ranks
@@ -36,9 +37,17 @@ class Score:
 class Likelihood:
     rows: ScoredRows
     bounds: dict[str, Tensor]
-    """By name, [replicates, rows] in nats."""
+    """By name, [replicates, rows] in nats. The first is the one that is reported."""
     by_noise: Tensor
     draws: int
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.bounds))
+
+    @property
+    def stderr(self) -> float:
+        return self.summary()[self.first]["stderr"]
 
     def summary(self) -> dict[str, dict[str, Any]]:
         tokens, bytes_per_token = int(self.rows.counts.sum()), self.rows.bytes_per_token
@@ -66,17 +75,14 @@ class Likelihood:
     def scores(self) -> list[Score]:
         """One for each document, if the rows are by document."""
         documents, owner = self.rows.store.documents, self.rows.spans["document"]
-        nats = self.bounds["elbo"]
+        nats = self.bounds[self.first]
         totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)
         counts = np.bincount(owner, self.rows.counts, len(documents)).astype(int).tolist()
         scores = []
         for replicates, tokens, text_bytes in zip(totals.T, counts, documents["bytes"].tolist(), strict=True):
             mean, stderr = mean_and_stderr(replicates)
-            scores.append(
-                Score(
-                    mean, stderr, tokens, mean / max(1, tokens), mean / text_bytes / math.log(2) if text_bytes else None
-                )
-            )
+            bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
+            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte))
         return scores
 
 
@@ -92,7 +98,9 @@ def measure(
     turn: int = 0,
 ) -> Likelihood:
     """`draws` network passes over each row. Each `turn` of one seed is independent of the others."""
-    exact = model.blueprint.autoregressive
+    if not model.path.bounds:
+        raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood.")
+    exact = model.blueprint.is_exact
     draws = 1 if exact else draws
     with (
         progress(title or "", math.ceil(len(rows) * draws / ranks.size), "passes", shown=bool(title)) as bar,
@@ -108,13 +116,13 @@ def measure(
             share=(ranks.rank, ranks.size),
             on_batch=bar.advance,
         )
-    bounds = {"elbo": ranks.summed(mine.elbo)}
-    if not isinstance(model.path.source, MaskSource):
-        bounds["flow_bound"] = ranks.summed(mine.flow_bound)
-    if not bounds["elbo"].isfinite().all():
+    names = {integrand: name for name, integrand in reversed(list(model.path.bounds.items()))}  # each one's first
+    bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name in names.values()}
+    if not next(iter(bounds.values())).isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
     if exact:  # every replicate would be the same, and there are no levels of noise
-        return Likelihood(rows, {"elbo": bounds["elbo"].expand(2, -1)}, torch.zeros_like(mine.by_noise), draws)
+        twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
+        return Likelihood(rows, twice, torch.zeros_like(mine.by_noise), draws)
     return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws)
 
 
@@ -122,8 +130,9 @@ def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood])
     """Add replicates until the error is at most `target` nats a token. `measure_turn` takes draws and a turn."""
     result = measure_turn(REPLICATES, 0)
     # The error is itself an estimate. Stopping at its first dip would understate it, so it must pass with a margin.
-    while result.summary()["elbo"]["stderr"] * (1 + 1.6 / math.sqrt(2 * len(result.bounds["elbo"]) - 2)) > target:
-        if result.draws >= MOST_DRAWS:
+    while result.draws < MOST_DRAWS:
+        margin = 1 + 1.6 / math.sqrt(2 * len(result.bounds[result.first]) - 2)
+        if result.stderr * margin <= target:
             break
         more = measure_turn(REPLICATES, result.draws // REPLICATES)
         bounds = {name: torch.cat([nats, more.bounds[name]]) for name, nats in result.bounds.items()}

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UserError, brief, extra
-from ..parts.blueprint import Model
+from ..parts.model import Model
 from ..rows.scoring import evenly
 from ..system.ranks import Ranks
 from ..tokens.store import Store

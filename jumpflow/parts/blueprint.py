@@ -1,31 +1,26 @@
-"""Everything about a model but its weights, and the model that results once they are added."""
+"""Everything about a model but its weights, and how its parts are made from that."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor, nn
 
-from ..config.train import FlowConfig, TrainConfig
+from ..config.train import TrainConfig
 from ..errors import UserError
-from ..flow import Cosine, MaskSource, MixturePath, Polynomial, Schedule, SineSquared, Source, TokenSource
-from ..model import DiT, Shape, Transformer
-from ..model.network import Network
+from ..flow import Objective, Path, Schedule, Source
+from ..flow.objectives.per_position import PerPosition
+from ..model import Shape
 from ..rows.layout import Layout
-from ..system.hardware import autocast, compile_each
 from ..tokens.tokenizers import Tokenizer
-
-State = dict[str, Tensor]
-# Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-
-
-def make_schedule(flow: FlowConfig) -> Schedule:
-    schedules = {"polynomial": Polynomial(flow.exponent), "cosine": Cosine(), "sine_squared": SineSquared()}
-    return schedules[flow.scheduler_type]
+from .checks import check_network, check_path, check_schedule, check_term
+from .code import Code
+from .selection import FLOW_KEYS, NETWORK, OBJECTIVE, OBJECTIVE_KEYS, PATH, SCHEDULE, SOURCE, Selection
+from .weights import State, assign, misfits
 
 
 @dataclass(frozen=True)
@@ -34,99 +29,117 @@ class Blueprint:
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()
     token_counts: Tensor | None = None
-    """The training data's, for the unigram source."""
-    encoder: str | None = None
-    """A pretrained encoder's own config, as JSON."""
+    """The training data's, if a part takes them."""
+    pretrained: str | None = None
+    """A pretrained network's own config, as JSON."""
+    code: Mapping[str, Code] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Settle the one default that follows from the parts. A network that has no say in it always gets the time."""
+        if self.config.model.time_conditioning is None:
+            self.config.model.time_conditioning = not (self.network_takes("time_conditioning") and self.path.masks)
+
+    @cached_property
+    def parts(self) -> Selection:
+        return Selection(self.config, self.code)
 
     @cached_property
     def layout(self) -> Layout:
         return Layout(self.config.data.rows or "packed", self.config.model.length, self.tokenizer, self.labels)
 
     @cached_property
-    def path(self) -> MixturePath:
-        return MixturePath(self._source(), make_schedule(self.config.flow), self.config.flow.block_size)
+    def path(self) -> Path:
+        part, options = self.parts[PATH], self.config.flow.options
+        if not inspect.isclass(part.target):
+            raise UserError(f"{part} must be a class, derived from jumpflow.flow.Path.")
+        offers = self.parts.offers(FLOW_KEYS) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
+        own: dict[str, Any] = dict.fromkeys(["source", "schedule"])
+        if part.takes("source"):
+            own["source"] = self.parts[SOURCE].make(Source, offers, options)
+            check_path(self.parts[SOURCE], own["source"], self.tokenizer.vocab_size)
+        if part.takes("schedule"):
+            own["schedule"] = self.parts[SCHEDULE].make(Schedule, offers, options)
+            check_schedule(self.parts[SCHEDULE], own["schedule"])
+        path: Path = part.make(Path, offers | own, options)
+        check_path(part, path, self.tokenizer.vocab_size)
+        return path
 
     @property
-    def autoregressive(self) -> bool:
-        """Then the bound is the exact likelihood, and no noise changes it."""
-        flow = self.config.flow
-        return flow.block_size == 1 and flow.source_distribution == "mask" and not self.config.model.time_conditioning
+    def is_exact(self) -> bool:
+        """Whether the bound is the chain rule's exact likelihood, which no noise changes."""
+        return self.path.masks and self.path.block_size == 1 and not self.config.model.time_conditioning
 
-    def _source(self) -> Source:
-        match self.config.flow.source_distribution:
-            case "mask":
-                return MaskSource(self.tokenizer.vocab_size)
-            case "uniform":
-                return TokenSource.uniform(self.tokenizer.vocab_size)
-            case "unigram":
-                assert self.token_counts is not None
-                return TokenSource.unigram(self.token_counts)
+    def objective(self, reference: Callable[[], nn.Module]) -> Objective:
+        """`reference` makes a frozen copy of the network as it starts, for an objective that takes one."""
+        part, options = self.parts[OBJECTIVE], self.config.flow.options
+        offers = self.parts.offers(OBJECTIVE_KEYS) | {"vocab_size": self.tokenizer.vocab_size, "path": self.path}
+        offers |= {"counts": self.token_counts, "reference": reference() if part.takes("reference") else None}
+        if not inspect.isclass(part.target):
+            return PerPosition(part.bind(offers, options))
+        with self._seeded():
+            made = part.bind(offers, options)()
+        if isinstance(made, Objective):
+            return made
+        check_term(part, made)
+        return PerPosition(made)
 
-    def network(self, state: State | None = None) -> Network:
+    def network_takes(self, argument: str) -> bool:
+        """By its name, or as part of a `Shape`."""
+        part = self.parts[NETWORK]
+        return part.takes(argument) or (part.takes("shape") and hasattr(self._shape, argument))
+
+    def network(self, state: State | None = None) -> nn.Module:
         """A new network, or one that holds the very tensors of `state`, which must fit it exactly."""
-        model = self.config.model
-        network: Network
-        if self.encoder:
-            from ..model.encoder import Encoder
-
-            network = Encoder.from_config(self.encoder, self.tokenizer.vocab_size)
-        else:
-            shape = Shape(
-                vocab_size=self.tokenizer.vocab_size,
-                hidden_size=model.hidden_size,
-                n_blocks=model.n_blocks,
-                n_heads=model.n_heads,
-                cond_dim=model.cond_dim,
-                dropout=model.dropout,
-                n_labels=len(self.labels),
-                time_conditioning=bool(model.time_conditioning),
-                predicts_posterior=model.predicts_posterior,
-            )
-            with torch.device("cpu" if state is None else "meta"):
-                network = {"transformer": Transformer, "dit": DiT}[model.architecture](shape)
-        if state is not None:
-            self._check_fit(network.state_dict(), state)
-            network.load_state_dict(state, assign=True)
+        if state is None:
+            return self._new_network("cpu")
+        network = self.skeleton()
+        if odd := misfits(network, state):
+            raise UserError(self._why_unfit(odd, state))
+        assign(network, state)
         return network
 
-    def _check_fit(self, expected: State, given: State) -> None:
-        if "head.weight" in given and len(given["head.weight"]) != self.tokenizer.vocab_size:
-            raise UserError(
-                f"The tokenizer does not match the weights: it has {self.tokenizer.vocab_size:,} tokens, "
-                f"and they have {len(given['head.weight']):,}."
-            )
-        shapes = ({(name, tensor.shape) for name, tensor in state.items()} for state in (expected, given))
-        if odd := sorted({name for name, _ in set.symmetric_difference(*shapes)}):
-            raise UserError(
-                f"The weights do not fit the stored config: {len(odd)} differ, such as {', '.join(odd[:3])}."
-            )
+    def skeleton(self) -> nn.Module:
+        """A network whose weights are not to be read. It costs nothing if its class has no tensor but those weights."""
+        only_weights = vars(self.parts[NETWORK].target).get("_only_weights", False)  # a subclass may have more
+        return self._new_network("meta" if only_weights else "cpu")
 
+    def _new_network(self, device: str) -> nn.Module:
+        part, model, shape = self.parts[NETWORK], self.config.model, self._shape
+        offers = asdict(shape) | {"input_size": shape.input_size, "length": model.length}
+        offers |= {"shape": shape, "pretrained": self.pretrained}
+        with self._seeded(), torch.device(device):
+            network: Any = part.make(nn.Module, offers, model.options)
+        check_network(part, network)
+        if not hasattr(network, "predicts_posterior"):
+            network.predicts_posterior = model.predicts_posterior
+        if part.takes("length"):
+            network.row_length = model.length
+        return network
 
-class Model:
-    """A network that is ready for inference. Its weights are cast once, here."""
-
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        state: State,
-        device: torch.device,
-        dtype: torch.dtype,
-        step: int = 0,
-        weights: str = "ema",
-    ) -> None:
-        self.blueprint, self.device, self.dtype = blueprint, device, dtype
-        self.step, self.weights = step, weights
-        self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
-        self.layout, self.path = blueprint.layout, blueprint.path
-        cast = {name: tensor.to(device, dtype) for name, tensor in state.items()}
-        self.network = blueprint.network(cast).to(device).eval().requires_grad_(False)
-
-    def compile(self) -> None:
-        """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""
-        compile_each(self.network.blocks[:-1], self.device)
+    @property
+    def _shape(self) -> Shape:
+        model = self.config.model
+        return Shape(
+            vocab_size=self.tokenizer.vocab_size,
+            hidden_size=model.hidden_size,
+            n_blocks=model.n_blocks,
+            n_heads=model.n_heads,
+            cond_dim=model.cond_dim,
+            dropout=model.dropout,
+            n_labels=len(self.labels),
+            time_conditioning=bool(model.time_conditioning),
+            predicts_posterior=model.predicts_posterior,
+        )
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """What every use of the network is wrapped in."""
-        with autocast(self.device, self.dtype), sdpa_kernel(ATTENTION_KERNELS):
+    def _seeded(self) -> Iterator[None]:
+        """A part is made alike on every rank and in every load, and making it disturbs no other draws."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.config.training.seed)
             yield
+
+    def _why_unfit(self, odd: list[str], state: State) -> str:
+        ours, theirs = self.tokenizer.vocab_size, len(state.get("head.weight", ()))
+        if "head.weight" in odd and theirs not in (0, ours):
+            return f"The tokenizer does not match the weights: it has {ours:,} tokens, and they have {theirs:,}."
+        return f"The weights do not fit {self.parts[NETWORK]}: {len(odd)} differ, such as {', '.join(odd[:3])}."

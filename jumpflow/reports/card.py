@@ -7,8 +7,11 @@ from ..checkpoints.format import Checkpoint
 from ..checkpoints.records import read_metrics, read_results, run_folder
 from ..config.fields import listed
 from ..config.inference import ExportConfig
+from ..config.parts import is_users
+from ..parts.code import FOLDER
+from ..parts.selection import FOR_INFERENCE
 from ..system.console import printable
-from .tables import Table, bound_table, figure, quality_table
+from .tables import Table, bound_name, bound_table, figure, quality_table
 
 CARD = """---
 library_name: jumpflow
@@ -23,7 +26,7 @@ A discrete flow model. Load it from its folder, or as `hf://owner/name`:
 ```python
 import jumpflow
 
-run = jumpflow.load("path/to/this/folder")
+run = jumpflow.load("path/to/this/folder"{consent})
 print(run.sample(num_samples=1{condition})[0].text)
 ```
 
@@ -47,12 +50,13 @@ def _markdown(table: Table) -> str:
 def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     config, (which, state) = checkpoint.blueprint.config, checkpoint.weights(export.weights)
     model, flow = config.model, config.flow
+    sizes = "" if is_users(model.architecture) else f", {model.n_blocks} × {model.hidden_size}"
     facts = [
-        ["network", f"{model.architecture}, {model.n_blocks} × {model.hidden_size}, length {model.length}"],
+        ["network", f"{Path(model.architecture).name}{sizes}, length {model.length}"],
         ["parameters", f"{sum(tensor.numel() for tensor in state.values()):,}"],
         ["weights", f"{which}, step {checkpoint.step:,}, {export.dtype}"],
-        ["source", flow.source_distribution],
-        ["loss", "distillation" if flow.distillation_rounds else flow.loss_function],
+        ["path", Path(flow.path).name] if is_users(flow.path) else ["source", Path(flow.source_distribution).name],
+        ["loss", Path(flow.loss_function).name],
         ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
     ]
     if flow.block_size:
@@ -63,16 +67,20 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         facts.append(["training data", ", ".join(Path(name).name for name in listed(config.data.train))])
     if checkpoint.blueprint.labels:
         facts.append(["labels", ", ".join(checkpoint.blueprint.labels)])
+    code = checkpoint.blueprint.code
+    if files := [f"{FOLDER}/{key}/{name}" for key, own in code.items() for name in own.files]:
+        facts.append(["code, to read before trusting it", ", ".join(files)])
+    results = _results(run_folder(export.work_dir or ""), checkpoint.step, which, bound_name(flow.path))
     return CARD.format(
+        consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
         name=_text(Path(export.output or "").resolve().name),
         condition=', prompt="..."' if config.data.paired else "",
         facts=_markdown((["", ""], facts)),
-        results="\n\n".join(_results(run_folder(export.work_dir or ""), checkpoint.step, which))
-        or "None were measured.",
+        results="\n\n".join(results) or "None were measured.",
     )
 
 
-def _results(folder: Path | None, step: int, weights: str) -> list[str]:
+def _results(folder: Path | None, step: int, weights: str, validated: str) -> list[str]:
     if folder is None:
         return []
     results = [r for r in read_results(folder) if (r["model"]["step"], r["model"]["weights"]) == (step, weights)]
@@ -80,7 +88,5 @@ def _results(folder: Path | None, step: int, weights: str) -> list[str]:
     for line in read_metrics(folder):
         if line["step"] == step and weights == "ema" and "valid/nats_per_token" in line:
             bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
-            parts.append(
-                f"In training, on a sample of the validation data, the reversal bound was {bound} nats a token."
-            )
+            parts.append(f"In training, on a sample of the validation data, the {validated} was {bound} nats a token.")
     return parts

@@ -14,7 +14,7 @@ from ..checkpoints.records import best_validation, read_config, read_lines, read
 from ..config.fields import flatten
 from ..errors import UserError
 from ..system.console import printable
-from .tables import Table, bound_table, figure, quality_table
+from .tables import Table, bound_name, bound_table, figure, quality_table
 
 MOST_POINTS = 500  # on a curve; more are averaged
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
@@ -82,6 +82,10 @@ def _table(table: Table | None) -> str:
     return f'<div class="table"><table>{cells}</table></div>'
 
 
+def _bound_names(runs: Sequence[_Run]) -> str:
+    return " or ".join(dict.fromkeys(bound_name(run.config.get("flow.path")) for run in runs))
+
+
 def _overview(runs: Sequence[_Run]) -> Table:
     rows = []
     for run in runs:
@@ -89,7 +93,7 @@ def _overview(runs: Sequence[_Run]) -> Table:
         bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         steps = f"{step:,} of {run.config['optim.n_iters']:,}"
         rows.append([run.name, steps, bound, figure(best.get("valid/bits_per_byte"), 3), figure(best.get("step"), 0)])
-    return ["run", "step", "best reversal bound (nats a token)", "bits a byte", "at step"], rows
+    return ["run", "step", f"best {_bound_names(runs)} (nats a token)", "bits a byte", "at step"], rows
 
 
 def _differences(runs: Sequence[_Run]) -> Table:
@@ -103,7 +107,7 @@ def _plots(runs: Sequence[_Run]) -> str:
     bound, unit = ("valid/bits_per_byte", "bits a byte") if in_bytes else ("valid/nats_per_token", "nats a token")
     plots = [
         ("Training loss", "step", [run.curve("train/loss") for run in runs]),
-        (f"Validation reversal bound ({unit})", "step", [run.curve(bound) for run in runs]),
+        (f"Validation {_bound_names(runs)} ({unit})", "step", [run.curve(bound) for run in runs]),
         ("Cross-entropy by noise level (nats)", "share of tokens that are noise", [run.by_noise() for run in runs]),
         ("Throughput (tokens/s)", "step", [run.curve("train/tokens_per_second") for run in runs]),
         ("Generative perplexity", "step", [run.curve("samples/generative_perplexity") for run in runs]),

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..config.inference import SampleOptions
+from ..config.parts import is_users
 
 Table = tuple[list[str], list[list[str]]]
 BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
@@ -14,11 +15,16 @@ def figure(value: float | None, digits: int, error: float | None = None) -> str:
     return "–" if value is None else f"{value:,.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
 
 
+def bound_name(path: str | None) -> str:
+    """What validation reports, under a run's `flow.path`."""
+    return "path's own bound" if is_users(path or "") else "reversal bound"
+
+
 def bound_table(result: dict[str, Any]) -> Table | None:
     rows = [
         [
             name,
-            "none: exact" if bound["draws"] == 1 else label,
+            "none: exact" if bound["draws"] == 1 else BOUNDS.get(key, key),
             figure(bound["nats_per_token"], 4, bound["stderr"]),
             figure(bound["perplexity_bound"], 2),
             figure(bound["bits_per_byte"], 4, bound["bits_per_byte_stderr"]),
@@ -26,14 +32,11 @@ def bound_table(result: dict[str, Any]) -> Table | None:
             str(bound["draws"]),
         ]
         for name, data in result["datasets"].items()
-        for key, label in BOUNDS.items()
-        if (bound := data.get(key))
+        for key, bound in data.items()
+        if isinstance(bound, dict) and "nats_per_token" in bound
     ]
-    return (
-        (["data", "bound", "nats a token", "perplexity bound", "bits a byte", "tokens", "passes"], rows)
-        if rows
-        else None
-    )
+    header = ["data", "bound", "nats a token", "perplexity bound", "bits a byte", "tokens", "passes"]
+    return (header, rows) if rows else None
 
 
 def quality_cells(figures: dict[str, Any]) -> list[str]:

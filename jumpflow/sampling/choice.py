@@ -1,10 +1,6 @@
-"""From a sampler's config entry and the user's options to a sampler that is ready to run."""
+"""From a sampler's name and the user's options to a sampler that is ready to run."""
 
-import importlib
-import inspect
-import runpy
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +8,100 @@ import yaml
 
 from ..config.fields import CONFIGS
 from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
-from ..config.train import FlowConfig
+from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError, brief
-from ..flow.chains import Sampler
-from ..parts.blueprint import make_schedule
+from ..flow import Sampler, Schedule
+from ..parts.checks import check_needs, check_schedule
+from ..parts.code import Code
+from ..parts.model import Model
+from ..parts.resolver import Part, resolve
 
 # Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
 STEPS_A_TOKEN_IN_BLOCKS = 8
 
 
-def _entry(name: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """An entry has `function`, as `module.name` or `file.py:name`, and may have `sources` and default `options`."""
+@dataclass(frozen=True)
+class _Entry:
+    """What a YAML file says of a sampler."""
+
+    function: str
+    """As FILE.py:NAME or package.module:NAME."""
+    sources: list[str] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def _entry(name: str) -> _Entry:
     known = {file.stem: file for file in sorted((CONFIGS / "sampler").glob("*.yaml"))}
-    file = known.get(name) or Path(name)
-    if not file.is_file():
-        raise UserError(f"There is no sampler {name!r}. Choose {', '.join(known)}, or give the path of a YAML entry.")
+    file = known.get(name) or Path(name).expanduser()
+    if is_users(name) and not file.is_file():
+        return _Entry(name)
+    if not file.is_file() or file.suffix == ".py":
+        raise UserError(f"There is no sampler {name!r}. Choose {', '.join(known)}, or give FILE.py:NAME.")
     try:
-        entry = yaml.safe_load(file.read_text(encoding="utf-8-sig"))
-        script, _, function = entry["function"].rpartition(":")
-        if script:
-            return runpy.run_path(str(file.parent / script))[function], entry
-        module, _, function = function.rpartition(".")
-        return getattr(importlib.import_module(module), function), entry
-    except (yaml.YAMLError, ImportError, LookupError, AttributeError, TypeError, ValueError) as error:
+        entry = yaml.safe_load(file.read_bytes())
+        function = entry["function"]
+        if ":" not in function:  # as package.module.NAME
+            function = ":".join(function.rsplit(".", 1))
+        elif function.rpartition(":")[0].endswith(".py"):
+            function = str(file.parent / function)
+        if not is_users(function):
+            raise ValueError(f"it has {function}")
+        return _Entry(function, entry.get("sources"), dict(entry.get("options") or {}))
+    except (yaml.YAMLError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{file} must name a sampler, as `function: file.py:name`: {brief(error)}") from None
+
+
+def _sampler(name: str, entry: _Entry) -> Part:
+    target = resolve("sampler", entry.function, {}, Code.named("sampler", entry.function))
+    return Part("sampler", name, target, "options", leading=1)
 
 
 def takes(sampler: str, key: str) -> bool:
     """Whether a sampler has any use for a key."""
-    return ("kappas" if key in GRID_KEYS else key) in inspect.signature(_entry(sampler)[0]).parameters
+    return _has_use(_sampler(sampler, _entry(sampler)), key)
 
 
-def bind_sampler(options: SampleOptions, flow: FlowConfig, length: int) -> Sampler:
-    function, entry = _entry(options.sampler)
-    if flow.source_distribution not in entry.get("sources", [flow.source_distribution]):
-        needed = " or ".join(entry["sources"])
-        raise UserError(
-            f"The {options.sampler} sampler needs the {needed} source; this model has {flow.source_distribution}."
-        )
+def _has_use(sampler: Part, key: str) -> bool:
+    return sampler.takes("kappas") if key in GRID_KEYS else sampler.takes_option(key)
+
+
+def _schedule(options: SampleOptions) -> Part | None:
+    """The schedule of the steps, if it is not the training one."""
+    if not options.scheduler_type and not options.exponent:
+        return None
+    key, name = "scheduler_type", options.scheduler_type or "polynomial"
+    code = Code.named(key, name) if is_users(name) else None
+    part = Part(key, name, resolve(key, name, SCHEDULES, code), "options")
+    if options.exponent not in (None, 1) and not part.takes("exponent"):
+        raise UserError(f"An exponent has no effect on the {name} schedule.")
+    return part
+
+
+def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
+    flow, entry = model.config.flow, _entry(options.sampler)
+    sampler, own_schedule = _sampler(options.sampler, entry), _schedule(options)
+    if entry.sources and flow.source_distribution not in entry.sources:
+        needed = " or ".join(entry.sources)
+        raise UserError(f"{sampler} needs the {needed} source; this model has {flow.source_distribution}.")
+
     stated = {key: value for key in SAMPLER_KEYS if (value := getattr(options, key)) is not None}
-    stated |= options.options
-    if unused := [key for key in stated if not takes(options.sampler, key)]:
-        raise UserError(
-            f"The {options.sampler} sampler has no use for {', '.join(unused)}. Leave it out, or change sampler."
-        )
-    arguments = entry.get("options", {}) | {key: value for key, value in stated.items() if key not in GRID_KEYS}
-    if takes(options.sampler, "steps"):
-        timing = flow
-        if options.scheduler_type or options.exponent:
-            timing = FlowConfig(scheduler_type=options.scheduler_type or "polynomial", exponent=options.exponent or 1.0)
+    unused = [key for key in stated if not _has_use(sampler, key)]
+    takers = [part for part in (sampler, own_schedule) if part]
+    for name in (*entry.options, *options.options):
+        if not any(part.takes_option(name) for part in takers):
+            unused.append(f"options.{name}")
+    if unused:
+        raise UserError(f"{sampler} has no use for {', '.join(unused)}. Leave it out, or change sampler.")
+    arguments = entry.options | {key: value for key, value in stated.items() if key not in GRID_KEYS} | options.options
+    check_needs(sampler, [name for name, value in arguments.items() if value], model.path, model.network, flow)
+
+    offers = {}
+    if sampler.takes("kappas"):
+        schedule = model.path.schedule
+        if own_schedule:
+            exponent = {"exponent": options.exponent or 1.0}
+            schedule = own_schedule.make(Schedule, exponent, options.options)
+            check_schedule(own_schedule, schedule)
         steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (flow.block_size or 0) or length
-        arguments["kappas"] = make_schedule(timing).grid(steps)
-    return partial(function, **arguments)
+        offers["kappas"] = schedule.grid(steps)
+    return sampler.bind(offers, arguments)

@@ -12,13 +12,13 @@ from torch import Tensor
 from .. import flow
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..parts.blueprint import Model
+from ..parts.model import Model
 from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
 from .prompts import Prompt, canvas
-from .windows import check_order, end_of, windows
+from .windows import Window, check_order, end_of, windows
 
 # Gets the numbers of a batch's samples, and their tokens and free positions as they stand, after every network call.
 Watcher = Callable[[Sequence[int], Sequence[Row]], None]
@@ -61,7 +61,7 @@ class Sampling:
             raise UserError(f"This model was trained on whole documents, so length is at most {self.layout.width}.")
         self.canvases = [canvas(prompt, self.layout, length, data.paired) for prompt in prompts]
         self.heads = [self.layout.head(prompt.label) for prompt in prompts]
-        self.sampler = bind_sampler(options, model.config.flow, min(length, self.layout.width))
+        self.sampler = bind_sampler(options, model, min(length, self.layout.width))
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
         self._check_conditions()
         if block_size := model.path.block_size:
@@ -80,14 +80,13 @@ class Sampling:
             raise UserError(
                 "This model was trained with data.condition_dropout=0, so it needs label= and takes no guidance."
             )
-        if guided and any(
-            p.label is None and row.free.all() for p, row in zip(self.prompts, self.canvases, strict=True)
-        ):
+        pairs = zip(self.prompts, self.canvases, strict=True)
+        has_no_condition = any(prompt.label is None and row.free.all() for prompt, row in pairs)
+        if guided and has_no_condition:
             raise UserError("Guidance steers towards a prompt or a label. Give one of them.")
-        saw_blanks = data.condition_dropout and (
-            data.paired or self.layout.labels or data.prefix_rate or data.span_rate
-        )
-        knows_masks = isinstance(self.model.path.source, flow.MaskSource) and not self.model.path.block_size
+        had_conditions = data.paired or self.layout.labels or data.prefix_rate or data.span_rate
+        saw_blanks = had_conditions and data.condition_dropout
+        knows_masks = self.model.path.masks and not self.model.path.block_size
         if guided and not saw_blanks and not knows_masks:
             raise UserError(
                 "With blocks or this source, guidance needs a model that was trained with conditions that drop out: "
@@ -120,36 +119,63 @@ class Sampling:
             windows(row, self.heads[prompt], self.layout, self.model.path.block_size)
             for row, prompt in zip(rows, prompts, strict=True)
         ]
-        while going := {i: w for i, row in enumerate(rows) if self._end(row) is None and (w := next(pending[i], None))}:
-            places = [rows[i].tokens[part] for i, (_, part) in going.items()]
-            starts = [start for start, _ in going.values()]
-            self._fill(starts, places, [rngs[i] for i in going], numbers, rows)
+        while unfinished := self._next_windows(rows, pending):
+            places = [rows[i].tokens[part] for i, (_, part) in unfinished.items()]
+            starts = [start for start, _ in unfinished.values()]
+            self._fill(starts, places, [rngs[i] for i in unfinished], numbers, rows)
         samples = [self._finished(row, self.prompts[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
         self.cost.tokens += sum(len(sample.generated) for sample in samples)
         return samples
+
+    def _next_windows(self, rows: list[Row], pending: Sequence[Iterator[Window]]) -> dict[int, Window]:
+        """The next window of each canvas that has one, and that has not ended."""
+        unfinished = {}
+        for i, row in enumerate(rows):
+            has_ended = self._end(row) is not None
+            if not has_ended and (window := next(pending[i], None)):
+                unfinished[i] = window
+        return unfinished
 
     def _fill(
         self, starts: list[Row], places: list[np.ndarray], rngs: list[Generator], numbers: list[int], rows: list[Row]
     ) -> None:
         """Draw one window of each canvas, into its place there."""
 
+        def copy_back(tokens: Tensor) -> None:
+            for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
+                place[:] = drawn[: len(place)]
+
         def on_step(tokens: Tensor, asked: list[int]) -> None:
             self.cost.calls += bool(asked)
             self.cost.rows += len(asked) * (1 if self.options.guidance == 1 else 2)
-            for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
-                place[:] = drawn[: len(place)]
+            if self.watchers:
+                copy_back(tokens)
             for watch in self.watchers:
                 watch(numbers, rows)
 
-        model, guidance = self.model, self.options.guidance
-        with model.running():
-            flow.sample(
-                *(model.network, model.path, self.sampler, collate(starts), rngs),
+        start = collate(starts)
+        with self.model.running():
+            tokens = flow.sample(
+                self.model.network,
+                self.model.path,
+                self.sampler,
+                start,
+                rngs,
                 shaping=self.shaping,
-                guidance=guidance,
+                guidance=self.options.guidance,
                 until=self.until,
                 on_step=on_step,
             )
+        self._check_drawn(start, tokens)
+        copy_back(tokens)
+
+    def _check_drawn(self, start: flow.Sequences, tokens: Tensor) -> None:
+        drawn, sampler = tokens[start.free], f"sampler={self.options.sampler}"
+        if left := int(((drawn < 0) | (drawn >= self.model.tokenizer.vocab_size)).sum()):
+            raise UserError(f"{sampler} ended with {left} position(s) masked, or at an id that is no token.")
+        given = ~start.free if start.present is None else ~start.free & start.present
+        if not tokens[given].equal(start.tokens[given]):
+            raise UserError(f"{sampler} changed a given token. It may write at chain.free only.")
 
     def _end(self, row: Row) -> int | None:
         return None if self.until is None else end_of(row, self.until)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def sample(config: SampleConfig) -> None:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
-    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile)
+    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     prompts = [Prompt(config.prompt, config.label)]
     if config.prompt_file:
         prompts = read_prompts(Path(config.prompt_file).expanduser(), config.label, bool(model.layout.labels))
@@ -44,7 +44,10 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
     live, replay, first = LiveView(sampling.model.tokenizer), Replay(sampling.model.tokenizer), []
     if config.live and not stderr.is_terminal:
         log.warning("live=true needs a terminal. To watch later, use replay=FILE.html.")
-    sampling.watchers = [live] * (config.live and stderr.is_terminal) + [replay] * bool(config.replay)
+    elif config.live:
+        sampling.watchers.append(live)
+    if config.replay:
+        sampling.watchers.append(replay)
     output: TextIO | None = None
     with (
         ExitStack() as stack,
@@ -58,7 +61,8 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
                 output.write(json.dumps(drawn.record()) + "\n")
             else:
                 print((f"── sample {number + 1} ──\n" if len(sampling) > 1 else "") + printable(drawn.text), flush=True)
-            first += [drawn] * (number < REPLAY_SAMPLES)
+            if number < REPLAY_SAMPLES:
+                first.append(drawn)
             bar.advance()
     if config.replay:
         replay.write(Path(config.replay).expanduser(), first)

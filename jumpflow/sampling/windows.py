@@ -7,8 +7,10 @@ import numpy as np
 from ..errors import UserError
 from ..rows.layout import Layout, Row
 
+Window = tuple[Row, slice]
 
-def windows(canvas: Row, head: list[int], layout: Layout, block_size: int | None) -> Iterator[tuple[Row, slice]]:
+
+def windows(canvas: Row, head: list[int], layout: Layout, block_size: int | None) -> Iterator[Window]:
     """Each row, with its part of the canvas. It is given half of the one before, which must be filled by then."""
     width, size, done = layout.width, len(canvas.tokens), 0
     while done < size:

@@ -10,18 +10,12 @@ from urllib.parse import quote
 import yaml
 
 from ..config.arguments import Request, for_each_job
-from ..config.fields import build, key
+from ..config.fields import Binds, build, declared, key
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
 
 VERSION = 1
-# These keys change how a point is run, and not what it learns. So they do not change its folder.
-INCIDENTAL = (
-    *("logging.", "data.cache_dir", "data.num_workers", "model.compile", "model.activation_checkpointing"),
-    *("training.micro_batch_size", "training.device", "training.strategy", "training.snapshot"),
-    *("training.keep_checkpoints", "training.stop_at"),
-)
 
 
 @dataclass
@@ -133,6 +127,7 @@ def _point(name: str, items: Sequence[str], groups: dict[str, Resources], root: 
     requests: list[Request] = []
     for_each_job(TrainConfig, overrides, requests.append)
     stated = requests[0].stated
-    tag = digest({name: value for name, value in stated.items() if not name.startswith(INCIDENTAL)})[:8]
+    incidental = [name for name in stated if declared(TrainConfig, name).binds in (Binds.NOTHING, Binds.COMMAND)]
+    tag = digest({name: value for name, value in stated.items() if name not in incidental})[:8]
     folder = next(root.glob(f"*-{tag}"), root / f"{quote(name, safe='')[:100]}-{tag}")  # bundles may have been renamed
     return Point(name, overrides, stated, group, groups[group], folder)

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.loading import load_checkpoint
 from ..errors import UserError, brief, extra
 from ..system.ranks import Ranks
 from ..training.learner import micro_batches
 from ..training.plan import make_plan
+from ..training.settings import Stated
 from ..training.signals import SIGNALS
 from ..training.workdir import WorkDir
 from .grid import Point
@@ -28,12 +30,12 @@ TORCHRUN = ("-m", "torch.distributed.run", "--signals-to-handle=" + ",".join(num
 def launch(points: Sequence[Point], launcher: str) -> int:
     """Start whatever is neither finished nor under way. Returns an exit status."""
     pending = [point for point in points if state(point)[0] not in ("finished", "running", "queued")]
-    for point in pending:  # every point is checked, and its data prepared, before any starts
+    for point in points:  # every point is checked, and its data prepared, before any starts
         try:
-            if launcher == "local" and point.resources.nodes > 1:
-                raise UserError("it asks for several nodes, which needs launcher=slurm.")
-            config = make_plan(point.stated, WorkDir(point.folder)).blueprint.config
-            micro_batches(config.training, Ranks(0, point.resources.ranks * point.resources.nodes))
+            if point in pending:
+                _check(point, launcher)
+            else:
+                _check_code(point)
         except UserError as error:
             raise UserError(f"Point {point.name}: {error}") from None
     if launcher == "slurm":
@@ -47,6 +49,20 @@ def launch(points: Sequence[Point], launcher: str) -> int:
         if job.signalled:
             return 128 + job.signalled
     return status
+
+
+def _check(point: Point, launcher: str) -> None:
+    if launcher == "local" and point.resources.nodes > 1:
+        raise UserError("it asks for several nodes, which needs launcher=slurm.")
+    config = make_plan(point.stated, WorkDir(point.folder)).blueprint.config
+    micro_batches(config.training, Ranks(0, point.resources.ranks * point.resources.nodes))
+
+
+def _check_code(point: Point) -> None:
+    """A point's results must not pass for those of code that has been edited since."""
+    latest = WorkDir(point.folder).latest
+    if latest.exists() and (edited := Stated(point.stated).edited_since(load_checkpoint(latest).blueprint.code)):
+        raise UserError(f"it was trained with a different {', '.join(edited)}. To train it anew, move {point.folder}.")
 
 
 @dataclass

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from ..checkpoints.format import Checkpoint, read_file
+from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import best_validation, read_metrics
 from ..errors import UserError
 from ..reports.tables import Table, figure
@@ -22,7 +22,7 @@ def state(point: Point) -> tuple[str, int]:
     step, latest = 0, WorkDir(point.folder).latest
     if latest.exists():
         try:
-            checkpoint = Checkpoint.from_contents(read_file(latest))
+            checkpoint = load_checkpoint(latest)
         except UserError:
             return "failed", 0
         step = checkpoint.step

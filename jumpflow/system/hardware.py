@@ -12,6 +12,7 @@ import torch
 from ..errors import UserError, brief
 
 log = logging.getLogger(__name__)
+CPU = torch.device("cpu")
 
 
 def pick_device(stated: str | torch.device | None) -> torch.device:

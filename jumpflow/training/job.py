@@ -58,16 +58,12 @@ def _run(training: Training, request: Request) -> int:
         metrics = None
         if ranks.is_first:
             folder.record(asdict(config), request, environment(learner.device, ranks.size))
+            folder.keep_code(plan.blueprint.code, afresh=not plan.resumed)
             stack.enter_context(_logging_to(folder.path / "train.log"))
             resumed_step = plan.resumed.step if plan.resumed else None
             metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
-        log.info(
-            f"{sum(parameter.numel() for parameter in learner.parameters.values()):,} parameters, "
-            f"{plan.data.tokenizer.vocab_size:,} ids, "
-            f"{sum(len(store.tokens) for store in plan.data.train):,} training tokens; "
-            f"{ranks.size} × {learner.device.type} in {str(learner.dtype).removeprefix('torch.')}."
-        )
-        resume = _resume_command(folder.path, ranks)
+        log.info(_sizes(training))
+        resume = _resume_command(folder.path, ranks, has_code=bool(plan.blueprint.code))
         log.info(f"Resuming from step {training.step:,}." if plan.resumed else f"To resume this run: {resume}")
         signalled = training.run(metrics)
         if not training.finished:
@@ -83,14 +79,25 @@ def _run(training: Training, request: Request) -> int:
     return 0 if training.finished else signalled
 
 
-def _resume_command(folder: Path, ranks: Ranks) -> str:
+def _sizes(training: Training) -> str:
+    learner, data = training.learner, training.plan.data
+    trained = sum(parameter.numel() for parameter in learner.parameters.values())
+    frozen = sum(parameter.numel() for parameter in learner.network.parameters()) - trained
+    parameters = f"{trained:,} parameters" + (f" and {frozen:,} frozen ones" if frozen else "")
+    tokens = sum(len(store.tokens) for store in data.train)
+    hardware = f"{training.ranks.size} × {learner.device.type} in {str(learner.dtype).removeprefix('torch.')}"
+    return f"{parameters}, {data.tokenizer.vocab_size:,} ids, {tokens:,} training tokens; {hardware}."
+
+
+def _resume_command(folder: Path, ranks: Ranks, has_code: bool) -> str:
     script = getattr(sys.modules["__main__"], "__file__", "")
     program = [os.path.relpath(script)] if script.endswith("train.py") else ["-m", "jumpflow", "train"]
     local = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={os.environ.get('MASTER_ADDR')}"]
     nodes = ["--standalone"] if local == ranks.size else [f"--nnodes={ranks.size // local}", *meeting]
     launcher = ["python"] if ranks.size == 1 else ["torchrun", *nodes, f"--nproc_per_node={local}"]
-    return shlex.join([*launcher, *program, f"work_dir={folder}"])
+    consent = ["trust_code=true"] if has_code else []
+    return shlex.join([*launcher, *program, f"work_dir={folder}", *consent])
 
 
 @contextmanager

@@ -1,26 +1,30 @@
-"""One step of training, and the state that it changes: the weights, the optimizers and the EMA."""
+"""One step of training, and the state that it changes: the weights, the objective, the optimizers and the EMA."""
 
 import math
-from functools import partial
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.random import Generator
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..checkpoints.format import Checkpoint
 from ..config.train import TrainingConfig
 from ..errors import UserError
-from ..flow import Noised, stratified_levels, total_loss
-from ..parts.blueprint import Blueprint, Model, State
+from ..flow import Batch, stratified_levels
+from ..parts.blueprint import Blueprint
+from ..parts.model import Model
+from ..parts.weights import State, cast, tensors_of
 from ..rows.examples import Examples
 from ..rows.layout import collate
 from ..rows.order import keyed_hash
-from ..system.hardware import autocast, pick_dtype
+from ..system.hardware import CPU, autocast, pick_dtype
 from ..system.ranks import Ranks
-from .distillation import Teacher
 from .optim import Optimizers
-from .parallel import accumulating, like, parallelise, whole
+from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
+
+OWN_FIGURES = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
 
 
 def micro_batches(training: TrainingConfig, ranks: Ranks) -> list[list[int]]:
@@ -36,6 +40,21 @@ def micro_batches(training: TrainingConfig, ranks: Ranks) -> list[list[int]]:
     return [rows.tolist() for rows in split[ranks.rank :: ranks.size]]
 
 
+@dataclass
+class Tally:
+    """One rank's share of a step's figures, each a ratio of two sums. They stay on the device until they are read."""
+
+    sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+    counts: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, name: str, total: Tensor | float, count: float) -> None:
+        self.sums[name] = self.sums[name] + (total.detach().float() if isinstance(total, Tensor) else total)
+        self.counts[name] = self.counts[name] + count
+
+    def read(self) -> dict[str, tuple[float, float]]:
+        return {name: (float(total), float(self.counts[name])) for name, total in self.sums.items()}
+
+
 class Learner:
     def __init__(
         self, blueprint: Blueprint, examples: Examples, state: State | None, device: torch.device, ranks: Ranks
@@ -43,68 +62,101 @@ class Learner:
         self.blueprint, self.config, self.examples = blueprint, blueprint.config, examples
         self.device, self.ranks = device, ranks
         self.dtype = pick_dtype(self.config.training.precision, device)
-        distilling = bool(self.config.flow.distillation_rounds)
         self.parts = micro_batches(self.config.training, ranks)
-        torch.manual_seed(self.config.training.seed)
-        self.network = blueprint.network(state and {name: w.to(torch.float32, copy=True) for name, w in state.items()})
-        self.objective = parallelise(self.network, self.config, device, ranks)
-        self.parameters = dict(self.network.named_parameters())
-        self.optimizers = Optimizers(self.network, self.config.optim, self.dtype)
+        self.network = blueprint.network(state and cast(state, CPU, torch.float32, copy=True))
+        self.objective = blueprint.objective(self._reference)
+        self.parallel = Parallel(self.network, self.objective, self.config, device, ranks)
+        self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
+        self.parameters = trainable(self.network)
         self.ema = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-        self.teacher = Teacher(blueprint, self.ema, device, self.dtype) if distilling else None
 
-    def step(self, step: int) -> Tensor:
-        """Take the step with this number, counted from 1. It depends on the seed and the number alone.
-
-        Returns this rank's share of the loss, and of the gradient's norm. They stay on the device.
-        """
-        if self.teacher:
-            self.teacher.prepare(step, self.ema)
-        batches = self._noised(step)
-        count = self.ranks.summed(torch.tensor(sum(noised.count for noised, _ in batches))).item()
+    def step(self, step: int) -> Tally:
+        """Take the step with this number, counted from 1. It depends on the seed and the number alone."""
         torch.manual_seed(keyed_hash(self.config.training.seed, step, self.ranks.rank))  # for dropout
-        loss = torch.zeros((), device=self.device)
-        for number, (noised, rngs) in enumerate(batches, 1):
-            with accumulating(self.objective, more_to_come=number < len(batches)):
-                with autocast(self.device, self.dtype):
-                    term = self.teacher.loss(step, noised, rngs) if self.teacher else self.config.flow.loss_function
-                    of_network = partial(total_loss, source=self.blueprint.path.source, noised=noised, loss=term)
-                    share = self.objective(of_network) / count
-                (share * self.ranks.size).backward()  # the ranks' gradients are averaged, and we want their sum
-            loss += share.detach()
-        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), self.config.optim.grad_clip or math.inf)
+        self.objective.before_step(step, lambda: self.ema_model().network)
+        tally = self._compute_gradient(step)
+        self.optimizers.fill_missing_gradients()
+        self.parallel.agree()
+        tally.add("grad_norm", self.optimizers.clip_gradient(), 1)
         self.optimizers.step(step)
         self._update_ema(step)
-        return torch.stack([loss, whole(norm) / self.ranks.size])
+        return tally
 
-    def _noised(self, step: int) -> list[tuple[Noised, list[Generator]]]:
-        training, for_bound = self.config.training, self.config.flow.loss_function != "cross_entropy"
+    def _compute_gradient(self, step: int) -> Tally:
+        """That of Σ total / Σ count, over all micro-batches and ranks. The count is known before the last backward."""
+        tally, batches = Tally(), self._batches(step)
+        for batch in batches:
+            is_last = batch is batches[-1]
+            with self.parallel.accumulating(more_to_come=not is_last):
+                with autocast(self.device, self.dtype):
+                    total, loss = self.parallel.loss(batch)
+                tally.add("loss", total, loss.count)
+                if is_last:
+                    count = self.ranks.summed(torch.as_tensor(tally.counts["loss"])).item() or 1
+                    # The ranks' gradients are averaged, and we want their sum.
+                    self.optimizers.scale_gradient(self.ranks.size / count)
+                    total = total / count * self.ranks.size
+                total.backward()
+            for name, mean in loss.figures.items():
+                if name in OWN_FIGURES:
+                    raise UserError(f"flow.loss_function gives a figure {name}, and train/{name} is taken. Rename it.")
+                tally.add(name, mean * loss.count, loss.count)
+        return tally
+
+    def _batches(self, step: int) -> list[Batch]:
+        training = self.config.training
         levels = stratified_levels(training.batch_size, np.random.default_rng([training.seed, 0, step]))
         batches = []
         for rows in self.parts:
             indices = [(step - 1) * training.batch_size + row for row in rows]
             rngs = [np.random.default_rng([training.seed, 1, index]) for index in indices]
             x_1 = collate(list(map(self.examples.row, indices, rngs)))
-            batches.append((self.blueprint.path.noise(x_1, levels[rows].tolist(), rngs, for_bound=for_bound), rngs))
+            batches.append(Batch(x_1, levels[rows].tolist(), rngs, self.blueprint.path, step))
         return batches
 
     @torch.no_grad()
     def _update_ema(self, step: int) -> None:
         """The average spans about the last tenth of the steps so far, so the initial weights soon fade from it."""
         decay = min(self.config.training.ema_decay, (step + 1) / (step + 10))
-        torch._foreach_lerp_(list(self.ema.values()), list(self.parameters.values()), 1 - decay)
+        for averages, parameters in zip(by_layout(self.ema.values()), by_layout(self.parameters.values()), strict=True):
+            torch._foreach_lerp_(averages, parameters, 1 - decay)
+
+    def _reference(self) -> nn.Module:
+        state = cast(tensors_of(self.network), self.device, self.dtype, copy=True)
+        return Model(self.blueprint, state, self.device, self.dtype).network
+
+    def _frozen(self) -> State:
+        return {name: weights for name, weights in self.network.named_parameters() if name not in self.parameters}
 
     def ema_model(self) -> Model:
-        return Model(self.blueprint, {name: whole(w) for name, w in self.ema.items()}, self.device, self.dtype)
+        """Frozen weights and buffers are not averaged. Every rank must ask."""
+        state = self._frozen() | buffers_of(self.network) | self.ema
+        return Model(self.blueprint, {name: whole(w.detach()) for name, w in state.items()}, self.device, self.dtype)
 
-    def state(self) -> tuple[State, State, dict[str, Any]]:
-        """The weights, their EMA and the rest: whole, and on the CPU. Every rank must ask."""
-        model, ema = ({name: whole(w.detach()).cpu() for name, w in s.items()} for s in (self.parameters, self.ema))
-        teacher = {"teacher": self.teacher.state()} if self.teacher else {}
-        return model, ema, {"optimizers": self.optimizers.state()} | teacher
+    def checkpoint(self, step: int, data: dict[str, list[str]], history: dict[str, Any]) -> Checkpoint:
+        """All that a resume needs: whole, and on the CPU. Every rank must ask."""
+        buffers = _gathered(buffers_of(self.network))
+        return Checkpoint(
+            self.blueprint,
+            step,
+            model=_gathered(self.parameters) | buffers,
+            ema=_gathered(self.ema) | buffers,
+            frozen=_gathered(self._frozen()),
+            data=data,
+            training={
+                "optimizers": self.optimizers.state(),
+                "objective": _gathered(tensors_of(self.objective)),
+                "history": history,
+            },
+        )
 
-    def restore(self, ema: State, rest: dict[str, Any]) -> None:
+    @torch.no_grad()
+    def restore(self, ema: State, training: dict[str, Any]) -> None:
         self.ema = {name: like(p, ema[name].to(self.device, copy=True)) for name, p in self.parameters.items()}
-        self.optimizers.restore(rest["optimizers"])
-        if self.teacher:
-            self.teacher.restore(rest["teacher"])
+        self.optimizers.restore(training["optimizers"])
+        for name, tensor in tensors_of(self.objective).items():
+            tensor.data = training["objective"][name].to(tensor.device, tensor.dtype, copy=True)
+
+
+def _gathered(state: State | dict[str, nn.Parameter]) -> State:
+    return {name: whole(tensor.detach()).cpu() for name, tensor in state.items()}

@@ -3,18 +3,19 @@
 import logging
 import math
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from ..checkpoints.format import Checkpoint
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..rows.examples import Examples
 from ..system.console import progress
 from ..system.ranks import Ranks
-from .learner import Learner
+from .learner import Learner, Tally
 from .metrics import MetricsLog
 from .optim import rate_factor
 from .plan import Plan
@@ -31,11 +32,12 @@ class History:
 
     best: float = math.inf
     validations_since_best: int = 0
-    unlogged: list[list[float]] = field(default_factory=list)
-    """The loss and the gradient's norm at each step since the last line of metrics."""
+    unlogged: list[dict[str, float]] = field(default_factory=list)
+    """The loss, the gradient's norm and the objective's figures, at each step since the last line of metrics."""
 
     def ends(self, step: int, config: TrainConfig) -> bool:
-        return step >= config.optim.n_iters or self.validations_since_best >= (config.training.patience or math.inf)
+        out_of_patience = self.validations_since_best >= (config.training.patience or math.inf)
+        return step >= config.optim.n_iters or out_of_patience
 
 
 class Training:
@@ -50,7 +52,7 @@ class Training:
             assert resumed.ema is not None and resumed.training is not None
             self.learner.restore(resumed.ema, resumed.training)
             self.step, self.history = resumed.step, History(**resumed.training["history"])
-        self.on_device: list[torch.Tensor] = []  # results of steps that the host has not waited for
+        self.on_device: list[Tally] = []  # results of steps that the host has not waited for
         self.clock = (self.step, time.perf_counter())
 
     @property
@@ -70,7 +72,7 @@ class Training:
                 signalled = stop_requested()
 
                 line: dict[str, Any] = {}
-                if any(map(self._due, (self.config.logging.log_freq, training.eval_freq))):
+                if self._due(self.config.logging.log_freq) or self._due(training.eval_freq):
                     line |= self._training_metrics()
                     bar.note = f"loss {line['train/loss']:.3f}  {line['train/tokens_per_second']:,.0f} tokens/s  "
                 if self._due(training.eval_freq):
@@ -87,30 +89,32 @@ class Training:
 
     def _collect(self) -> None:
         """Wait for the steps in flight, and stop if one went wrong. Nothing is logged or saved before this."""
-        if self.on_device:
-            results = self.ranks.summed(torch.stack(self.on_device)).tolist()
-            for step, (loss, norm) in enumerate(results, self.step - len(results) + 1):
-                if not math.isfinite(loss + norm):
-                    raise UserError(
-                        f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n"
-                        "The checkpoints from before it are whole. Resume with lower learning rates."
-                    )
-            self.history.unlogged += results
-            self.on_device = []
+        if not self.on_device:
+            return
+        by_rank = self.ranks.gathered([tally.read() for tally in self.on_device])
+        first_step = self.step - len(self.on_device) + 1
+        self.on_device = []
+        for step, shares in enumerate(zip(*by_rank, strict=True), first_step):
+            figures = _pooled(shares)
+            loss, norm = figures["loss"], figures["grad_norm"]
+            if not math.isfinite(loss + norm):
+                raise UserError(
+                    f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n"
+                    "The checkpoints from before it are whole. Resume with lower learning rates."
+                )
+            self.history.unlogged.append(figures)
 
     def _training_metrics(self) -> dict[str, float]:
         """Means over the steps since the last line."""
         self._collect()
-        loss, norm = torch.tensor(self.history.unlogged, dtype=torch.float64).mean(0).tolist()
+        means = _pooled({name: (value, 1) for name, value in figures.items()} for figures in self.history.unlogged)
         self.history.unlogged = []
-        (since, then), now = self.clock, time.perf_counter()
+        since_step, since_time = self.clock
         tokens = self.config.training.batch_size * self.config.model.length
-        return {
-            "train/loss": loss,
-            "train/grad_norm": norm,
+        return {f"train/{name}": mean for name, mean in means.items()} | {
             "train/lr": self.config.optim.rates()["rest"] * rate_factor(self.config.optim, self.step),
             "train/tokens": self.step * tokens,
-            "train/tokens_per_second": (self.step - since) * tokens / (now - then),
+            "train/tokens_per_second": (self.step - since_step) * tokens / (time.perf_counter() - since_time),
         }
 
     def _validate(self) -> dict[str, float]:
@@ -124,20 +128,32 @@ class Training:
         """Write the step's line, and then its checkpoint: a resume drops the lines past the checkpoint."""
         if line and metrics:
             metrics.write({"step": self.step} | line)
-        best = "valid/nats_per_token" in line and self.history.validations_since_best == 0
-        if save or best:
-            self._collect()
-            model, ema, rest = self.learner.state()
-            if not all(weights.isfinite().all() for weights in model.values()):
-                raise UserError(
-                    f"Training diverged at step {self.step}: the weights are not finite, and were not saved."
-                )
-            rest["history"] = asdict(self.history)
-            checkpoint = Checkpoint(self.plan.blueprint, self.step, model, ema, self.plan.data.fingerprints, rest)
-            if metrics:
-                metrics.sync()
-            self.ranks.on_first(lambda: self.folder.save(checkpoint, best, self.config.training.keep_checkpoints))
-        if "valid/nats_per_token" in line:  # last, since they are slow and can be done without
+        validated = "valid/nats_per_token" in line
+        is_best = validated and self.history.validations_since_best == 0
+        if save or is_best:
+            self._save(is_best, metrics)
+        if validated:  # last, since they are slow and can be done without
             self.validation.write_samples(self.learner.ema_model(), self.step)
         if line:  # throughput leaves out the time spent validating
             self.clock = (self.step, time.perf_counter())
+
+    def _save(self, is_best: bool, metrics: MetricsLog | None) -> None:
+        self._collect()
+        checkpoint = self.learner.checkpoint(self.step, self.plan.data.fingerprints, asdict(self.history))
+        assert checkpoint.model is not None
+        if not all(checkpoint.model[name].isfinite().all() for name in self.learner.parameters):
+            raise UserError(f"Training diverged at step {self.step}: the weights are not finite, and were not saved.")
+        if metrics:
+            metrics.sync()
+        self.ranks.on_first(lambda: self.folder.save(checkpoint, is_best, self.config.training.keep_checkpoints))
+
+
+def _pooled(shares: Iterable[Mapping[str, tuple[float, float]]]) -> dict[str, float]:
+    """Σ total / Σ count, for each name that any share has."""
+    totals: dict[str, float] = defaultdict(float)
+    counts: dict[str, float] = defaultdict(float)
+    for share in shares:
+        for name, (total, count) in share.items():
+            totals[name] += total
+            counts[name] += count
+    return {name: total / (counts[name] or 1) for name, total in totals.items()}

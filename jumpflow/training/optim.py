@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..config.train import OptimConfig
-from ..model.network import Network
-from .parallel import like, whole
+from ..parts.checks import blocks_of
+from .parallel import by_layout, like, trainable, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
-MIX_RATE = 4  # times optim.lr, for the mix of neighbours, whose weights are far larger than a matrix's
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
 
 
@@ -57,7 +56,8 @@ class Muon(torch.optim.Optimizer):
             by_shape[parameter.shape].append(parameter)
         for (rows, columns), same in by_shape.items():
             for stack in (same[start : start + MUON_STACK] for start in range(0, len(same), MUON_STACK)):
-                updates = orthogonalised(torch.stack([whole(self._direction(p)) for p in stack]).to(self.dtype))
+                directions = torch.stack([whole(self._direction(parameter)) for parameter in stack])
+                updates = orthogonalised(directions.to(self.dtype))
                 for parameter, update in zip(stack, updates, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(like(parameter, update), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
@@ -65,32 +65,87 @@ class Muon(torch.optim.Optimizer):
     def _direction(self, parameter: Any) -> Tensor:
         if not (state := self.state[parameter]):
             state["momentum"] = torch.zeros_like(parameter)
-        return parameter.grad.lerp(state["momentum"].lerp_(parameter.grad, 1 - self.momentum), self.momentum)
+        state["momentum"].lerp_(parameter.grad, 1 - self.momentum)
+        return parameter.grad.lerp(state["momentum"], self.momentum)
+
+
+def muon_matrices(network: nn.Module) -> list[Tensor]:
+    """The matrices of the blocks' linear layers and of torch's own attention, unless they are frozen or tied."""
+    kinds = {nn.Linear: "weight", nn.MultiheadAttention: "in_proj_weight"}
+    layers = (layer for block in blocks_of(network) for layer in block.modules())
+    matrices = (getattr(layer, name) for layer in layers for kind, name in kinds.items() if isinstance(layer, kind))
+    eligible = set(trainable(network).values()) - set(_embeddings(network))
+    return [matrix for matrix in dict.fromkeys(matrices) if matrix in eligible]
+
+
+def _embeddings(network: nn.Module) -> list[Tensor]:
+    """The table that the network calls its `embedding`, or else all of its tables."""
+    named = getattr(network, "embedding", None)
+    layers = [named] if isinstance(named, nn.Embedding) else network.modules()
+    return [layer.weight for layer in layers if isinstance(layer, nn.Embedding)]
+
+
+def _own_rate_factors(module: nn.Module) -> dict[Tensor, float]:
+    """A layer may have `rate_factors`: multiples of optim.lr, by the names of its parameters."""
+    return {
+        getattr(layer, name): factor
+        for layer in module.modules()
+        for name, factor in getattr(layer, "rate_factors", {}).items()
+    }
 
 
 class Optimizers:
     """Muon and AdamW as one. Their state is kept by parameter name, whole, so it fits any layout of ranks."""
 
-    def __init__(self, network: Network, optim: OptimConfig, dtype: torch.dtype) -> None:
-        self.optim = optim
-        self.names: dict[Tensor, str] = {parameter: name for name, parameter in network.named_parameters()}
-        layers = network.blocks.modules() if optim.optimizer == "muon" else ()
-        matrices = {layer.weight: None for layer in layers if isinstance(layer, nn.Linear)}
-        mixes = {parameter: None for parameter, name in self.names.items() if name.endswith(".mix")}
-        rest = [p for p in self.names if p not in matrices and p not in mixes and p is not network.embedding.weight]
-        rates = optim.rates()
-        groups: list[dict[str, Any]] = [
-            {"params": [network.embedding.weight], "lr": rates["embedding"]},
-            {"params": list(mixes), "lr": MIX_RATE * rates["rest"]},
-            {"params": rest, "lr": rates["rest"]},
+    def __init__(
+        self, network: nn.Module, optim: OptimConfig, dtype: torch.dtype, objective: nn.Module | None = None
+    ) -> None:
+        self.optim, rates = optim, optim.rates()
+        objective = objective or nn.Module()
+        self.names: dict[Tensor, str] = {parameter: name for name, parameter in trainable(network).items()}
+        self.names |= {parameter: f"objective:{name}" for name, parameter in trainable(objective).items()}
+
+        matrices = muon_matrices(network) if optim.optimizer == "muon" else []
+        factors = _own_rate_factors(network) | _own_rate_factors(objective)
+        peaks = {parameter: factors.get(parameter, 1) * rates["rest"] for parameter in self.names}
+        peaks |= {table: rates["embedding"] for table in _embeddings(network) if table in peaks}
+        for matrix in matrices:
+            del peaks[matrix]
+        groups = [
+            {"params": alike, "lr": peak}
+            for peak in dict.fromkeys(peaks.values())
+            for alike in by_layout(parameter for parameter in peaks if peaks[parameter] == peak)
         ]
-        betas = (optim.beta1, optim.beta2)
-        self.parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(groups, betas=betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True)
-        ]
+
+        self.parts: list[torch.optim.Optimizer] = []
+        if groups:
+            betas = (optim.beta1, optim.beta2)
+            adamw = torch.optim.AdamW(groups, betas=betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True)
+            self.parts.append(adamw)
         if matrices:
-            self.parts.append(Muon(list(matrices), rates["matrices"], optim.muon_momentum, optim.weight_decay, dtype))
+            self.parts.append(Muon(matrices, rates["matrices"], optim.muon_momentum, optim.weight_decay, dtype))
         self.peaks = [(group, group["lr"]) for part in self.parts for group in part.param_groups]
+
+    def scale_gradient(self, factor: float) -> None:
+        for parameter in self.names:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
+    def fill_missing_gradients(self) -> None:
+        """A weight that a step did not use has the gradient zero, as it has under DDP. So all layouts agree."""
+        for parameter in self.names:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def clip_gradient(self) -> Tensor:
+        """Returns its norm from before."""
+        groups = by_layout(self.names)
+        norms = [whole(nn.utils.get_total_norm([parameter.grad for parameter in group])) for group in groups]
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        if self.optim.grad_clip:
+            for group in groups:
+                nn.utils.clip_grads_with_norm_(group, self.optim.grad_clip, norm)
+        return norm
 
     def step(self, step: int) -> None:
         for group, peak in self.peaks:

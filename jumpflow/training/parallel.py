@@ -1,57 +1,144 @@
 """Fitting a network to the job: compiled, checkpointed, and replicated or sharded over the ranks."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ..config.train import TrainConfig
-from ..model.network import Network
+from ..errors import UserError
+from ..flow import Batch, Loss, Objective
+from ..parts.checks import blocks_of
+from ..parts.weights import tensors_of
 from ..system.hardware import compile_each
 from ..system.ranks import Ranks
 
 
-class Objective(nn.Module):
-    """DDP and FSDP watch a module's forward, and the loss uses the head's weight directly. So the loss runs in here."""
+class _Touch(torch.autograd.Function):
+    """Passes the loss on, and counts as a use of every weight: DDP would wait for one that the loss leaves out."""
 
-    def __init__(self, network: Network) -> None:
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, *weights: Tensor) -> Tensor:
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+class _Watched(nn.Module):
+    """DDP and FSDP watch a module's forward, and a loss uses the head's weight directly. So the loss runs in here."""
+
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
+        self.touched: list[Tensor] = []
 
-    def forward(self, loss: Callable[[Network], Tensor]) -> Tensor:
-        return loss(self.network)
-
-
-def parallelise(network: Network, config: TrainConfig, device: torch.device, ranks: Ranks) -> nn.Module:
-    """The module to call with a loss function. `network` is changed in place, and keeps its parameters' names."""
-    if device.type == "cuda" if config.model.compile is None else config.model.compile:
-        compile_each(network.blocks, device)
-    if config.model.activation_checkpointing:
-        for block in network.blocks:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    objective = Objective(network).train()
-    if ranks.size == 1:
-        return objective.to(device)
-    if config.training.strategy == "ddp":
-        return DistributedDataParallel(objective.to(device), gradient_as_bucket_view=True)
-
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh(device.type, (ranks.size,))
-    for module in (*network.blocks, objective):
-        fully_shard(module, mesh=mesh)
-    return objective
+    def forward(self, objective: Callable[[nn.Module], Loss]) -> tuple[Tensor, Loss]:
+        loss = objective(self.network)
+        if not isinstance(loss, Loss):
+            raise UserError(f"flow.loss_function must give a jumpflow.flow.Loss, not a {type(loss).__name__}.")
+        return _Touch.apply(loss.total, *self.touched) if self.touched else loss.total, loss
 
 
-def accumulating(objective: nn.Module, more_to_come: bool) -> AbstractContextManager[Any]:
-    """DDP exchanges gradients only after a step's last micro-batch. FSDP does after each, to keep them sharded."""
-    return objective.no_sync() if more_to_come and isinstance(objective, DistributedDataParallel) else nullcontext()
+class Parallel:
+    """A network and an objective on the job's ranks. Both are changed in place, and keep their tensors' names."""
+
+    def __init__(
+        self, network: nn.Module, objective: Objective, config: TrainConfig, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.network, self.objective, self.ranks = network.train(), objective.to(device), ranks
+        compiles = device.type == "cuda" if config.model.compile is None else config.model.compile
+        if compiles:
+            compile_each(blocks_of(network), device)
+        if config.model.activation_checkpointing:
+            for block in blocks_of(network):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+        self.module: nn.Module = _Watched(network)
+        self.by_hand = trainable(objective)  # whole on every rank, and unknown to DDP and FSDP
+        if ranks.size == 1:
+            network.to(device)
+        elif config.training.strategy == "ddp":
+            self._replicate(device)
+        else:
+            self._shard(device)
+
+    def _replicate(self, device: torch.device) -> None:
+        watched = _Watched(self.network.to(device))
+        watched.touched = list(trainable(self.network).values())
+        self.module = DistributedDataParallel(watched, gradient_as_bucket_view=True)
+
+    def _shard(self, device: torch.device) -> None:
+        """A block that shares a weight with the rest is sharded with the rest. FSDP cannot shard a scalar."""
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(device.type, (self.ranks.size,))
+        scalars = {parameter for parameter in self.network.parameters() if parameter.ndim == 0}
+        for scalar in scalars:
+            scalar.data = scalar.data.to(device)
+        uses = _uses(self.network)
+        apart = [block for block in blocks_of(self.network) if _uses(block).items() <= uses.items()]
+        for module in (*apart, self.module):
+            fully_shard(module, mesh=mesh, ignored_params=scalars)
+        if count_unused := getattr(self.module, "set_reduce_scatter_unused_params", None):
+            count_unused(True)  # a weight may be used on some ranks only
+        self.by_hand |= {f"network.{name}": p for name, p in trainable(self.network).items() if p.ndim == 0}
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Loss]:
+        """The total to differentiate, and all that the objective gave."""
+        return self.module(lambda network: self.objective(network, batch))
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
+        """DDP exchanges gradients only after a step's last micro-batch. FSDP does after each, to keep them sharded."""
+        if more_to_come and isinstance(self.module, DistributedDataParallel):
+            return self.module.no_sync()
+        return nullcontext()
+
+    def agree(self) -> None:
+        """After the last backward pass: average the remaining gradients, and take the first rank's buffers."""
+        if self.ranks.size == 1:
+            return
+        for parameter in self.by_hand.values():
+            dist.all_reduce(parameter.grad.div_(self.ranks.size))  # type: ignore[union-attr]
+        for module in (self.network, self.objective):
+            for buffer in buffers_of(module).values():
+                shared = buffer.contiguous()
+                dist.broadcast(shared, 0)
+                buffer.copy_(shared)
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor]:
+    """Those that are saved."""
+    if next(module.buffers(), None) is None:
+        return {}
+    return {
+        name: tensor.detach() for name, tensor in tensors_of(module).items() if not isinstance(tensor, nn.Parameter)
+    }
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
+    """The sharded tensors and the whole ones, apart: one call of a fused operator cannot take both."""
+    groups: dict[bool, list[Any]] = {}
+    for tensor in tensors:
+        groups.setdefault(hasattr(tensor, "device_mesh"), []).append(tensor)
+    return list(groups.values())
 
 
 def whole(tensor: Any) -> Tensor:

@@ -7,7 +7,8 @@ from pathlib import Path
 from ..config.inference import SampleOptions
 from ..evaluation.likelihood import measure, summary_line
 from ..evaluation.quality import Judge, quality
-from ..parts.blueprint import Blueprint, Model
+from ..parts.blueprint import Blueprint
+from ..parts.model import Model
 from ..rows.scoring import ScoredRows
 from ..sampling.generate import Sample, Sampling
 from ..sampling.prompts import prompts_like
@@ -29,18 +30,26 @@ class Validation:
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
 
     def bounds(self, model: Model, step: int) -> dict[str, float]:
-        """`valid/...` is the first set's. With several sets, each also has `valid/NAME/...`."""
         metrics: dict[str, float] = {}
-        for number, (name, rows) in enumerate(self.rows.items()):
+        for name, rows in self.rows.items():
             likelihood = measure(model, rows, self.training.eval_draws, 0, self.batch_size, self.ranks)
-            bounds = likelihood.summary()
-            log.info(f"step {step:,}: {name} {summary_line(bounds['elbo'])}")
-            values = {key: bounds["elbo"][key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
-            values |= {"flow_bound": bounds["flow_bound"]["nats_per_token"]} if "flow_bound" in bounds else {}
+            (_, first), *others = likelihood.summary().items()
+            log.info(f"step {step:,}: {name} {summary_line(first)}")
+            values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
+            values |= {bound: figures["nats_per_token"] for bound, figures in others}
             values |= {f"loss_at_noise/{noise:.2f}": loss for noise, loss in likelihood.loss_by_noise().items()}
-            for prefix in ["valid"] * (number == 0) + [f"valid/{name}"] * (len(self.rows) > 1):
+            for prefix in self._prefixes(name):
                 metrics |= {f"{prefix}/{key}": value for key, value in values.items() if value is not None}
         return metrics
+
+    def _prefixes(self, name: str) -> list[str]:
+        """`valid/...` is the first set's. With several sets, each also has `valid/NAME/...`."""
+        prefixes = []
+        if name == next(iter(self.rows)):
+            prefixes.append("valid")
+        if len(self.rows) > 1:
+            prefixes.append(f"valid/{name}")
+        return prefixes
 
     def write_samples(self, model: Model, step: int) -> None:
         if samples := self._samples(model, self.training.num_samples):

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -14,11 +15,13 @@ from typing import Any
 import torch
 import yaml
 
-from ..checkpoints.format import FORMAT, Checkpoint, Damaged, check_version, read_file
-from ..checkpoints.loading import LATEST
+from ..checkpoints.format import FORMAT, Checkpoint, Damaged, migrated, read_file
+from ..checkpoints.loading import LATEST, files_in, from_contents
 from ..checkpoints.records import read_config
 from ..config.arguments import Request
 from ..errors import UserError, brief
+from ..parts import code
+from ..parts.selection import BUILT_IN
 from ..system.atomic import replacing, sync, write_text
 from ..system.cache import digest
 
@@ -98,8 +101,17 @@ class WorkDir:
             raise UserError(
                 f"{self.path} is another program's run. To go on from it, use init_from and a new work_dir."
             )
-        current = check_version(stored) == FORMAT  # an older one is read from the checkpoint, which gets migrated
-        return {name: value for name, value in stored.items() if name != "jumpflow_format"} if current else None
+        return migrated({"jumpflow_format": stored.pop("jumpflow_format"), "config": stored, "code": {}})["config"]
+
+    def stored_code(self) -> dict[str, code.Code]:
+        return {key: code.Code.lying_in(self.path / code.FOLDER / key) for key in BUILT_IN}
+
+    def keep_code(self, own: Mapping[str, code.Code], afresh: bool) -> None:
+        """A run that starts at step 0 replaces the copies that an earlier try left."""
+        if afresh:
+            for key in BUILT_IN:
+                shutil.rmtree(self.path / code.FOLDER / key, ignore_errors=True)
+        code.write_code(own, self.path)
 
     def record(self, config: dict[str, Any], request: Request, environment: dict[str, Any]) -> None:
         files = {
@@ -131,7 +143,7 @@ class WorkDir:
             if file != self.latest:
                 fault = "damaged" if self.latest.exists() else "missing"
                 log.warning(f"{self.latest} is {fault}. Resuming from {file.name} instead.")
-            return Checkpoint.from_contents(contents)
+            return from_contents(contents, files_in(self.path))
         if files:
             raise UserError(
                 f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose a new work_dir."
@@ -142,9 +154,11 @@ class WorkDir:
         """The latest is replaced last, and old files go only then. So a kill at any point leaves a whole run."""
         file = self.checkpoints / f"step_{checkpoint.step:06}.pth"
         try:
-            with replacing(file) as aside, aside.open("wb") as stream:
-                torch.save(checkpoint.contents(), stream)
-            for name in ["best.pth"] * best + [self.latest.name]:
+            contents = checkpoint.contents()
+            if contents["frozen"] and not (self.checkpoints / contents["frozen"]).exists():
+                _write({"model": checkpoint.frozen}, self.checkpoints / contents["frozen"])
+            _write(contents, file)
+            for name in ["best.pth", self.latest.name] if best else [self.latest.name]:
                 with replacing(self.checkpoints / name) as aside:
                     try:
                         aside.hardlink_to(file)
@@ -158,5 +172,11 @@ class WorkDir:
                 "The earlier checkpoints are whole. Free some space, and resume."
             ) from None
         numbered = self.numbered()
-        for old in [*numbered[: numbered.index(file) + 1][:-keep], *self.checkpoints.glob(".*.partial")]:
+        up_to_now = numbered[: numbered.index(file) + 1]
+        for old in [*up_to_now[:-keep], *self.checkpoints.glob(".*.partial")]:
             old.unlink()
+
+
+def _write(contents: dict[str, Any], file: Path) -> None:
+    with replacing(file) as aside, aside.open("wb") as stream:
+        torch.save(contents, stream)

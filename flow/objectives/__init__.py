@@ -1,0 +1,1 @@
+"""Objectives: what training minimises. `objective.py` says what every one must do."""

@@ -1,0 +1,1 @@
+"""Paths from noise to data. `path.py` says what every one must do."""

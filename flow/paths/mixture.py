@@ -1,0 +1,124 @@
+"""The mixture path: a position holds its clean token with probability κ, and else a draw from a source p0.
+
+    p_t(z | x) = κ·[z = x] + (1 − κ)·p0(z)
+
+What depends on the source is in its own file: `mask.py` and `tokens.py`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+from torch import Tensor
+
+from ..chains import Ask, Chain, Steps
+from ..schedules import Polynomial, Schedule
+from ..terms import Scored, Term
+from .path import Corruption, Path
+
+
+class Source(ABC):
+    """p0, the law of one position at t = 0, with its mixture's formulas. `Path` says what each of them means."""
+
+    vocab_size: int
+    log_probs: Tensor
+    """[V], or [V + 1] with the mask last."""
+    bounds: Mapping[str, Term]
+    masks = False
+
+    @abstractmethod
+    def sample(self, rng: Generator, count: int) -> np.ndarray:
+        """`count` ids, drawn from p0."""
+
+    @abstractmethod
+    def uncertain(self, x_t: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def corrupt(
+        self, schedule: Schedule, x: np.ndarray, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool
+    ) -> Corruption: ...
+
+    @abstractmethod
+    def add_log_likelihood(self, logits: Tensor, z: Tensor, kappa: Tensor, rest: Tensor, sign: int) -> None: ...
+
+    @abstractmethod
+    def log_p_x(self, scored: Scored) -> Tensor: ...
+
+    @abstractmethod
+    def ancestral_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps: ...
+
+    def flow_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool, b: float = 0.0) -> Steps:
+        """Draw from the posterior with probability a, from the source with probability b, and otherwise stay.
+
+            a = (κ_s − (1 − b)·κ_t) / (1 − κ_t)
+
+        The rate is integrated exactly over the step, so the last step has a = 1 and leaves no noise.
+        """
+        tokens, free = chain.tokens, chain.free
+        a = 1.0 if kappa_s == 1 else (kappa_s - (1 - b) * kappa_t) / (1 - kappa_t)
+        uniform = chain.rng.random(len(free))
+        jumping = free[uniform < a]
+        jumping = jumping[self.uncertain(tokens[jumping])]
+        if len(jumping):
+            draws = yield Ask(jumping, kappa_t, greedy=greedy)
+            tokens[jumping] = draws.tokens
+        if b:
+            returning = free[uniform >= 1 - b]
+            tokens[returning] = self.sample(chain.rng, len(returning))
+
+    def mixture(self) -> "MixturePath":
+        """The path that this source stands for, where a function takes a source alone."""
+        return MixturePath(self)
+
+
+@dataclass(frozen=True)
+class MixturePath(Path):
+    """A source, with a schedule and perhaps blocks."""
+
+    source: Source
+    schedule: Schedule = Polynomial()
+    block_size: int | None = None
+
+    @property
+    def vocab_size(self) -> int:  # type: ignore[override]
+        return self.source.vocab_size
+
+    @property
+    def masks(self) -> bool:  # type: ignore[override]
+        return self.source.masks
+
+    @property
+    def bounds(self) -> Mapping[str, Term]:  # type: ignore[override]
+        return self.source.bounds
+
+    @property
+    def log_p0(self) -> Tensor:  # type: ignore[override]
+        return self.source.log_probs
+
+    def start(self, rng: Generator, count: int) -> np.ndarray:
+        return self.source.sample(rng, count)
+
+    def corrupt(
+        self, x: np.ndarray, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool
+    ) -> Corruption:
+        return self.source.corrupt(self.schedule, x, block, level, rng, for_bound)
+
+    def add_log_likelihood(self, logits: Tensor, z: Tensor, kappa: Tensor, rest: Tensor, sign: int) -> None:
+        self.source.add_log_likelihood(logits, z, kappa, rest, sign)
+
+    def uncertain(self, z: np.ndarray) -> np.ndarray:
+        return self.source.uncertain(z)
+
+    def log_p_x(self, scored: Scored) -> Tensor:
+        return self.source.log_p_x(scored)
+
+    def flow_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
+        return self.source.flow_step(chain, kappa_t, kappa_s, greedy)
+
+    def corrector_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool, b: float) -> Steps:
+        return self.source.flow_step(chain, kappa_t, kappa_s, greedy, b)
+
+    def ancestral_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
+        return self.source.ancestral_step(chain, kappa_t, kappa_s, greedy)

@@ -1,0 +1,77 @@
+"""From a network's hidden states to the posterior, p(x | x_t) ∝ u(x)·p_t(z | x)."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from .denoiser import Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
+from .paths.path import Path
+from .plain import as_denoiser
+from .rows import Noised, Sequences
+
+Guide = tuple[Tensor, float]  # the hidden states under the null condition, and the weight w
+
+
+def posterior_logits(
+    denoiser: Denoiser, path: Path, hidden: Tensor, z: Tensor, kappa: Tensor, guide: Guide | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Logits of p(x | x_t), a chunk at a time. `hidden` is [n, D]. The positions' `z` and `kappa` are [n], on the CPU.
+
+    With a `guide` they are w·log p_cond + (1 − w)·log p_null. The two weights sum to 1, so under a linear head, mixing
+    the hidden states gives exactly that, and the head runs only once.
+    """
+    linear = linear_head(denoiser, path.vocab_size)
+    if linear and guide:
+        null, weight = guide
+        hidden, guide = null.lerp(hidden, weight), None
+
+    def logits_of(states: Tensor) -> Tensor:
+        if linear is None:
+            return head_logits(denoiser, states, path.vocab_size)
+        # For a few positions, the product is two to three times as fast on a CPU with the weights on the left.
+        logits = full_precision((linear.weight @ states.to(linear.weight.dtype).T).T.contiguous())
+        return logits if linear.bias is None else logits.add_(linear.bias)
+
+    for chunk in chunks(len(z), path.vocab_size, hidden.device):
+        logits = logits_of(hidden[chunk])
+        if guide:
+            null, weight = guide
+            logits = logits_of(null[chunk]).lerp(logits, weight)
+        if not denoiser.predicts_posterior:
+            path.add_log_likelihood(logits, z[chunk], kappa[chunk], (1 - kappa[chunk]).clamp_min(1e-30), +1)
+        yield chunk, logits
+
+
+@torch.no_grad()
+def log_posterior(denoiser: Denoiser, path: Path, x_t: Sequences, t: Tensor) -> Tensor:
+    """log p(x | x_t) at every position, [B, L, V]. It is for inspection: nothing else builds a tensor this large.
+
+    `t` is [B]. With blocks, each takes the blocks before it in `x_t` as clean.
+    """
+    denoiser = as_denoiser(denoiser, path)
+    z = x_t.tokens.flatten()
+    rows, length = x_t.tokens.shape
+    t = t.double().repeat_interleave(math.ceil(length / (path.block_size or length)))
+    kappa = torch.from_numpy(path.schedule.kappa(t.numpy()))
+    everywhere = Noised(
+        x_1=x_t.tokens,
+        x_t=x_t,
+        t=t,
+        kappa=kappa,
+        rest=1 - kappa,
+        weight=torch.ones_like(t),
+        at=torch.arange(len(z)),
+        count=len(z),
+        block_size=path.block_size,
+    )
+    parts = posterior_logits(denoiser, path, hidden_states(denoiser, everywhere), z, kappa[everywhere.block])
+    result = torch.cat([logits.log_softmax(-1) for _, logits in parts])
+
+    is_certain = torch.from_numpy(~path.uncertain(z.numpy())) & (z < path.vocab_size)
+    certain = is_certain.nonzero()[:, 0]
+    result[certain] = -torch.inf
+    result[certain, z[certain]] = 0
+    return rearrange(result, "(b l) v -> b l v", b=rows)

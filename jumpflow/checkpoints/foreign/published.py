@@ -1,0 +1,19 @@
+"""What a reader of published models is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Published:
+    """A folder or a repository with a config.json that is not ours."""
+
+    name: str
+    config: dict[str, Any]
+    need: Callable[[str], Path]
+    """The local copy of one of its files."""
+    hub_options: dict[str, Any]
+    """For `from_pretrained`."""
+    cache_dir: str | None

@@ -1,0 +1,28 @@
+"""From each format to the next. A new config key needs a migration unless its default is what older runs did.
+
+One gets the contents of a checkpoint or of an export, or a work directory's `config` alone.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Contents = dict[str, Any]
+
+
+def _from_format_1(contents: Contents) -> Contents:
+    """Distillation became an objective, whose state is its teacher. A step's figures got names."""
+    config = contents["config"]
+    if config["flow"].get("distillation_rounds"):
+        config = config | {"flow": config["flow"] | {"loss_function": "distillation"}}
+    contents = contents | {"config": config, "code": {}, "frozen": None}
+    if training := contents.get("training"):
+        unlogged = [{"loss": loss, "grad_norm": norm} for loss, norm in training["history"]["unlogged"]]
+        contents["training"] = {
+            "optimizers": training["optimizers"],
+            "objective": {f"teacher.{name}": weights for name, weights in training.get("teacher", {}).items()},
+            "history": training["history"] | {"unlogged": unlogged},
+        }
+    return contents
+
+
+MIGRATIONS: dict[int, Callable[[Contents], Contents]] = {1: _from_format_1}

@@ -1,0 +1,35 @@
+"""The names of the built-in parts. Adding one takes a file of its own and a line here.
+
+Each stands for `package.module:NAME`, which is resolved just as a user's is. Samplers are named in configs/sampler/.
+"""
+
+PATHS = {"mixture": "jumpflow.flow.paths.mixture:MixturePath"}
+SOURCES = {
+    "mask": "jumpflow.flow.paths.mask:MaskSource",
+    "uniform": "jumpflow.flow.paths.tokens:TokenSource.uniform",
+    "unigram": "jumpflow.flow.paths.tokens:TokenSource.unigram",
+}
+SCHEDULES = {
+    "polynomial": "jumpflow.flow.schedules:Polynomial",
+    "cosine": "jumpflow.flow.schedules:Cosine",
+    "sine_squared": "jumpflow.flow.schedules:SineSquared",
+}
+OBJECTIVES = {
+    "cross_entropy": "jumpflow.flow.terms:cross_entropy",
+    "generalized_kl": "jumpflow.flow.objectives.per_position:FlowBound",
+    "elbo": "jumpflow.flow.objectives.per_position:ReversalBound",
+    "distillation": "jumpflow.flow.objectives.distillation:Distillation",
+}
+NETWORKS = {
+    "transformer": "jumpflow.model.transformer:Transformer",
+    "dit": "jumpflow.model.dit:DiT",
+    "encoder": "jumpflow.model.encoder:from_config",
+}
+# Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
+IMPLIED = {"flow.distillation_rounds": ("flow.loss_function", "distillation")}
+
+
+def is_users(name: str) -> bool:
+    """Whether a part's name has the form FILE.py:NAME or package.module:NAME."""
+    location, _, attribute = name.rpartition(":")
+    return bool(location) and all(word.isidentifier() for word in attribute.split("."))

@@ -1,0 +1,168 @@
+"""A user's Python files: finding those that a part needs, keeping copies of them, and importing them."""
+
+import ast
+import importlib
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path, PurePosixPath
+from types import ModuleType
+
+from ..errors import UserError
+from ..system.cache import digest
+
+FOLDER = "code"  # of a work directory or an export. It has a folder for each key.
+NEVER_COPIED = {"jumpflow", *sys.stdlib_module_names}
+_modules: dict[str, ModuleType] = {}  # so that a file runs once, however many parts it holds
+_imported_files: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Code:
+    """The files of one part. An installed module has none."""
+
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Texts, by their paths under `folder`."""
+    folder: Path | None = None
+    """Where these very files lie, if anywhere."""
+    is_named: bool = False
+    """The user gave its path just now. It runs where it lies, so tracebacks point at the files that they edit."""
+    is_trusted: bool = False
+
+    def __post_init__(self) -> None:
+        for name in map(PurePosixPath, self.files):
+            if name.is_absolute() or ".." in name.parts or name.suffix != ".py":
+                raise UserError(f"The stored code is damaged: {name} is no Python file within its folder.")
+
+    @classmethod
+    def named(cls, key: str, name: str) -> "Code":
+        """The code of `FILE.py:NAME` or `package.module:NAME`. To name it is to trust it."""
+        location = name.rpartition(":")[0]
+        if location.endswith(".py"):
+            file = Path(location).expanduser().absolute()
+            if not file.is_file():
+                raise UserError(f"{key}={name}: there is no file {location}.")
+            folder, entries = file.parent, [file.name]
+        elif all(word.isidentifier() for word in location.split(".")):
+            folder = Path.cwd()
+            entries = _module_files(folder, location)
+        else:
+            raise UserError(f"{key}={name}: {location} is neither a .py file nor a module's name.")
+        return cls(_with_imports(folder, entries), folder, is_named=True, is_trusted=True)
+
+    @classmethod
+    def lying_in(cls, folder: Path) -> "Code":
+        files = {file.relative_to(folder).as_posix(): read_text(file) for file in sorted(folder.rglob("*.py"))}
+        return cls(files, folder)
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(text.encode(errors="surrogateescape"))
+
+    def module(self, location: str) -> ModuleType:
+        """Import `FILE.py` or `package.module`. Stored code runs from a private copy, which nothing else can change."""
+        assert self.is_trusted
+        tag = digest(self.files, Path(location).name, self.is_named and str(self.folder))
+        if tag not in _modules:
+            if self.is_named and self.folder:
+                folder = self.folder
+            else:
+                self.write(folder := Path(_private_folder().name, tag))
+            _imported_files.update(str(folder / name) for name in self.files)
+            _modules[tag] = self._import(location, folder, f"jumpflow_user_{tag}")
+            _imported_files.add(str(getattr(_modules[tag], "__file__", "")))
+        return _modules[tag]
+
+    def _import(self, location: str, folder: Path, module_name: str) -> ModuleType:
+        with _importing_from(folder, set(self.files) - {Path(location).name}):
+            if not location.endswith(".py"):
+                return importlib.import_module(location)
+            file = folder / Path(location).name
+            if file.name not in self.files:
+                raise UserError(f"The stored code lacks {file.name}.")
+            module = sys.modules[module_name] = ModuleType(module_name)
+            module.__file__ = str(file)
+            exec(compile(self.files[file.name].encode(errors="surrogateescape"), file, "exec"), vars(module))
+            return module
+
+
+def read_text(file: Path) -> str:
+    """The text that gives back the file's very bytes, whatever its encoding: Python decodes them when it runs them."""
+    return file.read_bytes().decode(errors="surrogateescape")
+
+
+def common_folder(paths: Mapping[str, Path]) -> Path | None:
+    """The folder that these files lie under, by these names."""
+    return next((path.parents[name.count("/")] for name, path in paths.items()), None)
+
+
+def write_code(code: Mapping[str, Code], root: Path) -> None:
+    """Copy each part's files into a work directory or an export. Files that are there already are left as they are."""
+    for key, own in code.items():
+        folder = root / FOLDER / key
+        missing = {name: text for name, text in own.files.items() if not (folder / name).exists()}
+        Code(missing).write(folder)
+
+
+def came_through_users_code(error: BaseException) -> bool:
+    return any(frame.f_code.co_filename in _imported_files for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+@cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="jumpflow-code-")
+
+
+@contextmanager
+def _importing_from(folder: Path, files: set[str]) -> Iterator[None]:
+    """As for a script, `import helpers` finds the file beside it, even if another run has had a module of that name."""
+    if not files:
+        yield
+        return
+    own = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
+    shadowed = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in own}
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # for the imports inside its functions
+        sys.modules.update(shadowed)
+
+
+def _with_imports(folder: Path, entries: list[str]) -> dict[str, str]:
+    """These files of `folder`, and those in it that their import statements reach."""
+    files: dict[str, str] = {}
+    pending = list(entries)
+    while pending:
+        name = pending.pop()
+        if name not in files:
+            files[name] = read_text(folder / name)
+            pending += [file for module in _imports(folder, name) for file in _module_files(folder, module)]
+    return dict(sorted(files.items()))
+
+
+def _imports(folder: Path, name: str) -> Iterator[str]:
+    """The absolute names of what a file may import, without running it."""
+    package = PurePosixPath(name).parts[:-1]
+    for node in ast.walk(ast.parse((folder / name).read_bytes(), folder / name)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
+
+
+def _module_files(folder: Path, module: str) -> list[str]:
+    """The files of `folder` that `import a.b` would run."""
+    words = module.split(".")
+    if words[0] in NEVER_COPIED:
+        return []
+    stems = ["/".join(words[:count]) for count in range(1, len(words) + 1)]
+    return [name for stem in stems for name in (f"{stem}/__init__.py", f"{stem}.py") if (folder / name).is_file()]

@@ -1,0 +1,46 @@
+"""A blueprint with its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..system.hardware import autocast, compile_each
+from .blueprint import Blueprint
+from .checks import require_blocks
+from .weights import State, cast
+
+# Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Model:
+    """A network that is ready for inference. Its weights are cast once, here."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        state: State,
+        device: torch.device,
+        dtype: torch.dtype,
+        step: int = 0,
+        weights: str = "ema",
+    ) -> None:
+        self.blueprint, self.device, self.dtype = blueprint, device, dtype
+        self.step, self.weights = step, weights
+        self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
+        self.layout, self.path = blueprint.layout, blueprint.path
+        network = blueprint.network(cast(state, device, dtype))
+        self.network: Any = network.to(device).eval().requires_grad_(False)
+
+    def compile(self) -> None:
+        """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""
+        compile_each(require_blocks(self.network, "compile")[:-1], self.device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """What every use of the network is wrapped in."""
+        with autocast(self.device, self.dtype), sdpa_kernel(ATTENTION_KERNELS):
+            yield

@@ -1,0 +1,98 @@
+"""The parts that a training config selects. Finding them needs no data, and runs no stored code without consent."""
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..config.fields import as_flat, leaves
+from ..config.parts import is_users
+from ..config.train import FlowConfig, TrainConfig
+from ..errors import UserError
+from .code import Code
+from .resolver import Part, resolve
+
+BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
+NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
+PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
+FOR_INFERENCE = [key for key in BUILT_IN if key != OBJECTIVE]
+# The keys that the parts under `flow` are offered, by the name of the argument.
+FLOW_KEYS = {
+    name: key for name, _, _ in leaves(FlowConfig) if (key := f"flow.{name}") not in (*BUILT_IN, "flow.options")
+}
+OBJECTIVE_KEYS = FLOW_KEYS | {
+    "length": "model.length",
+    "n_iters": "optim.n_iters",
+    "patience": "training.patience",
+    "init_from": "init_from",
+}
+
+
+@dataclass(frozen=True)
+class Selection:
+    config: TrainConfig
+    code: Mapping[str, Code] = field(default_factory=dict)
+    """By key, for each part that is the user's."""
+
+    def __getitem__(self, key: str) -> Part:
+        group, _, attribute = key.partition(".")
+        name = getattr(getattr(self.config, group), attribute)
+        target = resolve(key, name, BUILT_IN[key], self.code.get(key))
+        is_term = key == OBJECTIVE and not inspect.isclass(target)  # it gets a `Scored` first
+        return Part(key, name, target, f"{group}.options", leading=int(is_term))
+
+    def offers(self, keys: Mapping[str, str]) -> dict[str, Any]:
+        values = as_flat(self.config)
+        return {argument: values[key] for argument, key in keys.items()}
+
+    def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
+        """A selection in which these parts may run. Stored code among them takes `trust_code`."""
+        names = as_flat(self.config)
+        code = {key: self.code.get(key, Code()) for key in keys if is_users(names[key])}
+        stored = {key: own for key, own in code.items() if not own.is_trusted}
+        if stored and not trust_code:
+            files = dict.fromkeys(file for key, own in stored.items() for file in _files(key, names[key], own))
+            raise UserError(
+                f"This would run code that is stored with the model: {', '.join(files)}. "
+                "Read it, and if you trust it, add trust_code=true (in Python, trust_code=True)."
+            )
+        return replace(self, code={**self.code, **{key: replace(own, is_trusted=True) for key, own in stored.items()}})
+
+    def flow_parts(self) -> list[Part]:
+        """The parts under `flow` that are in use: a path may have no source, or no schedule."""
+        path = self[PATH]
+        optional = [key for argument, key in (("source", SOURCE), ("schedule", SCHEDULE)) if path.takes(argument)]
+        return [path, *(self[key] for key in (*optional, OBJECTIVE))]
+
+    def idle_keys(self) -> list[str]:
+        """The keys under `flow`, and the options, that are set and that no part takes."""
+        values, defaults = as_flat(self.config), as_flat(TrainConfig())
+        parts, network = self.flow_parts(), self[NETWORK]
+        used = {"flow.sampling_steps", *(part.key for part in parts)}
+        used |= {key for argument, key in FLOW_KEYS.items() if any(part.takes(argument) for part in parts)}
+        if not self[PATH].takes("block_size"):  # other parts may ask about blocks, but only a path can make them
+            used.discard("flow.block_size")
+        idle = [key for key in defaults if key.startswith("flow.") and key not in used and values[key] != defaults[key]]
+        for group, takers in (("flow", parts), ("model", [network])):
+            options = getattr(self.config, group).options
+            idle += [f"{group}.options.{name}" for name in options if not any(p.takes_option(name) for p in takers)]
+        return idle
+
+    def refuse_idle(self, keys: Collection[str]) -> None:
+        for key in keys:
+            takers = [self[NETWORK]] if key.startswith("model.") else self.flow_parts()
+            raise UserError(f"{key} would have no effect: none of {', '.join(map(str, takers))} takes it.")
+
+    def objective_keys(self) -> list[str]:
+        """The keys whose values the objective is given."""
+        objective = self[OBJECTIVE]
+        return [key for argument, key in OBJECTIVE_KEYS.items() if objective.takes(argument)]
+
+
+def _files(key: str, name: str, code: Code) -> list[str]:
+    """What to read before trusting a part."""
+    if not code.files:
+        return [f"the module {name.rpartition(':')[0]} ({key}={name})"]
+    if code.folder:
+        return [str(code.folder / file) for file in code.files]
+    return [f"{file} (in the checkpoint, under ['code']['{key}'])" for file in code.files]

@@ -1,0 +1,67 @@
+"""Whether a run's parts can work with each other, with its data and with its settings."""
+
+import logging
+from collections.abc import Collection
+
+from torch import nn
+
+from ..errors import UserError
+from ..parts.blueprint import Blueprint
+from ..parts.checks import check_needs, require_blocks
+from ..parts.selection import NETWORK, OBJECTIVE, PATH
+from ..parts.weights import State, tensors_of
+from .optim import muon_matrices
+from .parallel import trainable
+
+log = logging.getLogger(__name__)
+SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_conditioning")
+
+
+def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[str]) -> None:
+    """Make every part once, and refuse what cannot work. Warn of the `stated` keys that the network ignores."""
+    config, parts, path = blueprint.config, blueprint.parts, blueprint.path
+    if blueprint.labels and not any(map(blueprint.network_takes, ("input_size", "n_labels"))):
+        raise UserError(f"{parts[NETWORK]} takes no labels: it has no argument input_size, which counts their ids.")
+    network = blueprint.skeleton() if weights is None else blueprint.network(weights)
+    _check_network(blueprint, network)
+    _warn_of_idle_keys(blueprint, network, stated)
+
+    check_needs(parts[OBJECTIVE], config.flow.options, path, network, config.flow)
+    objective = blueprint.objective(reference=blueprint.skeleton)
+    tensors_of(objective)
+
+    if config.training.eval_freq and not path.bounds:
+        raise UserError(f"{parts[PATH]} has no bounds to validate with. Set training.eval_freq=0.")
+    draws_samples = config.training.perplexity_freq or (config.training.eval_freq and config.training.num_samples)
+    if draws_samples and not hasattr(path, "flow_step"):
+        raise UserError(
+            f"{parts[PATH]} has no flow_step to draw samples with in training. "
+            "Set training.num_samples=0 and training.perplexity_freq=0."
+        )
+
+
+def _check_network(blueprint: Blueprint, network: nn.Module) -> None:
+    part, model = blueprint.parts[NETWORK], blueprint.config.model
+    if blueprint.path.block_size and not (hasattr(network, "encode_blocks") and hasattr(network, "cache")):
+        raise UserError(
+            f"flow.block_size needs a network with encode_blocks and cache, which hide the later blocks. "
+            f"In {part}, attention sees whole rows. Leave out flow.block_size."
+        )
+    if not trainable(network):
+        raise UserError(f"{part} has no parameter that is not frozen.")
+    for key in ("compile", "activation_checkpointing"):
+        if getattr(model, key):
+            require_blocks(network, f"model.{key}")
+    if model.predicts_posterior and not network.predicts_posterior:
+        raise UserError(f"model.predicts_posterior would have no effect: {part} sets it for itself.")
+
+
+def _warn_of_idle_keys(blueprint: Blueprint, network: nn.Module, stated: Collection[str]) -> None:
+    """These are no errors, as one command or one bundle of sizes may serve several networks."""
+    part = blueprint.parts[NETWORK]
+    idle = [f"model.{name}" for name in SIZES if f"model.{name}" in stated and not blueprint.network_takes(name)]
+    if idle:
+        log.warning(f"{part} has no argument for {', '.join(idle)}, which will have no effect.")
+    optim = blueprint.config.optim
+    if optim.optimizer == "muon" and not muon_matrices(network):
+        log.info(f"{part} has no linear layers in `blocks` for Muon, so AdamW trains it all, at optim.lr={optim.lr}.")

@@ -1,0 +1,146 @@
+"""From the keys that the user stated, and those of an earlier run, to a checked config and the code that it names.
+
+It reads no data. `Binds`, in each key's declaration, says which keys a resume or a fine-tuning may change.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..checkpoints.format import Checkpoint
+from ..config.fields import Binds, as_flat, build, declared
+from ..config.locations import anchored
+from ..config.parts import IMPLIED, is_users
+from ..config.train import TrainConfig
+from ..errors import UserError
+from ..parts.code import Code
+from ..parts.selection import BUILT_IN, OBJECTIVE, Selection
+
+log = logging.getLogger(__name__)
+Keys = dict[str, Any]  # dotted
+FIXED_IN_A_RUN = (Binds.WEIGHTS, Binds.MODEL, Binds.RUN)
+
+
+class Stated:
+    """The user's keys, with the parts that they imply, and the code that they name."""
+
+    def __init__(self, keys: Keys) -> None:
+        if keys.get("optim.optimizer") == "adamw" and any(name.startswith("optim.muon_") for name in keys):
+            raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
+        self.keys = dict(keys)
+        self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
+        defaults = as_flat(TrainConfig())
+        for key, (chooser, name) in IMPLIED.items():
+            if keys.get(key) and keys.get(chooser, defaults[chooser]) == defaults[chooser]:
+                self.keys[chooser] = name
+        self.code = {key: Code.named(key, keys[key]) for key in BUILT_IN if is_users(keys.get(key, ""))}
+
+    def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
+        """The parts that are named with other files than the stored ones, for a message."""
+        edited = [key for key, code in self.code.items() if key in stored_code and code.files != stored_code[key].files]
+        return [f"{key} (the contents of its files)" for key in edited]
+
+    def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
+        """The config of `values`, whose parts may all run."""
+        config = build(TrainConfig, values)
+        config = replace(config, data=anchored(config.data))
+        kept = {key: own for key, own in stored_code.items() if key not in self.keys and is_users(values.get(key, ""))}
+        return Selection(config, kept | self.code).consented(BUILT_IN, self.trust_code)
+
+
+def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str, Code] | None = None) -> Selection:
+    """`earlier` is the config of a run that was stopped before its first checkpoint."""
+    selection = stated.selection(stated.keys if earlier is None else _overlaid(earlier, stated), earlier_code or {})
+    selection.refuse_idle(selection.idle_keys())
+    return selection
+
+
+def goes_on_from(stated: Stated, earlier: Keys) -> bool:
+    """Whether a run that has saved nothing is to keep its stored config. Its code may have been mended meanwhile."""
+    changes = _changes(_bound(stated.keys, FIXED_IN_A_RUN), earlier, stated.keys)
+    if changes:
+        log.warning(f"Starting afresh, without the stored config, since these differ: {', '.join(changes)}.")
+    return not changes
+
+
+def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Selection:
+    """`stored` is `.hydra/config.yaml`, which is newer than the checkpoint's if the last resume changed a key."""
+    before, old_code = as_flat(checkpoint.blueprint.config), checkpoint.blueprint.code
+    values = _overlaid(before | (stored or {}), stated)
+    for key in stated.code:  # as with data, the files may have moved
+        if _without_folder(values[key]) == _without_folder(before[key]):
+            values[key] = before[key]
+    refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values) or stated.edited_since(old_code))
+    selection = stated.selection(values, old_code)
+    refuse_resume(_changes(selection.objective_keys(), before, values))
+    return selection
+
+
+def refuse_resume(changes: list[str]) -> None:
+    if changes:
+        raise UserError(
+            f"This run cannot be resumed with a different {', '.join(changes)}.\n"
+            "Choose a new work_dir, with init_from if it should start from this run's weights."
+        )
+
+
+def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
+    old = origin.blueprint
+    before = as_flat(old.config)
+    if not origin.data and "data.train" not in stated.keys:
+        raise UserError("The model of init_from has no training data of its own to go on with. Set data.train.")
+    values = _carried(stated, origin) | stated.keys
+
+    # The user's own code may be given anew, mended or moved. The weights must still fit it.
+    fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if not (key in stated.code and is_users(before[key]))]
+    if changes := _changes(fixed, before, values):
+        raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
+
+    selection = stated.selection(values, old.code)
+    if idle := selection.idle_keys():  # those that were carried over were for a part that has been replaced
+        selection.refuse_idle([key for key in idle if _names_within(stated.keys, key)])
+        dropped = {name for key in idle for name in _names_within(values, key)}
+        selection = stated.selection({name: value for name, value in values.items() if name not in dropped}, old.code)
+    objective = selection[OBJECTIVE]
+    if changes := _changes(getattr(objective.target, "inherits", ()), before, as_flat(selection.config)):
+        raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
+    return selection
+
+
+def _carried(stated: Stated, origin: Checkpoint) -> Keys:
+    """What a fine-tuning takes from its origin, unless it is told otherwise."""
+    before = as_flat(origin.blueprint.config)
+    carried = {name: before[name] for name in _bound(before, [Binds.WEIGHTS, Binds.MODEL])}
+    for chooser, name in IMPLIED.values():  # the key that implied this part is not carried
+        if carried.get(chooser) == name:
+            del carried[chooser]
+    if not any(name.endswith(("prompt_column", "label_column")) for name in stated.keys):
+        carried["data.rows"] = "document" if origin.blueprint.labels else before["data.rows"]
+    if "data.train" not in stated.keys:  # it goes on with the data that it had
+        carried |= {name: value for name, value in before.items() if name.startswith("data.")}
+    return carried
+
+
+def _overlaid(stored: Keys, stated: Stated) -> Keys:
+    values = {name: value for name, value in stored.items() if declared(TrainConfig, name).binds != Binds.COMMAND}
+    if stored.get("optim.optimizer") == "adamw" and stored.get("optim.embedding_lr") == stored.get("optim.lr"):
+        values["optim.embedding_lr"] = None  # it followed optim.lr, and goes on doing so
+    return values | stated.keys
+
+
+def _bound(names: Iterable[str], binds: Iterable[Binds]) -> list[str]:
+    return [name for name in names if declared(TrainConfig, name).binds in binds]
+
+
+def _changes(names: Iterable[str], before: Keys, now: Keys) -> list[str]:
+    return [f"{name} (was {before.get(name)}, now {now[name]})" for name in names if now[name] != before.get(name)]
+
+
+def _names_within(values: Keys, key: str) -> list[str]:
+    """The key itself, or the entries of an option that is a mapping."""
+    return [name for name in values if f"{name}.".startswith(f"{key}.")]
+
+
+def _without_folder(part_name: str) -> str:
+    return part_name.rpartition("/")[2]

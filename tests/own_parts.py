@@ -1,0 +1,116 @@
+"""Parts as users might write them, with every awkward thing in them that training has to cope with."""
+
+import torch
+from torch import nn
+
+from jumpflow import flow
+
+
+class Layer(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.mix, self.linear = nn.Conv1d(size, size, 3, padding=1), nn.Linear(size, size)
+
+    def forward(self, h):
+        return h + self.linear(self.mix(h.mT).mT.relu())
+
+
+class Awkward(nn.Module):
+    """It has frozen, tied, shared, scalar and unused weights, and buffers that are saved and that are not."""
+
+    def __init__(self, vocab_size, input_size, hidden_size):
+        super().__init__()
+        self.vocab_size = vocab_size
+        self.embedding, self.output = nn.Embedding(input_size, hidden_size), nn.Linear(hidden_size, input_size)
+        self.output.weight = self.embedding.weight
+        self.blocks = nn.ModuleList(Layer(hidden_size) for _ in range(3))
+        self.blocks[0].linear.requires_grad_(False)
+        self.blocks[2].mix.weight = self.blocks[1].mix.weight
+        self.gain = nn.Parameter(torch.tensor(0.1))
+        self.unused = nn.Linear(3, 3)
+        self.register_buffer("trained", torch.tensor(False))
+        self.register_buffer("barrier", torch.tensor([-torch.inf]))
+        self.register_buffer("offset", torch.randn(hidden_size), persistent=False)
+
+    def forward(self, x_t, t):
+        self.trained |= self.training
+        h = self.embedding(x_t) + self.offset
+        for block in self.blocks:
+            h = block(h)
+        return self.output(self.gain * h)[..., : self.vocab_size]
+
+
+class Normalised(nn.Module):
+    """Its running statistics change in every pass, and differ between ranks."""
+
+    def __init__(self, vocab_size, input_size):
+        super().__init__()
+        self.embedding, self.norm, self.head = nn.Embedding(input_size, 8), nn.BatchNorm1d(8), nn.Linear(8, vocab_size)
+
+    def forward(self, x_t, t):
+        return self.head(self.norm(self.embedding(x_t).mT).mT)
+
+
+class FixedLength(nn.Module):
+    def __init__(self, vocab_size, input_size, length):
+        super().__init__()
+        self.embedding, self.across = nn.Embedding(input_size, vocab_size), nn.Linear(length, length)
+
+    def forward(self, x_t, t):
+        return self.across(self.embedding(x_t).mT).mT
+
+
+class DeepHead(nn.Module):
+    def __init__(self, vocab_size, input_size):
+        super().__init__()
+        self.embedding, self.layer = nn.Embedding(input_size, 8), Layer(8)
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, vocab_size), nn.LogSoftmax(-1))
+
+    def encode(self, tokens, t, at, free, present):
+        return self.layer(self.embedding(tokens)).flatten(0, 1)[at]
+
+
+class TwoPasses(flow.Objective):
+    """It has a scalar parameter, a buffer that changes, and a frozen reference; and it runs the network twice."""
+
+    def __init__(self, reference, pull=0.1):
+        super().__init__()
+        self.reference, self.pull = reference, pull
+        self.log_scale = nn.Parameter(torch.zeros(()))
+        self.register_buffer("steps", torch.tensor(0))
+
+    def before_step(self, step, ema):
+        self.steps += 1
+
+    def forward(self, network, batch):
+        first, second = batch.noise(for_bound=True), batch.noise(for_bound=True)
+        total = flow.total_loss(network, batch.path, first, "elbo") / self.log_scale.exp()
+        ours, theirs = (flow.row_losses(each, batch.path, second, "elbo") for each in (network, self.reference))
+        total = total + first.count * self.log_scale + self.pull * (ours - theirs).abs().sum() / self.steps
+        return flow.Loss(total, first.count, {"bound": ours.sum() / second.count, "steps": float(self.steps)})
+
+
+class ScaledTerm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_scale = nn.Parameter(torch.zeros(1))
+
+    def forward(self, s):
+        return -s.log_p_x / self.log_scale.exp() + self.log_scale
+
+
+def same_as_cross_entropy(s):
+    return -s.log_p_x
+
+
+def doubled(s):
+    return -2 * s.log_p_x
+
+
+class Square(flow.Schedule):
+    def kappa(self, t):
+        return t**2
+
+
+def by_rank(vocab_size, power=1.0):
+    return flow.TokenSource(torch.arange(1, vocab_size + 1) ** -power)
