@@ -20,7 +20,7 @@ MODELS = {
     "tiny": [],
     "tiny, uniform source": ["flow.source_distribution=uniform"],
     "tiny, blocks of 16": ["flow.block_size=16"],
-    "mini": ["model=mini"],
+    "mini": ["model=mini", "training.batch_size=4"],
 }
 
 
@@ -43,8 +43,8 @@ def serve(keys: list[str]) -> None:
     runs: list[jumpflow.Run] = []
     work = {
         "training": train,
-        "sampling one row": lambda: seconds(lambda: runs[0].sample(num_samples=1)),
-        "sampling eight rows": lambda: seconds(lambda: runs[0].sample(num_samples=8, steps=32)),
+        "sampling one row": lambda: seconds(lambda: runs[0].sample(num_samples=1, steps=64)),
+        "sampling eight rows": lambda: seconds(lambda: runs[0].sample(num_samples=8, steps=8)),
     }
     for line in sys.stdin:
         print(work[line.strip()](), file=answers, flush=True)

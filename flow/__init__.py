@@ -16,7 +16,7 @@ from .paths.mask import MaskSource
 from .paths.mixture import MixturePath, Source
 from .paths.path import Path, stratified_levels
 from .paths.tokens import TokenSource
-from .posterior import log_posterior
+from .posterior import log_posterior, position_logits
 from .requirements import needs
 from .rows import Noised, Sequences
 from .sampling import sample
@@ -53,6 +53,7 @@ __all__ = [
     "log_posterior",
     "mean_and_stderr",
     "needs",
+    "position_logits",
     "row_losses",
     "sample",
     "samplers",

@@ -49,20 +49,21 @@ def answer(
     """Each ask's draws. `chunks` has the logits of all their positions, in order."""
     counts = [len(ask.at) for ask in asks]
     uniform = torch.from_numpy(np.concatenate([1 - rng.random(n) for rng, n in zip(rngs, counts, strict=True)]))
-    greedy = torch.from_numpy(np.repeat([ask.greedy for ask in asks], counts))
+    greedy = np.repeat([ask.greedy for ask in asks], counts)
     wants_entropy = any(ask.entropy for ask in asks)
-    drawn = torch.zeros(3, sum(counts), dtype=torch.float64)  # tokens, their probabilities, and entropies
+    drawn = np.zeros((3, sum(counts)))  # tokens, their probabilities, and entropies
     for chunk, logits in chunks:
         probs = shaping.probabilities(logits)
         tokens = inverted(probs, uniform[chunk])
         if greedy[chunk].any():
-            tokens = torch.where(greedy[chunk, None].to(probs.device), probs.argmax(-1, keepdim=True), tokens)
+            is_greedy = torch.from_numpy(greedy[chunk, None]).to(probs.device)
+            tokens = torch.where(is_greedy, probs.argmax(-1, keepdim=True), tokens)
         if shaping != Shaping():
             probs = Shaping().probabilities(logits)
-        drawn[:2, chunk] = torch.cat([tokens, probs.gather(1, tokens)], dim=1).T
+        drawn[:2, chunk] = torch.cat([tokens, probs.gather(1, tokens)], dim=1).numpy(force=True).T
         if wants_entropy:
-            drawn[2, chunk] = torch.special.entr(probs).sum(-1)
-    if drawn.isnan().any():
+            drawn[2, chunk] = torch.special.entr(probs).sum(-1).numpy(force=True)
+    if np.isnan(drawn).any():
         raise FloatingPointError("the denoiser's logits are not finite")
-    parts = np.split(drawn.numpy(), np.cumsum(counts)[:-1], axis=1)
+    parts = np.split(drawn, np.cumsum(counts)[:-1], axis=1)
     return [Draws(tokens.astype(np.int64), probability, entropy) for tokens, probability, entropy in parts]

@@ -45,6 +45,19 @@ def posterior_logits(
         yield chunk, logits
 
 
+def position_logits(denoiser: Denoiser, path: Path, noised: Noised) -> Tensor:
+    """Logits of p(x | x_t) at all n scored positions at once, [n, V], with their gradient.
+
+    It is for a loss that compares passes of the network. `total_loss` takes far less memory.
+    """
+    denoiser = as_denoiser(denoiser, path)
+    logits = head_logits(denoiser, hidden_states(denoiser, noised), path.vocab_size)
+    if not denoiser.predicts_posterior:
+        z, block = noised.x_t.tokens.flatten()[noised.at], noised.block
+        path.add_log_likelihood(logits, z, noised.kappa[block], noised.rest[block], +1)
+    return logits
+
+
 @torch.no_grad()
 def log_posterior(denoiser: Denoiser, path: Path, x_t: Sequences, t: Tensor) -> Tensor:
     """log p(x | x_t) at every position, [B, L, V]. It is for inspection: nothing else builds a tensor this large.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -109,6 +110,8 @@ class Cache:
         edge = like.new_zeros(rows, REACH, width, dtype=network._stream_dtype)
         self.memories = [Memory(like.new_empty(shape), like.new_empty(shape), edge.clone()) for _ in network.blocks]
         self.waiting = like.new_empty(rows, 0, dtype=torch.long)
+        # The calls for one block share a scope, unless they have padding: a tensor is equal to itself alone.
+        self._scope = lru_cache(maxsize=1)(partial(BlockScope, block_size, rotary=network._rotary))
 
     def append(self, tokens: Tensor) -> None:
         self.waiting = torch.cat([self.waiting, tokens], dim=1)
@@ -132,6 +135,6 @@ class Cache:
         self.length += clean.shape[1]
         present = None if present is None else F.pad(present, (clean.shape[1], 0), value=True)
         noisy = range(self.length, self.length + tokens.shape[1])
-        scope = BlockScope(self.block_size, range(start, self.length), noisy, self.network._rotary, present)
+        scope = self._scope(range(start, self.length), noisy, present=present)
         scopes = [scope.remembering(memory) for memory in memories]
         return self.network._after(clean, tokens, t[:, None], at, free, scopes)

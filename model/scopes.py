@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,8 @@ def picked(x: Tensor, at: Tensor) -> Tensor:
     return rearrange(x, "b t d -> (b t) d").index_select(0, at)
 
 
+@lru_cache(maxsize=8)  # a sampler asks for the same ones call after call
+@torch.inference_mode(False)  # training may use them next
 def rotary_angles(positions: range, head_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Cosines and sines for `rotated`, [2, T, 1, head_size]; the first half of the sines is negated."""
     frequencies = 10000 ** (-torch.arange(0, head_size, 2, dtype=dtype, device=device) / head_size)

@@ -2,10 +2,12 @@
 
 import importlib
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
+from support import losses
 
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
@@ -52,6 +54,36 @@ def test_commands_have_valid_keys_and_links_lead_somewhere(page):
         target = page.parent / (file or page.name)
         assert target.exists()
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ")
+
+
+def snippets():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+
+
+def test_the_program_with_its_own_loop_learns():
+    Path("example.py").write_text(snippets()[-1])
+    assert (runpy.run_path("example.py")["tokens"].diff() % 4 == 1).all()
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "flow.loss_function=my.py:reweighted",
+        "flow.loss_function=my.py:TwoDraws",
+        "model.architecture=my.py:Convolution",
+        "flow.source_distribution=my.py:flattened_unigram",
+    ],
+)
+def test_the_parts_on_the_page_about_extending_learn(cli, key):
+    Path("my.py").write_text("from torch import nn\n" + "\n".join(snippets()[:-1]))
+    assert losses(cli.train("run", key, "optim.n_iters=60"))[-1]["valid/nats_per_token"] < 2.6  # ln V is 3.1
+
+
+def test_the_network_that_was_documented_first_trains_as_a_part(cli):
+    program = (ROOT / "tests/released/0.1/programs/own_network.py").read_text()
+    Path("my.py").write_text(program.partition("torch.manual_seed")[0])
+    run = cli.train("run", "model.architecture=my.py:Convolution", "optim.n_iters=60")
+    assert losses(run)[-1]["valid/nats_per_token"] < 2.6
 
 
 if __name__ == "__main__":

@@ -199,3 +199,12 @@ def test_each_rows_bound_comes_with_its_gradient(block_size):
     torch.testing.assert_close(by_row.detach(), block_losses(network, path, noised, ["elbo"]).view(6, -1).sum(1))
     values = (by_row.sum(), flow.total_loss(network, path, noised, "elbo"))
     torch.testing.assert_close(*(torch.autograd.grad(value, list(network.parameters())) for value in values))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_logits_at_the_scored_positions_give_the_cross_entropy_and_its_gradient(source):
+    network, noised = network_and_batch(source)
+    logits = flow.position_logits(network, flow.MixturePath(SOURCES[source]), noised)
+    ours = F.cross_entropy(logits, noised.x_1.flatten()[noised.at], reduction="none") @ noised.weight[noised.block]
+    dense = dense_loss(network, SOURCES[source], noised, "cross_entropy")
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, [*network.parameters()])) for loss in (ours, dense)))
