@@ -95,5 +95,7 @@ class HeadAndLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = [None if part is None else part.mul_(scale) for part in ctx.saved_tensors]
+        # One of them is as large as the head, so they are scaled in place unless a second pass may follow.
+        scaled = Tensor.mul if torch._C._autograd._get_current_graph_task_keep_graph() else Tensor.mul_
+        gradients = [None if part is None else scaled(part, scale) for part in ctx.saved_tensors]
         return *gradients, None, None

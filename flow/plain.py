@@ -1,5 +1,6 @@
 """A network that has only `forward(x_t, t)`, as a denoiser."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,19 @@ from .denoiser import Denoiser, check_shape
 from .paths.path import Path
 
 
+def can_take(function: Any, count: int) -> bool:
+    """Whether it can be called with so many arguments."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
 def has_two_halves(network: object) -> bool:
-    return hasattr(network, "head") and any(hasattr(network, name) for name in ("encode", "encode_blocks", "cache"))
+    """A plain network may have a `head` too, and a helper that it calls `encode`."""
+    encodes = can_take(getattr(network, "encode", None), 5) or hasattr(network, "encode_blocks")
+    return hasattr(network, "head") and (encodes or not isinstance(network, nn.Module))
 
 
 def as_denoiser(network: Any, path: Path) -> Denoiser:

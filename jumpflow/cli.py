@@ -10,7 +10,7 @@ from . import __version__
 from .config.arguments import for_each_job
 from .config.reference import help_text
 from .errors import UserError
-from .parts.code import came_through_users_code
+from .parts.importing import came_through_users_code
 from .system import console
 
 COMMANDS = {

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from .scopes import REACH, BlockScope, Memory, Scope, rotary_angles
@@ -39,6 +40,12 @@ class Network(nn.Module):
 
     def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+    def forward(self, x_t: Tensor, t: Tensor) -> Tensor:
+        """Both halves, at every position: ids [B, L] and times [B], to logits [B, L, V]."""
+        everywhere = torch.arange(x_t.numel(), device=x_t.device)
+        hidden = self.encode(x_t, t.float(), everywhere, torch.ones_like(x_t, dtype=torch.bool), None)
+        return rearrange(self.head(hidden), "(b l) v -> b l v", b=len(x_t))
 
 
 class ScopedNetwork(Network):

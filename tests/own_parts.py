@@ -1,5 +1,6 @@
 """Parts as users might write them, with every awkward thing in them that training has to cope with."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -114,3 +115,51 @@ class Square(flow.Schedule):
 
 def by_rank(vocab_size, power=1.0):
     return flow.TokenSource(torch.arange(1, vocab_size + 1) ** -power)
+
+
+def random_source(vocab_size):
+    return flow.TokenSource(torch.rand(vocab_size) + torch.from_numpy(np.random.rand(vocab_size)))
+
+
+def with_its_own_exponent(s, exponent=2.0):
+    return -exponent * s.log_p_x
+
+
+class Attached(nn.Module):
+    """It holds a parameter in a plain list, hooks another, has float32 tables, and calls a helper `encode`."""
+
+    def __init__(self, vocab_size, input_size):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(input_size, 8), nn.Linear(8, vocab_size)
+        self.listed = [self.embedding.weight]
+        nn.init.zeros_(self.head.bias).register_hook(torch.zeros_like)
+        self.register_buffer("frequency", torch.full((8,), 1234.567))
+        self.register_buffer("phase", 6 * torch.rand(8), persistent=False)
+
+    def encode(self, x_t):
+        return self.listed[0][x_t] + (self.frequency + self.phase).sin()
+
+    def forward(self, x_t, t):
+        return self.head(self.encode(x_t))
+
+
+class Taught(flow.Objective):
+    """It replaces its teacher, fills a buffer late, and takes a gradient of its own before the learner does."""
+
+    def __init__(self, reference):
+        super().__init__()
+        self.teacher = reference
+        self.register_buffer("first_loss", None)
+
+    def before_step(self, step, ema):
+        if step == 3:
+            self.teacher = ema()
+
+    def forward(self, network, batch):
+        noised = batch.noise()
+        total = flow.total_loss(network, batch.path, noised, "cross_entropy")
+        if self.first_loss is None:
+            self.first_loss = total.detach() / noised.count
+        (gradient,) = torch.autograd.grad(total, network.head.weight, retain_graph=True)
+        theirs = flow.total_loss(self.teacher, batch.path, noised, "cross_entropy")
+        return flow.Loss(total / self.first_loss, noised.count, {"teacher": theirs, "size": gradient.norm()})

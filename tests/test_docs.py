@@ -69,7 +69,7 @@ def test_the_program_with_its_own_loop_learns():
     "key",
     [
         "flow.loss_function=my.py:reweighted",
-        "flow.loss_function=my.py:TwoDraws",
+        "flow.loss_function=my.py:Complementary",
         "model.architecture=my.py:Convolution",
         "flow.source_distribution=my.py:flattened_unigram",
     ],

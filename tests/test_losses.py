@@ -208,3 +208,14 @@ def test_the_logits_at_the_scored_positions_give_the_cross_entropy_and_its_gradi
     ours = F.cross_entropy(logits, noised.x_1.flatten()[noised.at], reduction="none") @ noised.weight[noised.block]
     dense = dense_loss(network, SOURCES[source], noised, "cross_entropy")
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, [*network.parameters()])) for loss in (ours, dense)))
+
+
+@pytest.mark.parametrize("block_size", [None, 5])
+@pytest.mark.parametrize("source", SOURCES)
+def test_noise_of_ones_own_is_scored_as_the_paths_own_is(source, block_size):
+    path = flow.MixturePath(SOURCES[source], flow.Cosine(), block_size)
+    theirs = noisy(path, for_bound=False, given=2)
+    batch = flow.Batch(flow.Sequences(theirs.x_1, theirs.x_t.free), [], [], path, 1)
+    ours = batch.noised_as(theirs.x_t.tokens.masked_fill(~theirs.x_t.free, V), theirs.kappa)
+    fields = [{**vars(noised), "x_t": noised.x_t.tokens} for noised in (ours, theirs)]
+    torch.testing.assert_close(*fields)

@@ -62,3 +62,9 @@ def test_the_small_dit_has_the_published_size():
     assert sizes.pop("length") == 1024
     with torch.device("meta"):
         assert sum(p.numel() for p in DiT(Shape(50257, **sizes)).parameters()) == 169_627_218 - 769
+
+
+def test_calling_a_network_gives_all_its_logits(architecture):
+    network, tokens = randomised(architecture(Shape(9, 16, 2, 2, time_conditioning=True))), torch.randint(9, (3, 7))
+    expected = network.head(encode(network, tokens)).view(3, 7, 9)
+    torch.testing.assert_close(network(tokens, torch.full((3,), 0.3)), expected)

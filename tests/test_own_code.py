@@ -47,10 +47,7 @@ def write(files, folder="my code"):
 
 def forget():
     """As in a new process."""
-    from jumpflow.parts import code
-
-    code._modules.clear()
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("helpers", "late")]:
+    for name in [name for name in sys.modules if name.startswith("jumpflow_user_")]:
         del sys.modules[name]
     for marker in ("ran", "loss ran"):
         Path(marker).unlink(missing_ok=True)
@@ -131,23 +128,25 @@ def test_naming_the_parts_is_consent_and_a_resume_follows_their_contents(cli, ru
 
 def test_an_edited_copy_is_neither_run_nor_offered_for_reading(cli, run):
     (run / "code/model.architecture/net.py").write_text("raise SystemExit")
-    assert "net.py (in the checkpoint" in cli.error("sample", "work_dir=run")
+    assert "(in the checkpoint" in cli.error("sample", "work_dir=run")
     assert "differs from the code in the checkpoint" in cli("sample", "work_dir=run", TRUST).err
 
 
 def test_two_runs_in_one_process_keep_their_own_helpers(cli):
     for extra in (1, 2):
-        write(FILES | {"helpers/sizes.py": f"EXTRA = {extra}"}, f"code{extra}")
+        write(FILES | {"helpers/sizes.py": f"EXTRA = {extra}", "late.py": f"SCALE = {extra - 1}"}, f"code{extra}")
         cli.train(f"run{extra}", f"model.architecture=code{extra}/net.py:Net")
     sizes = [len(jumpflow.load(f"run{extra}", trust_code=True).network.table.weight) for extra in (1, 2, 1)]
     assert sizes == [sizes[0], sizes[0] + 1, sizes[0]]
+    networks = [jumpflow.load(f"run{extra}", trust_code=True).network for extra in (1, 2)]
+    assert [bool(network(torch.tensor([[1]]), None).any()) for network in networks] == [False, True]
 
 
 def test_a_module_is_copied_if_it_lies_here_and_needs_consent_even_if_it_is_installed(cli):
     write({"__init__.py": "", "losses.py": FILES["loss.py"]}, "mine")
     cli.train("run", "flow.loss_function=mine.losses:f", "model.architecture=jumpflow.model:DiT", "training.stop_at=4")
     shutil.rmtree("mine")
-    assert "the module jumpflow.model" in cli.error("sample", "work_dir=run")
+    assert "jumpflow.model:DiT, in an installed module" in cli.error("sample", "work_dir=run")
     cli.spawn("train", "work_dir=run", TRUST)
     assert_same_run("run", cli.train("whole", "model.architecture=dit"))
 
@@ -176,6 +175,7 @@ MISTAKES = """
 import numpy as np, torch
 from torch import nn
 from jumpflow import flow
+from jumpflow.model import Transformer
 
 NUMBER = 3
 scale = nn.Parameter(torch.ones(()))
@@ -204,6 +204,15 @@ class Timeless(Net):
 class Unpicked(Net):
     head = nn.Identity()
     def encode(self, tokens, t, at, free, present): return self.table(tokens)
+
+class Ignored(Transformer):
+    def forward(self, x_t, t): return 1 / 0
+class Forgetful(flow.Objective):
+    def __init__(self, reference): super().__init__()
+class Late(Bare):
+    def before_step(self, step, ema): self.teacher = ema()
+class Learning(flow.Polynomial):
+    def __init__(self): self.weight = scale
 
 class Short(flow.Schedule):
     def kappa(self, t): return t / 2
@@ -240,6 +249,9 @@ def missing(chain): yield open("no such table")
         ("flow.scheduler_type=my.py:Wavy", "never fall"),
         ("flow.scheduler_type=my.py:Unmatched", "inverse"),
         ("flow.scheduler_type=my.py:Bare", "flow.scheduler_type=my.py:Bare must give a Schedule"),
+        ("model.architecture=my.py:Ignored", "would never run"),
+        ("flow.loss_function=my.py:Forgetful", "keeps `reference`"),
+        ("flow.scheduler_type=my.py:Learning", "nothing would train"),
         ("flow.path=my.py:fine", "derived from jumpflow.flow.Path"),
         (f"flow.path={ROOT}/examples/path.py:FrequentFirst flow.block_size=4", "flow.block_size would have no effect"),
         (f"flow.path={ROOT}/examples/path.py:FrequentFirst flow.source_distribution=uniform", "no effect"),
@@ -264,6 +276,7 @@ def test_a_part_that_cannot_work_is_refused_in_one_line_before_any_folder_is_mad
         ("flow.loss_function=my.py:constant", "no gradient"),
         ("flow.loss_function=my.py:stray", "nothing would train"),
         ("flow.loss_function=my.py:Bare", "must give a jumpflow.flow.Loss"),
+        ("flow.loss_function=my.py:Late", "a resume would lack it"),
         ("flow.loss_function=my.py:ByRow", "scalar"),
         ("model.architecture=my.py:Net model.options.extra=1", "V=21], not shape [8, 16, 22]"),
         ("model.architecture=my.py:Unpicked", "encode must give hidden states"),
@@ -273,7 +286,9 @@ def test_a_wrong_output_names_its_key_and_the_mended_file_then_trains_in_the_sam
     Path("my.py").write_text(MISTAKES)
     message = cli.error("train", *cli.small, "work_dir=run", *keys.split())
     assert expected in message and keys.partition("=")[0] in message and "\n" not in message
-    Path("my.py").write_text(mended := MISTAKES + "mean = constant = stray = Bare = ByRow = fine\nUnpicked = Net\n")
+    Path("my.py").write_text(
+        mended := MISTAKES + "mean = constant = stray = Bare = Late = ByRow = fine\nUnpicked = Net\n"
+    )
     assert saved(cli.train("run", keys.split()[0], *[word[:-1] + "0" for word in keys.split()[1:]]))["step"] == 8
     assert next(Path("run/code").rglob("my.py")).read_text() == mended
 
@@ -307,7 +322,7 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli, trained):
     for name, kind in cases.items():
         with pytest.raises(kind) as raised:
             cli("train", *cli.small, f"flow.loss_function={name}")
-        assert raised.traceback[-1].path == Path(name.partition(":")[0]).absolute()
+        assert Path(name.partition(":")[0]).absolute() in [entry.path for entry in raised.traceback]
     with pytest.raises(SyntaxError, match=r"broken\.py"):
         cli("train", *cli.small, "flow.loss_function=broken.py:f")
     with pytest.raises(FileNotFoundError):

@@ -82,6 +82,32 @@ def test_an_awkward_network_and_objective_resume_bit_for_bit_and_move(cli):
     assert [line["train/steps"] for line in losses("moved")] == [1.5, 3.5, 5.5, 7.5]
 
 
+def test_what_a_part_attaches_to_its_tensors_survives_a_resume_a_load_and_a_fine_tuning(cli):
+    keys = [f"model.architecture={OWN}:Attached", f"flow.loss_function={OWN}:Taught", "training.seed=3"]
+    cli.train("whole", *keys, f"flow.source_distribution={OWN}:random_source")
+    cli.train("parts", *keys, f"flow.source_distribution={OWN}:random_source", "training.stop_at=5")
+    cli("train", "work_dir=parts", TRUST)
+    assert_same_run("whole", "parts")
+    assert not saved("parts")["model"]["head.bias"].any()
+    cli("train", "init_from=whole", TRUST, "work_dir=tuned", "optim.n_iters=1", "training.eval_tokens=128")
+    assert losses("tuned")[0]["valid/nats_per_token"] == pytest.approx(
+        losses("whole")[-1]["valid/nats_per_token"], abs=0.01
+    )
+    cli("export", "work_dir=whole", "output=half", "dtype=bfloat16")
+    full, half = (
+        load(*where[:1], dtype=where[1]).log_posterior([[1, 2]], 0.5)
+        for where in (("whole", None), ("half", "bfloat16"))
+    )
+    torch.testing.assert_close(full, half, atol=0.05, rtol=0)
+
+
+def test_a_key_that_is_not_set_leaves_a_part_its_own_default(cli):
+    own = f"flow.loss_function={OWN}:with_its_own_exponent"
+    runs = [cli.train(f"run{i}", *keys) for i, keys in enumerate([[], [own], [own, "flow.options.exponent=1.0"]])]
+    plain, doubled, same = (losses(run)[0]["train/loss"] for run in runs)
+    assert doubled == pytest.approx(2 * plain, rel=0.01) and same == plain
+
+
 def test_frozen_weights_stay_as_they_were_and_are_stored_once(cli):
     run = cli.train("run", *AWKWARD, "training.snapshot=2")
     (file,) = run.glob("checkpoints/frozen_*.pth")

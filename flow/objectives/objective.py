@@ -1,14 +1,15 @@
 """What an objective is to the learner: clean rows in, and a summed loss with its count out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
 from ..denoiser import Denoiser, check_shape
-from ..paths.path import Path
+from ..paths.path import EDGE, Path
 from ..rows import Noised, Sequences
 
 
@@ -28,6 +29,22 @@ class Batch:
     def noise(self, *, for_bound: bool = False) -> Noised:
         """The rows with noise, for a cross-entropy or for a bound. A second call draws anew, at the same levels."""
         return self.path.noise(self.x_1, self.levels, self.rngs, for_bound=for_bound)
+
+    def noised_as(self, x_t: Tensor, kappa: Tensor) -> Noised:
+        """The rows with noise of your own, `x_t`, [B, L], for a cross-entropy. `kappa` is as in `Noised`."""
+        kappa = kappa.double().clamp(EDGE, 1 - EDGE)
+        is_scored = self.x_1.free & torch.from_numpy(self.path.uncertain(x_t.numpy()))
+        return Noised(
+            x_1=self.x_1.tokens,
+            x_t=replace(self.x_1, tokens=x_t.where(self.x_1.free, self.x_1.tokens)),
+            t=torch.from_numpy(self.path.schedule.time(kappa.numpy())),
+            kappa=kappa,
+            rest=1 - kappa,
+            weight=torch.ones_like(kappa),
+            at=is_scored.flatten().nonzero()[:, 0],
+            count=int(is_scored.sum()),
+            block_size=self.path.block_size,
+        )
 
 
 @dataclass(frozen=True)
@@ -60,4 +77,4 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def before_step(self, step: int, ema: Callable[[], nn.Module]) -> None:
-        """Called once a step, before its micro-batches. `ema()` builds the network with its averaged weights."""
+        """Called once a step, before its micro-batches. `ema()` makes a frozen copy of the averaged network."""

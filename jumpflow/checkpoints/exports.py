@@ -13,14 +13,16 @@ import torch
 
 from ..errors import UserError
 from ..parts import code
-from ..parts.weights import State, cast
-from ..system.hardware import CPU
+from ..parts.weights import State
 from .format import Checkpoint, Damaged, migrated
 
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
     which, state = checkpoint.weights(which)
-    weights = {name: tensor.contiguous() for name, tensor in cast(state, CPU, dtype, copy=True).items()}
+    weights = {}
+    for name, tensor in state.items():
+        keeps_its_type = name in checkpoint.buffers or tensor.dtype == torch.float64 or not tensor.is_floating_point()
+        weights[name] = tensor.detach().to(tensor.dtype if keeps_its_type else dtype, copy=True).contiguous()
     safetensors.torch.save_file(weights, folder / "model.safetensors")
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)

@@ -41,6 +41,8 @@ class Checkpoint:
     """What a resume needs beyond the weights."""
     frozen: State = field(default_factory=dict)
     """The weights that are not trained. `model` and `ema` leave them out, and a work directory stores them once."""
+    buffers: tuple[str, ...] = ()
+    """Which entries of `model` and `ema` are no parameters."""
 
     def weights(self, which: str | None) -> tuple[str, State]:
         """The chosen weights with their name. By default, the EMA if there is one."""
@@ -78,7 +80,9 @@ class Checkpoint:
             "token_counts": blueprint.token_counts,
             "encoder": blueprint.pretrained,
             "code": {key: dict(own.files) for key, own in blueprint.code.items()},
+            "seed": blueprint.seed,
             "step": self.step,
+            "buffers": list(self.buffers),
             "model": self.model,
             "ema": self.ema,
             "frozen": f"frozen_{hash_of(self.frozen)}.pth" if self.frozen else None,
@@ -96,6 +100,7 @@ class Checkpoint:
             token_counts=contents["token_counts"],
             pretrained=contents["encoder"],
             code=code,
+            first_seed=contents["seed"],
         )
         return cls(
             blueprint,
@@ -105,6 +110,7 @@ class Checkpoint:
             data=contents["data"],
             training=contents["training"],
             frozen=frozen,
+            buffers=tuple(contents["buffers"]),
         )
 
 

@@ -14,7 +14,7 @@ def _from_format_1(contents: Contents) -> Contents:
     config = contents["config"]
     if config["flow"].get("distillation_rounds"):
         config = config | {"flow": config["flow"] | {"loss_function": "distillation"}}
-    contents = contents | {"config": config, "code": {}, "frozen": None}
+    contents = contents | {"config": config, "code": {}, "frozen": None, "buffers": [], "seed": None}
     if training := contents.get("training"):
         unlogged = [{"loss": loss, "grad_norm": norm} for loss, norm in training["history"]["unlogged"]]
         contents["training"] = {

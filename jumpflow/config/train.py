@@ -41,6 +41,10 @@ class ModelConfig:
         if self.hidden_size % (2 * self.n_heads) and not parts.is_users(self.architecture):
             raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
 
+    def compiles_on(self, device_type: str) -> bool:
+        """The default stays open in a stored config, since a resume may be on another device."""
+        return device_type == "cuda" if self.compile is None else self.compile
+
 
 @dataclass
 class FlowConfig:

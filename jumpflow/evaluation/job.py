@@ -38,7 +38,7 @@ class Evaluation:
             "weights": self.model.weights,
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "flow_path": trained.flow.path,
-            "source": trained.flow.source_distribution,
+            "source": self.model.blueprint.parts.source_name,
             "tokenizer": trained.data.tokenizer,
             "tokenizer_hash": digest(self.model.tokenizer.spec),
             "packing": trained.data.rows,

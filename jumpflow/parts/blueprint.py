@@ -1,12 +1,14 @@
 """Everything about a model but its weights, and how its parts are made from that."""
 
 import inspect
+import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,9 +18,11 @@ from ..flow import Objective, Path, Schedule, Source
 from ..flow.objectives.per_position import PerPosition
 from ..model import Shape
 from ..rows.layout import Layout
+from ..system.hardware import CPU
 from ..tokens.tokenizers import Tokenizer
-from .checks import check_network, check_path, check_schedule, check_term
+from .checks import check_attributes, check_network, check_schedule, check_term
 from .code import Code
+from .resolver import Part
 from .selection import FLOW_KEYS, NETWORK, OBJECTIVE, OBJECTIVE_KEYS, PATH, SCHEDULE, SOURCE, Selection
 from .weights import State, assign, misfits
 
@@ -33,6 +37,8 @@ class Blueprint:
     pretrained: str | None = None
     """A pretrained network's own config, as JSON."""
     code: Mapping[str, Code] = field(default_factory=dict)
+    first_seed: int | None = None
+    """That of the run that first made the network, if it was another: a part may draw what it does not save."""
 
     def __post_init__(self) -> None:
         """Settle the one default that follows from the parts. A network that has no say in it always gets the time."""
@@ -52,17 +58,27 @@ class Blueprint:
         part, options = self.parts[PATH], self.config.flow.options
         if not inspect.isclass(part.target):
             raise UserError(f"{part} must be a class, derived from jumpflow.flow.Path.")
-        offers = self.parts.offers(FLOW_KEYS) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
-        own: dict[str, Any] = dict.fromkeys(["source", "schedule"])
-        if part.takes("source"):
-            own["source"] = self.parts[SOURCE].make(Source, offers, options)
-            check_path(self.parts[SOURCE], own["source"], self.tokenizer.vocab_size)
-        if part.takes("schedule"):
-            own["schedule"] = self.parts[SCHEDULE].make(Schedule, offers, options)
-            check_schedule(self.parts[SCHEDULE], own["schedule"])
-        path: Path = part.make(Path, offers | own, options)
-        check_path(part, path, self.tokenizer.vocab_size)
+        made: dict[str, Any] = dict.fromkeys(["source", "schedule"])
+        with self._seeded():
+            if part.takes("source"):
+                source = self.parts[SOURCE]
+                made["source"] = source.make(Source, self._offers(source, FLOW_KEYS), options)
+                check_attributes(source, made["source"], {"vocab_size": self.tokenizer.vocab_size})
+            if part.takes("schedule"):
+                schedule = self.parts[SCHEDULE]
+                made["schedule"] = schedule.make(Schedule, self._offers(schedule, FLOW_KEYS), options)
+                check_schedule(schedule, made["schedule"])
+            path: Path = part.make(Path, self._offers(part, FLOW_KEYS) | made, options)
+        kept = {"vocab_size": self.tokenizer.vocab_size, "block_size": self.config.flow.block_size}
+        check_attributes(part, path, kept | ({"schedule": made["schedule"]} if made["schedule"] else {}))
         return path
+
+    def _offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
+        return self.parts.offers(part, keys) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
+
+    @property
+    def seed(self) -> int:
+        return self.config.training.seed if self.first_seed is None else self.first_seed
 
     @property
     def is_exact(self) -> bool:
@@ -72,31 +88,38 @@ class Blueprint:
     def objective(self, reference: Callable[[], nn.Module]) -> Objective:
         """`reference` makes a frozen copy of the network as it starts, for an objective that takes one."""
         part, options = self.parts[OBJECTIVE], self.config.flow.options
-        offers = self.parts.offers(OBJECTIVE_KEYS) | {"vocab_size": self.tokenizer.vocab_size, "path": self.path}
-        offers |= {"counts": self.token_counts, "reference": reference() if part.takes("reference") else None}
-        if not inspect.isclass(part.target):
-            return PerPosition(part.bind(offers, options))
-        with self._seeded():
-            made = part.bind(offers, options)()
-        if isinstance(made, Objective):
-            return made
-        check_term(part, made)
-        return PerPosition(made)
+        offers = self._offers(part, OBJECTIVE_KEYS) | {"path": self.path}
+        copy = reference() if part.takes("reference") else None
+        bound = part.bind(offers | {"reference": copy}, options)
+        with self._seeded(self.config.training.seed):
+            made = bound() if inspect.isclass(part.target) else bound
+        if inspect.isclass(part.target) and not isinstance(made, Objective):
+            check_term(part, made)
+        objective = made if isinstance(made, Objective) else PerPosition(made)
+        if copy is not None and copy not in objective.modules():
+            raise UserError(f"{part} must be a module that keeps `reference` as an attribute, so that it is saved.")
+        return objective
 
     def network_takes(self, argument: str) -> bool:
         """By its name, or as part of a `Shape`."""
         part = self.parts[NETWORK]
         return part.takes(argument) or (part.takes("shape") and hasattr(self._shape, argument))
 
-    def network(self, state: State | None = None) -> nn.Module:
-        """A new network, or one that holds the very tensors of `state`, which must fit it exactly."""
+    def network(
+        self,
+        state: State | None = None,
+        device: torch.device = CPU,
+        dtype: torch.dtype = torch.float32,
+        copy: bool = False,
+    ) -> nn.Module:
+        """A new network on the CPU, or one with the weights of `state`, which must fit it exactly."""
         if state is None:
             return self._new_network("cpu")
         network = self.skeleton()
         if odd := misfits(network, state):
             raise UserError(self._why_unfit(odd, state))
-        assign(network, state)
-        return network
+        assign(network, state, device, dtype, copy)
+        return network.to(device)
 
     def skeleton(self) -> nn.Module:
         """A network whose weights are not to be read. It costs nothing if its class has no tensor but those weights."""
@@ -132,11 +155,19 @@ class Blueprint:
         )
 
     @contextmanager
-    def _seeded(self) -> Iterator[None]:
+    def _seeded(self, seed: int | None = None) -> Iterator[None]:
         """A part is made alike on every rank and in every load, and making it disturbs no other draws."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.config.training.seed)
-            yield
+        seed = self.seed if seed is None else seed
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(seed)
+                yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
     def _why_unfit(self, odd: list[str], state: State) -> str:
         ours, theirs = self.tokenizer.vocab_size, len(state.get("head.weight", ()))

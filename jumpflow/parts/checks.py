@@ -1,24 +1,23 @@
 """Whether a part is what its key asks for, and whether the others have what it needs."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from ..config.parts import is_users
-from ..config.train import FlowConfig
 from ..errors import UserError
 from ..flow import Path, Schedule
-from ..flow.plain import has_two_halves
+from ..flow.plain import can_take, has_two_halves
 from ..flow.requirements import unmet_needs
 from .resolver import Part
+from .selection import PATH, Selection
 
 TOLERANCE = 1e-6
 
 
 def check_schedule(part: Part, schedule: Schedule) -> None:
+    check_attributes(part, schedule, {})
     t = np.linspace(0, 1, 65)
     kappa = schedule.kappa(t)
     if not isinstance(kappa, np.ndarray) or kappa.shape != t.shape:
@@ -35,34 +34,44 @@ def check_schedule(part: Part, schedule: Schedule) -> None:
         raise UserError(f"{part}: time must be the inverse of kappa. Leave it out, and it is found by bisection.")
 
 
-def check_path(part: Part, path_or_source: object, vocab_size: int) -> None:
-    if (own := getattr(path_or_source, "vocab_size", None)) != vocab_size:
-        raise UserError(f"{part} must have the vocab_size that it is offered, {vocab_size}, not {own}.")
+def check_attributes(part: Part, made: object, given: Mapping[str, object]) -> None:
+    """A path, a source or a schedule must keep what it is given, and has no weights that are trained."""
+    for name, value in given.items():
+        if (own := getattr(made, name, None)) != value:
+            raise UserError(f"{part} must have the attribute {name}, as it is offered: {value}, not {own}.")
+    owned = [made, *getattr(made, "__dict__", {}).values()]
+    weights = [*owned, *(p for module in owned if isinstance(module, nn.Module) for p in module.parameters())]
+    if any(isinstance(each, nn.Parameter) and each.requires_grad for each in weights):
+        raise UserError(f"{part} has a parameter that nothing would train. Only a network and an objective can learn.")
 
 
 def check_term(part: Part, term: Any) -> None:
     call = term.forward if isinstance(term, nn.Module) else term
-    if not callable(call) or not _can_take(call, 1):
-        raise UserError(f"{part} must derive from jumpflow.flow.Objective, or have a forward that takes a Scored.")
+    if not can_take(call, 1) or hasattr(term, "before_step"):
+        raise UserError(f"{part} must derive from jumpflow.flow.Objective, or have only a forward that takes a Scored.")
 
 
 def check_network(part: Part, network: Any) -> None:
+    has_forward = type(network).forward is not nn.Module.forward and can_take(network.forward, 2)
+    if not has_two_halves(network) and not has_forward:
+        raise UserError(f"{part} must have forward(x_t, t), or else head and encode(tokens, t, at, free, present).")
     if has_two_halves(network):
-        if not isinstance(network.head, nn.Module) or not _can_take(getattr(network, "encode", None), 5):
-            raise UserError(f"{part} must have encode(tokens, t, at, free, present), and an nn.Module as its head.")
-    elif type(network).forward is nn.Module.forward or not _can_take(network.forward, 2):
-        raise UserError(f"{part} must have forward(x_t, t), or else both encode and head.")
+        if not isinstance(network.head, nn.Module):
+            raise UserError(f"{part} must have an nn.Module as its head.")
+        latest = next(each for each in type(network).__mro__ if vars(each).keys() & {"forward", "encode"})
+        if has_forward and "encode" not in vars(latest):
+            raise UserError(f"{part} inherits an encode, so its forward would never run. Override encode instead.")
     if next(network.parameters(), None) is None:
         raise UserError(f"{part} has no parameters.")
 
 
-def check_needs(part: Part, options: Collection[str], path: Path, network: object, flow: FlowConfig) -> None:
+def check_needs(part: Part, options: Collection[str], path: Path, network: object, parts: Selection) -> None:
     """Refuse a sampler or an objective that was marked with `needs`, if the path and the network lack one of them."""
-    for need in unmet_needs(part.target, options, path, network):
-        if need == "masks":
-            has = flow.path if is_users(flow.path) else flow.source_distribution
-            raise UserError(f"{part} needs the mask source; this model has {has}.")
-        raise UserError(f"{part} needs {need}, which neither flow.path={flow.path} nor the network has.")
+    if not (unmet := unmet_needs(part.target, options, path, network)):
+        return
+    if unmet[0] == "masks":
+        raise UserError(f"{part} needs the mask source; this model has {parts.source_name or parts[PATH]}.")
+    raise UserError(f"{part} needs {unmet[0]}, which neither {parts[PATH]} nor the network has.")
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
@@ -77,11 +86,3 @@ def require_blocks(network: nn.Module, key: str) -> list[nn.Module]:
     if not (blocks := blocks_of(network)):
         raise UserError(f"{key} acts on a network's `blocks`, an nn.ModuleList, and this model.architecture has none.")
     return blocks
-
-
-def _can_take(function: Callable[..., Any] | Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True

@@ -1,24 +1,17 @@
-"""A user's Python files: finding those that a part needs, keeping copies of them, and importing them."""
+"""A user's Python files: finding those that a part needs, and keeping copies of them."""
 
 import ast
-import importlib
 import sys
-import tempfile
-import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 from ..errors import UserError
-from ..system.cache import digest
+from .importing import import_from
 
 FOLDER = "code"  # of a work directory or an export. It has a folder for each key.
 NEVER_COPIED = {"jumpflow", *sys.stdlib_module_names}
-_modules: dict[str, ModuleType] = {}  # so that a file runs once, however many parts it holds
-_imported_files: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -29,8 +22,6 @@ class Code:
     """Texts, by their paths under `folder`."""
     folder: Path | None = None
     """Where these very files lie, if anywhere."""
-    is_named: bool = False
-    """The user gave its path just now. It runs where it lies, so tracebacks point at the files that they edit."""
     is_trusted: bool = False
 
     def __post_init__(self) -> None:
@@ -52,7 +43,7 @@ class Code:
             entries = _module_files(folder, location)
         else:
             raise UserError(f"{key}={name}: {location} is neither a .py file nor a module's name.")
-        return cls(_with_imports(folder, entries), folder, is_named=True, is_trusted=True)
+        return cls(_with_imports(folder, entries), folder, is_trusted=True)
 
     @classmethod
     def lying_in(cls, folder: Path) -> "Code":
@@ -65,30 +56,11 @@ class Code:
             (folder / name).write_bytes(text.encode(errors="surrogateescape"))
 
     def module(self, location: str) -> ModuleType:
-        """Import `FILE.py` or `package.module`. Stored code runs from a private copy, which nothing else can change."""
+        """Import `FILE.py` or `package.module`."""
         assert self.is_trusted
-        tag = digest(self.files, Path(location).name, self.is_named and str(self.folder))
-        if tag not in _modules:
-            if self.is_named and self.folder:
-                folder = self.folder
-            else:
-                self.write(folder := Path(_private_folder().name, tag))
-            _imported_files.update(str(folder / name) for name in self.files)
-            _modules[tag] = self._import(location, folder, f"jumpflow_user_{tag}")
-            _imported_files.add(str(getattr(_modules[tag], "__file__", "")))
-        return _modules[tag]
-
-    def _import(self, location: str, folder: Path, module_name: str) -> ModuleType:
-        with _importing_from(folder, set(self.files) - {Path(location).name}):
-            if not location.endswith(".py"):
-                return importlib.import_module(location)
-            file = folder / Path(location).name
-            if file.name not in self.files:
-                raise UserError(f"The stored code lacks {file.name}.")
-            module = sys.modules[module_name] = ModuleType(module_name)
-            module.__file__ = str(file)
-            exec(compile(self.files[file.name].encode(errors="surrogateescape"), file, "exec"), vars(module))
-            return module
+        if location.endswith(".py") and Path(location).name not in self.files:
+            raise UserError(f"The stored code lacks {Path(location).name}.")
+        return import_from(self.files, self.folder or Path("(checkpoint)"), location)
 
 
 def read_text(file: Path) -> str:
@@ -107,33 +79,6 @@ def write_code(code: Mapping[str, Code], root: Path) -> None:
         folder = root / FOLDER / key
         missing = {name: text for name, text in own.files.items() if not (folder / name).exists()}
         Code(missing).write(folder)
-
-
-def came_through_users_code(error: BaseException) -> bool:
-    return any(frame.f_code.co_filename in _imported_files for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-@cache
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="jumpflow-code-")
-
-
-@contextmanager
-def _importing_from(folder: Path, files: set[str]) -> Iterator[None]:
-    """As for a script, `import helpers` finds the file beside it, even if another run has had a module of that name."""
-    if not files:
-        yield
-        return
-    own = {PurePosixPath(name).parts[0].removesuffix(".py") for name in files}
-    shadowed = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in own}
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        sys.path.append(str(folder))  # for the imports inside its functions
-        sys.modules.update(shadowed)
 
 
 def _with_imports(folder: Path, entries: list[str]) -> dict[str, str]:

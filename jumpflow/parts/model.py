@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..system.hardware import autocast, compile_each
 from .blueprint import Blueprint
 from .checks import require_blocks
-from .weights import State, cast
+from .weights import State
 
 # Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -32,8 +32,7 @@ class Model:
         self.step, self.weights = step, weights
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
         self.layout, self.path = blueprint.layout, blueprint.path
-        network = blueprint.network(cast(state, device, dtype))
-        self.network: Any = network.to(device).eval().requires_grad_(False)
+        self.network: Any = blueprint.network(state, device, dtype).eval().requires_grad_(False)
 
     def compile(self) -> None:
         """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""

@@ -54,13 +54,14 @@ class Part:
         """`**options` takes every option of the user's, but nothing else that is on offer."""
         return self.takes(option) or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
+    def has_default(self, argument: str) -> bool:
+        return self.takes(argument) and self._declared[argument].default is not inspect.Parameter.empty
+
     def bind(self, offers: Mapping[str, Any], options: Mapping[str, Any]) -> Callable[..., Any]:
         """The target, with those of the offers and options that it declares."""
-        if clashes := [name for name in options if name in offers]:
-            raise UserError(
-                f"{self.options_key}.{clashes[0]} is not free to set: {self} gets {clashes[0]} from the run."
-            )
         arguments = {name: value for name, value in offers.items() if self.takes(name)}
+        if clash := next((name for name in options if name in arguments), None):
+            raise UserError(f"{self.options_key}.{clash} is not free to set: {self} gets {clash} from the run.")
         arguments |= {name: value for name, value in options.items() if self.takes_option(name)}
         for name, parameter in self._declared.items():
             if name not in arguments and parameter.default is parameter.empty:

@@ -1,7 +1,7 @@
 """The parts that a training config selects. Finding them needs no data, and runs no stored code without consent."""
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,9 +41,16 @@ class Selection:
         is_term = key == OBJECTIVE and not inspect.isclass(target)  # it gets a `Scored` first
         return Part(key, name, target, f"{group}.options", leading=int(is_term))
 
-    def offers(self, keys: Mapping[str, str]) -> dict[str, Any]:
-        values = as_flat(self.config)
-        return {argument: values[key] for argument, key in keys.items()}
+    def offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
+        """A key under `flow` that is not set leaves the part its own default: its `exponent` may be another."""
+        values, defaults = as_flat(self.config), as_flat(TrainConfig())
+        unset = [key for key in FLOW_KEYS.values() if values[key] == defaults[key]]
+        return {name: values[key] for name, key in keys.items() if not (key in unset and part.has_default(name))}
+
+    @property
+    def source_name(self) -> str | None:
+        """None if the path has no source."""
+        return self.config.flow.source_distribution if self[PATH].takes("source") else None
 
     def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
@@ -51,9 +58,9 @@ class Selection:
         code = {key: self.code.get(key, Code()) for key in keys if is_users(names[key])}
         stored = {key: own for key, own in code.items() if not own.is_trusted}
         if stored and not trust_code:
-            files = dict.fromkeys(file for key, own in stored.items() for file in _files(key, names[key], own))
+            parts = "; ".join(f"{key}={names[key]}, in {_files(key, own)}" for key, own in stored.items())
             raise UserError(
-                f"This would run code that is stored with the model: {', '.join(files)}. "
+                f"This would run code that is stored with the model: {parts}. "
                 "Read it, and if you trust it, add trust_code=true (in Python, trust_code=True)."
             )
         return replace(self, code={**self.code, **{key: replace(own, is_trusted=True) for key, own in stored.items()}})
@@ -78,10 +85,10 @@ class Selection:
             idle += [f"{group}.options.{name}" for name in options if not any(p.takes_option(name) for p in takers)]
         return idle
 
-    def refuse_idle(self, keys: Collection[str]) -> None:
-        for key in keys:
-            takers = [self[NETWORK]] if key.startswith("model.") else self.flow_parts()
-            raise UserError(f"{key} would have no effect: none of {', '.join(map(str, takers))} takes it.")
+    def refuse_idle(self, keys: Sequence[str]) -> None:
+        if keys:
+            takers = [self[NETWORK]] if keys[0].startswith("model.") else self.flow_parts()
+            raise UserError(f"{keys[0]} would have no effect: none of {', '.join(map(str, takers))} takes it.")
 
     def objective_keys(self) -> list[str]:
         """The keys whose values the objective is given."""
@@ -89,10 +96,10 @@ class Selection:
         return [key for argument, key in OBJECTIVE_KEYS.items() if objective.takes(argument)]
 
 
-def _files(key: str, name: str, code: Code) -> list[str]:
+def _files(key: str, code: Code) -> str:
     """What to read before trusting a part."""
     if not code.files:
-        return [f"the module {name.rpartition(':')[0]} ({key}={name})"]
+        return "an installed module"
     if code.folder:
-        return [str(code.folder / file) for file in code.files]
-    return [f"{file} (in the checkpoint, under ['code']['{key}'])" for file in code.files]
+        return ", ".join(str(code.folder / file) for file in code.files)
+    return f"{', '.join(code.files)} (in the checkpoint, under ['code']['{key}'])"

@@ -18,25 +18,37 @@ def tensors_of(module: nn.Module) -> State:
     return dict(by_identity.values())
 
 
-def cast(state: State, device: torch.device, dtype: torch.dtype, copy: bool = False) -> State:
-    """Whole numbers, such as a buffer that counts, keep their type."""
-    return {
-        name: tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=copy)
-        for name, tensor in state.items()
-    }
-
-
 def misfits(module: nn.Module, state: State) -> list[str]:
     """The names that only one of the two has, or that differ in shape."""
     expected, given = ({(name, tensor.shape) for name, tensor in each.items()} for each in (tensors_of(module), state))
     return sorted({name for name, _ in expected ^ given})
 
 
-def assign(module: nn.Module, state: State) -> None:
-    """Make the module hold the very tensors of `state`. What was tied stays tied, and what was frozen stays frozen."""
-    replacements = {
-        id(old): nn.Parameter(state[name], old.requires_grad) if isinstance(old, nn.Parameter) else state[name]
-        for name, old in tensors_of(module).items()
-    }
-    under_every_name = {name: replacements[id(old)] for name, old in module.state_dict(keep_vars=True).items()}
-    module.load_state_dict(under_every_name, assign=True)
+def assign(module: nn.Module, state: State, device: torch.device, dtype: torch.dtype, copy: bool) -> None:
+    """Give the module the tensors of `state`: the very ones, unless `copy` is asked for or they must be converted.
+
+    Its float32 parameters become `dtype`. All else keeps the type that it was made with: a table of frequencies
+    would not survive bfloat16. The tensor objects stay, and with them ties, hooks and what is frozen.
+    """
+    for name, own in tensors_of(module).items():
+        is_cast = isinstance(own, nn.Parameter) and own.dtype == torch.float32
+        values = state[name].detach().to(device, dtype if is_cast else own.dtype, copy=copy)
+        if own.is_meta:
+            torch.utils.swap_tensors(own, nn.Parameter(values, own.requires_grad))
+        else:
+            own.data = values
+
+
+@torch.no_grad()
+def restore(module: nn.Module, state: State, device: torch.device) -> None:
+    """Give a new objective its saved tensors. A buffer may have changed its shape, or have been None at first."""
+    own = tensors_of(module)
+    for name, saved in state.items():
+        if name in own:
+            own[name].data = saved.to(device, own[name].dtype, copy=True)
+            continue
+        owner, _, attribute = name.rpartition(".")
+        parent = dict(module.named_modules()).get(owner)
+        if parent is None or attribute not in parent._buffers:
+            raise UserError(f"flow.loss_function saved {name}, and lacks it when it is made anew. Make it in __init__.")
+        setattr(parent, attribute, saved.to(device, copy=True))

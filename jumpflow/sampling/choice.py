@@ -80,9 +80,10 @@ def _schedule(options: SampleOptions) -> Part | None:
 def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
     flow, entry = model.config.flow, _entry(options.sampler)
     sampler, own_schedule = _sampler(options.sampler, entry), _schedule(options)
-    if entry.sources and flow.source_distribution not in entry.sources:
+    parts = model.blueprint.parts
+    if entry.sources and parts.source_name not in entry.sources:
         needed = " or ".join(entry.sources)
-        raise UserError(f"{sampler} needs the {needed} source; this model has {flow.source_distribution}.")
+        raise UserError(f"{sampler} needs the {needed} source; this model has {parts.source_name or flow.path}.")
 
     stated = {key: value for key in SAMPLER_KEYS if (value := getattr(options, key)) is not None}
     unused = [key for key in stated if not _has_use(sampler, key)]
@@ -93,7 +94,7 @@ def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
     if unused:
         raise UserError(f"{sampler} has no use for {', '.join(unused)}. Leave it out, or change sampler.")
     arguments = entry.options | {key: value for key, value in stated.items() if key not in GRID_KEYS} | options.options
-    check_needs(sampler, [name for name, value in arguments.items() if value], model.path, model.network, flow)
+    check_needs(sampler, [name for name, value in arguments.items() if value], model.path, model.network, parts)
 
     offers = {}
     if sampler.takes("kappas"):

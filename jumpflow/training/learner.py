@@ -15,11 +15,11 @@ from ..errors import UserError
 from ..flow import Batch, stratified_levels
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
-from ..parts.weights import State, cast, tensors_of
+from ..parts.weights import State, restore, tensors_of
 from ..rows.examples import Examples
 from ..rows.layout import collate
 from ..rows.order import keyed_hash
-from ..system.hardware import CPU, autocast, pick_dtype
+from ..system.hardware import autocast, pick_dtype
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
@@ -63,8 +63,8 @@ class Learner:
         self.device, self.ranks = device, ranks
         self.dtype = pick_dtype(self.config.training.precision, device)
         self.parts = micro_batches(self.config.training, ranks)
-        self.network = blueprint.network(state and cast(state, CPU, torch.float32, copy=True))
-        self.objective = blueprint.objective(self._reference)
+        self.network = blueprint.network(state, copy=True)
+        self.objective = blueprint.objective(reference=lambda: self._frozen_copy(tensors_of(self.network)))
         self.parallel = Parallel(self.network, self.objective, self.config, device, ranks)
         self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
         self.parameters = trainable(self.network)
@@ -73,7 +73,7 @@ class Learner:
     def step(self, step: int) -> Tally:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone."""
         torch.manual_seed(keyed_hash(self.config.training.seed, step, self.ranks.rank))  # for dropout
-        self.objective.before_step(step, lambda: self.ema_model().network)
+        self._begin(step)
         tally = self._compute_gradient(step)
         self.optimizers.fill_missing_gradients()
         self.parallel.agree()
@@ -81,6 +81,15 @@ class Learner:
         self.optimizers.step(step)
         self._update_ema(step)
         return tally
+
+    def _begin(self, step: int) -> None:
+        parts = set(self.objective._modules)
+        self.objective.before_step(step, lambda: self._frozen_copy(self._ema_state()))
+        if added := set(self.objective._modules) - parts:
+            raise UserError(
+                f"flow.loss_function makes {added.pop()} in before_step, so a resume would lack it. "
+                "Take `reference` in __init__, and load the weights of ema() into that."
+            )
 
     def _compute_gradient(self, step: int) -> Tally:
         """That of Σ total / Σ count, over all micro-batches and ranks. The count is known before the last backward."""
@@ -121,17 +130,20 @@ class Learner:
         for averages, parameters in zip(by_layout(self.ema.values()), by_layout(self.parameters.values()), strict=True):
             torch._foreach_lerp_(averages, parameters, 1 - decay)
 
-    def _reference(self) -> nn.Module:
-        state = cast(tensors_of(self.network), self.device, self.dtype, copy=True)
-        return Model(self.blueprint, state, self.device, self.dtype).network
+    def _frozen_copy(self, state: State) -> nn.Module:
+        return self.blueprint.network(state, self.device, self.dtype, copy=True).eval().requires_grad_(False)
 
     def _frozen(self) -> State:
         return {name: weights for name, weights in self.network.named_parameters() if name not in self.parameters}
 
-    def ema_model(self) -> Model:
+    def _ema_state(self) -> State:
         """Frozen weights and buffers are not averaged. Every rank must ask."""
         state = self._frozen() | buffers_of(self.network) | self.ema
-        return Model(self.blueprint, {name: whole(w.detach()) for name, w in state.items()}, self.device, self.dtype)
+        return {name: whole(tensor.detach()) for name, tensor in state.items()}
+
+    def ema_model(self) -> Model:
+        """It may share its tensors with the learner, and so is good until the next step."""
+        return Model(self.blueprint, self._ema_state(), self.device, self.dtype)
 
     def checkpoint(self, step: int, data: dict[str, list[str]], history: dict[str, Any]) -> Checkpoint:
         """All that a resume needs: whole, and on the CPU. Every rank must ask."""
@@ -142,6 +154,7 @@ class Learner:
             model=_gathered(self.parameters) | buffers,
             ema=_gathered(self.ema) | buffers,
             frozen=_gathered(self._frozen()),
+            buffers=tuple(buffers),
             data=data,
             training={
                 "optimizers": self.optimizers.state(),
@@ -154,8 +167,7 @@ class Learner:
     def restore(self, ema: State, training: dict[str, Any]) -> None:
         self.ema = {name: like(p, ema[name].to(self.device, copy=True)) for name, p in self.parameters.items()}
         self.optimizers.restore(training["optimizers"])
-        for name, tensor in tensors_of(self.objective).items():
-            tensor.data = training["objective"][name].to(tensor.device, tensor.dtype, copy=True)
+        restore(self.objective, training["objective"], self.device)
 
 
 def _gathered(state: State | dict[str, nn.Parameter]) -> State:

@@ -71,9 +71,12 @@ class Muon(torch.optim.Optimizer):
 
 def muon_matrices(network: nn.Module) -> list[Tensor]:
     """The matrices of the blocks' linear layers and of torch's own attention, unless they are frozen or tied."""
-    kinds = {nn.Linear: "weight", nn.MultiheadAttention: "in_proj_weight"}
-    layers = (layer for block in blocks_of(network) for layer in block.modules())
-    matrices = (getattr(layer, name) for layer in layers for kind, name in kinds.items() if isinstance(layer, kind))
+    matrices: list[Tensor] = []
+    for layer in nn.ModuleList(blocks_of(network)).modules():
+        if isinstance(layer, nn.Linear):
+            matrices.append(layer.weight)
+        elif isinstance(layer, nn.MultiheadAttention):
+            matrices.append(layer.in_proj_weight)
     eligible = set(trainable(network).values()) - set(_embeddings(network))
     return [matrix for matrix in dict.fromkeys(matrices) if matrix in eligible]
 
@@ -111,11 +114,10 @@ class Optimizers:
         peaks |= {table: rates["embedding"] for table in _embeddings(network) if table in peaks}
         for matrix in matrices:
             del peaks[matrix]
-        groups = [
-            {"params": alike, "lr": peak}
-            for peak in dict.fromkeys(peaks.values())
-            for alike in by_layout(parameter for parameter in peaks if peaks[parameter] == peak)
-        ]
+        by_peak = defaultdict(list)
+        for parameter, peak in peaks.items():
+            by_peak[peak].append(parameter)
+        groups = [{"params": alike, "lr": peak} for peak, same in by_peak.items() for alike in by_layout(same)]
 
         self.parts: list[torch.optim.Optimizer] = []
         if groups:

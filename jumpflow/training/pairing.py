@@ -26,7 +26,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     _check_network(blueprint, network)
     _warn_of_idle_keys(blueprint, network, stated)
 
-    check_needs(parts[OBJECTIVE], config.flow.options, path, network, config.flow)
+    check_needs(parts[OBJECTIVE], config.flow.options, path, network, parts)
     objective = blueprint.objective(reference=blueprint.skeleton)
     tensors_of(objective)
 

@@ -45,7 +45,10 @@ class _Watched(nn.Module):
         loss = objective(self.network)
         if not isinstance(loss, Loss):
             raise UserError(f"flow.loss_function must give a jumpflow.flow.Loss, not a {type(loss).__name__}.")
-        return _Touch.apply(loss.total, *self.touched) if self.touched else loss.total, loss
+        if not loss.total.requires_grad:
+            raise UserError("flow.loss_function gives a loss that has no gradient, so it would train nothing.")
+        total = _Touch.apply(loss.total, *self.touched) if self.touched else loss.total
+        return total, loss
 
 
 class Parallel:
@@ -55,8 +58,7 @@ class Parallel:
         self, network: nn.Module, objective: Objective, config: TrainConfig, device: torch.device, ranks: Ranks
     ) -> None:
         self.network, self.objective, self.ranks = network.train(), objective.to(device), ranks
-        compiles = device.type == "cuda" if config.model.compile is None else config.model.compile
-        if compiles:
+        if config.model.compiles_on(device.type):
             compile_each(blocks_of(network), device)
         if config.model.activation_checkpointing:
             for block in blocks_of(network):
@@ -70,6 +72,7 @@ class Parallel:
             self._replicate(device)
         else:
             self._shard(device)
+        self._take_first_ranks(self.by_hand.values())
 
     def _replicate(self, device: torch.device) -> None:
         watched = _Watched(self.network.to(device))
@@ -86,8 +89,8 @@ class Parallel:
         for scalar in scalars:
             scalar.data = scalar.data.to(device)
         uses = _uses(self.network)
-        apart = [block for block in blocks_of(self.network) if _uses(block).items() <= uses.items()]
-        for module in (*apart, self.module):
+        self_contained = [block for block in blocks_of(self.network) if _uses(block).items() <= uses.items()]
+        for module in (*self_contained, self.module):
             fully_shard(module, mesh=mesh, ignored_params=scalars)
         if count_unused := getattr(self.module, "set_reduce_scatter_unused_params", None):
             count_unused(True)  # a weight may be used on some ranks only
@@ -109,11 +112,14 @@ class Parallel:
             return
         for parameter in self.by_hand.values():
             dist.all_reduce(parameter.grad.div_(self.ranks.size))  # type: ignore[union-attr]
-        for module in (self.network, self.objective):
-            for buffer in buffers_of(module).values():
-                shared = buffer.contiguous()
-                dist.broadcast(shared, 0)
-                buffer.copy_(shared)
+        self._take_first_ranks([*buffers_of(self.network).values(), *buffers_of(self.objective).values()])
+
+    @torch.no_grad()
+    def _take_first_ranks(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.ranks.size > 1 else ():
+            shared = tensor.detach().contiguous()
+            dist.broadcast(shared, 0)
+            tensor.copy_(shared)
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -130,6 +136,7 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _uses(module: nn.Module) -> Counter[int]:
+    """In how many places the module has each of its parameters."""
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 

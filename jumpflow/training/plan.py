@@ -81,6 +81,7 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
         token_counts=_token_counts(selection, data) if old.token_counts is None else old.token_counts,
         pretrained=old.pretrained,
         code=selection.code,
+        first_seed=old.seed,
     )
     return Plan(blueprint, data, _with_new_labels(origin.weights(None)[1], old, blueprint))
 

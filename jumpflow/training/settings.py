@@ -30,10 +30,7 @@ class Stated:
             raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
         self.keys = dict(keys)
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
-        defaults = as_flat(TrainConfig())
-        for key, (chooser, name) in IMPLIED.items():
-            if keys.get(key) and keys.get(chooser, defaults[chooser]) == defaults[chooser]:
-                self.keys[chooser] = name
+        self.keys |= _implied(keys)
         self.code = {key: Code.named(key, keys[key]) for key in BUILT_IN if is_users(keys.get(key, ""))}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
@@ -71,7 +68,8 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     for key in stated.code:  # as with data, the files may have moved
         if _without_folder(values[key]) == _without_folder(before[key]):
             values[key] = before[key]
-    refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values) or stated.edited_since(old_code))
+    refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values))
+    refuse_resume(stated.edited_since(old_code))
     selection = stated.selection(values, old_code)
     refuse_resume(_changes(selection.objective_keys(), before, values))
     return selection
@@ -93,7 +91,8 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     values = _carried(stated, origin) | stated.keys
 
     # The user's own code may be given anew, mended or moved. The weights must still fit it.
-    fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if not (key in stated.code and is_users(before[key]))]
+    given_anew = [key for key in stated.code if is_users(before[key])]
+    fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
     if changes := _changes(fixed, before, values):
         raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
 
@@ -126,7 +125,18 @@ def _overlaid(stored: Keys, stated: Stated) -> Keys:
     values = {name: value for name, value in stored.items() if declared(TrainConfig, name).binds != Binds.COMMAND}
     if stored.get("optim.optimizer") == "adamw" and stored.get("optim.embedding_lr") == stored.get("optim.lr"):
         values["optim.embedding_lr"] = None  # it followed optim.lr, and goes on doing so
-    return values | stated.keys
+    values |= stated.keys
+    return values | _implied(values)
+
+
+def _implied(keys: Keys) -> Keys:
+    """The parts that other keys choose, where the key for that part is left at its default."""
+    defaults = as_flat(TrainConfig())
+    return {
+        chooser: name
+        for key, (chooser, name) in IMPLIED.items()
+        if keys.get(key) and keys.get(chooser, defaults[chooser]) == defaults[chooser]
+    }
 
 
 def _bound(names: Iterable[str], binds: Iterable[Binds]) -> list[str]:
