@@ -153,7 +153,7 @@ class Taught(flow.Objective):
 
     def before_step(self, step, ema):
         if step == 3:
-            self.teacher = ema()
+            self.teacher, self.kept = ema(), ema()
 
     def forward(self, network, batch):
         noised = batch.noise()
@@ -161,5 +161,5 @@ class Taught(flow.Objective):
         if self.first_loss is None:
             self.first_loss = total.detach() / noised.count
         (gradient,) = torch.autograd.grad(total, network.head.weight, retain_graph=True)
-        theirs = flow.total_loss(self.teacher, batch.path, noised, "cross_entropy")
+        theirs = flow.total_loss(self.kept if batch.step > 6 else self.teacher, batch.path, noised, "cross_entropy")
         return flow.Loss(total / self.first_loss, noised.count, {"teacher": theirs, "size": gradient.norm()})

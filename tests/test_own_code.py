@@ -210,7 +210,7 @@ class Ignored(Transformer):
 class Forgetful(flow.Objective):
     def __init__(self, reference): super().__init__()
 class Late(Bare):
-    def before_step(self, step, ema): self.teacher = ema()
+    def before_step(self, step, ema): self.teacher = nn.Linear(2, 2)
 class Learning(flow.Polynomial):
     def __init__(self): self.weight = scale
 

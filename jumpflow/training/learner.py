@@ -83,13 +83,14 @@ class Learner:
         return tally
 
     def _begin(self, step: int) -> None:
-        parts = set(self.objective._modules)
+        before = dict(self.objective.named_children())
         self.objective.before_step(step, lambda: self._frozen_copy(self._ema_state()))
-        if added := set(self.objective._modules) - parts:
-            raise UserError(
-                f"flow.loss_function makes {added.pop()} in before_step, so a resume would lack it. "
-                "Take `reference` in __init__, and load the weights of ema() into that."
-            )
+        for name, module in self.objective.named_children():
+            is_copy = type(module) is type(self.network) and not trainable(module)
+            if name not in before and not is_copy:
+                raise UserError(
+                    f"flow.loss_function makes {name} in before_step, so a resume would lack it. Make it in __init__."
+                )
 
     def _compute_gradient(self, step: int) -> Tally:
         """That of Σ total / Σ count, over all micro-batches and ranks. The count is known before the last backward."""
@@ -167,7 +168,18 @@ class Learner:
     def restore(self, ema: State, training: dict[str, Any]) -> None:
         self.ema = {name: like(p, ema[name].to(self.device, copy=True)) for name, p in self.parameters.items()}
         self.optimizers.restore(training["optimizers"])
+        self._restore_copies(training["objective"])
         restore(self.objective, training["objective"], self.device)
+
+    def _restore_copies(self, saved: State) -> None:
+        """Give the objective the copies of the network that it took from `ema()` and kept."""
+        modules: dict[str, State] = defaultdict(dict)
+        for name, tensor in saved.items():
+            attribute, _, within = name.partition(".")
+            modules[attribute][within] = tensor
+        for attribute, state in modules.items():
+            if getattr(self.objective, attribute, None) is None and state.keys() == tensors_of(self.network).keys():
+                setattr(self.objective, attribute, self._frozen_copy(state))
 
 
 def _gathered(state: State | dict[str, nn.Parameter]) -> State:
