@@ -10,7 +10,7 @@ quickstart: install
 	$(BIN)/python eval.py work_dir=$(RUN) draws=4
 
 test: .venv/dev-installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 check: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -53,21 +53,23 @@ def estimate_bounds(
     batch_size: int = 32,
     share: tuple[int, int] = (0, 1),
     on_batch: Callable[[int], None] | None = None,
+    row_seeds: Sequence[int] | None = None,
 ) -> Bounds:
     """Estimate the path's bounds with `draws` network passes over each row.
 
     The passes are dealt into up to `REPLICATES` independent replicates. Within one, noise levels are stratified over
     a row's passes and across the rows. `share=(i, n)` does the i-th of n parts of the work. Neither it nor
-    `batch_size` changes what is drawn.
+    `batch_size` changes what is drawn. With `row_seeds`, a row's noise follows from its own one, wherever it stands:
+    levels are then not stratified across the rows.
     """
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
     integrands = list(dict.fromkeys(path.bounds.values()))  # a path may have one bound under two names
     sums = torch.zeros(len(integrands), len(strata) * len(rows), dtype=torch.float64)
     by_noise = torch.zeros(2, NOISE_BINS, dtype=torch.float64)
     part, parts = share
-    passes = islice(_passes(strata, len(rows), seed), part, None, parts)
+    passes = islice(_passes(strata, len(rows), seed, row_seeds), part, None, parts)
     while batch := list(islice(passes, batch_size)):
-        rngs = [np.random.default_rng([*seed, 1, each.replicate, each.stratum, each.row]) for each in batch]
+        rngs = [np.random.default_rng([*seed, 1, each.replicate, each.stratum, each.seed]) for each in batch]
         x_1 = rows[[each.row for each in batch]]
         noised = path.noise(x_1, [each.level for each in batch], rngs, for_bound=True)
         losses = block_losses(denoiser, path, noised, [*integrands, cross_entropy])
@@ -91,17 +93,24 @@ class _Pass(NamedTuple):
     replicate: int
     stratum: int
     row: int
+    seed: int
     level: float
 
 
-def _passes(strata: Sequence[int], rows: int, seed: Sequence[int]) -> Iterator[_Pass]:
+def _passes(strata: Sequence[int], rows: int, seed: Sequence[int], row_seeds: Sequence[int] | None) -> Iterator[_Pass]:
     """Every network pass. A row's offset within its stratum is mirrored in every other one."""
     for replicate, count in enumerate(strata):
-        rng = np.random.default_rng([*seed, 0, replicate])
-        for row, offset in enumerate(rng.permutation(stratified_levels(rows, rng))):
+        if row_seeds is None:
+            rng = np.random.default_rng([*seed, 0, replicate])
+            offsets = rng.permutation(stratified_levels(rows, rng)).tolist()
+        else:
+            offsets = [np.random.default_rng([*seed, 0, replicate, own]).random() for own in row_seeds]
+        for row, offset in enumerate(offsets):
             for stratum in range(count):
                 within = 1 - offset if stratum % 2 else offset
-                yield _Pass(replicate, stratum, row, (stratum + within) / count)
+                yield _Pass(
+                    replicate, stratum, row, row if row_seeds is None else row_seeds[row], (stratum + within) / count
+                )
 
 
 def mean_and_stderr(replicates: Tensor) -> tuple[float, float]:

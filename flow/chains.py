@@ -35,6 +35,10 @@ class Chain:
             raise UserError("This sampler reveals masked tokens, so it needs the mask source.")
         return self.free[self.tokens[self.free] == self.path.vocab_size]
 
+    def revealed_share(self) -> float:
+        """The mean of κ over the rows that have this many masks, for a network that takes time."""
+        return 1 - len(self.masked()) / (len(self.free) + 1)
+
 
 @dataclass(frozen=True)
 class Ask:
@@ -46,6 +50,10 @@ class Ask:
     """Take the most probable tokens instead of drawing."""
     entropy: bool = False
     """Also give each posterior's entropy."""
+    probability_of: int | None = None
+    """Give the probability of this token, in place of the drawn one's."""
+    banned: int | None = None
+    """A token that is taken out of the posterior first."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,9 @@ from .rows import Noised, Sequences
 
 # The most logits that exist at once. On a CPU a chunk stays under 32 MB, above which malloc maps fresh pages each time.
 CHUNK_LOGITS = {"cpu": 8_000_000}
-ACCELERATOR_CHUNK_LOGITS = 128_000_000
+ACCELERATOR_CHUNK_BYTES = 512_000_000
+LOSS_BYTES = 4  # a logit, in float32
+DRAW_BYTES = 64  # a logit, with its copies in float64 as it is shaped, sorted and summed
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
@@ -87,8 +89,13 @@ def device_of(denoiser: Any) -> torch.device:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy to CUDA need not be waited for. One to MPS must be: it would read the source after it is freed."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    """A copy from pinned memory to CUDA need not be waited for.
+
+    One to MPS must be: it would read the source after it is freed.
+    """
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def full_precision(x: Tensor) -> Tensor:
@@ -136,7 +143,7 @@ def head_logits(denoiser: Denoiser, hidden: Tensor, vocab_size: int) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
 
-def chunks(count: int, vocab_size: int, device: torch.device) -> Iterator[slice]:
+def chunks(count: int, vocab_size: int, device: torch.device, bytes_a_logit: int = LOSS_BYTES) -> Iterator[slice]:
     """Cut `count` positions into runs whose logits fit the budget."""
-    size = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_LOGITS) // vocab_size)
+    size = max(1, CHUNK_LOGITS.get(device.type, ACCELERATOR_CHUNK_BYTES // bytes_a_logit) // vocab_size)
     return (slice(start, start + size) for start in range(0, count, size))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .chains import Ask, Draws
+from .denoiser import to_device
 
 
 @dataclass(frozen=True)
@@ -39,31 +40,49 @@ class Shaping:
 def inverted(probs: Tensor, uniform: Tensor) -> Tensor:
     """Tokens [n, 1], by inverting each cumulative sum at one number in (0, 1]."""
     cumulative = probs.cumsum(-1)
-    tokens = torch.searchsorted(cumulative, uniform[:, None].to(probs.device) * cumulative[:, -1:])
+    tokens = torch.searchsorted(cumulative, to_device(uniform[:, None], probs.device) * cumulative[:, -1:])
     return tokens.clamp_(max=probs.shape[1] - 1)  # only NaNs reach past the end
 
 
 def answer(
     asks: Sequence[Ask], rngs: Sequence[np.random.Generator], chunks: Iterable[tuple[slice, Tensor]], shaping: Shaping
 ) -> list[Draws]:
-    """Each ask's draws. `chunks` has the logits of all their positions, in order."""
+    """Each ask's draws. `chunks` has the logits of all their positions, in order. The host waits once, at the end."""
     counts = [len(ask.at) for ask in asks]
     uniform = torch.from_numpy(np.concatenate([1 - rng.random(n) for rng, n in zip(rngs, counts, strict=True)]))
-    greedy = np.repeat([ask.greedy for ask in asks], counts)
+    greedy = _by_position([0 if ask.greedy else None for ask in asks], counts)
+    banned = _by_position([ask.banned for ask in asks], counts)
+    named = _by_position([ask.probability_of for ask in asks], counts)
     wants_entropy = any(ask.entropy for ask in asks)
-    drawn = np.zeros((3, sum(counts)))  # tokens, their probabilities, and entropies
+
+    results = []  # for each chunk, [n, 3]: the tokens, the probabilities and the entropies
     for chunk, logits in chunks:
+        if banned is not None:
+            ids = torch.arange(logits.shape[1], device=logits.device)
+            logits.masked_fill_(ids == to_device(banned[chunk], logits.device), -torch.inf)
         probs = shaping.probabilities(logits)
         tokens = inverted(probs, uniform[chunk])
-        if greedy[chunk].any():
-            is_greedy = torch.from_numpy(greedy[chunk, None]).to(probs.device)
-            tokens = torch.where(is_greedy, probs.argmax(-1, keepdim=True), tokens)
+        if greedy is not None:
+            tokens = torch.where(to_device(greedy[chunk], probs.device) == 0, probs.argmax(-1, keepdim=True), tokens)
         if shaping != Shaping():
             probs = Shaping().probabilities(logits)
-        drawn[:2, chunk] = torch.cat([tokens, probs.gather(1, tokens)], dim=1).numpy(force=True).T
-        if wants_entropy:
-            drawn[2, chunk] = torch.special.entr(probs).sum(-1).numpy(force=True)
+        reported = tokens
+        if named is not None:
+            own = to_device(named[chunk], probs.device)
+            reported = torch.where(own >= 0, own, tokens)
+        probability = probs.gather(1, reported)
+        entropy = torch.special.entr(probs).sum(-1, keepdim=True) if wants_entropy else torch.zeros_like(probability)
+        results.append(torch.cat([tokens, probability, entropy], dim=1))
+
+    drawn = torch.cat(results).cpu().numpy().T if results else np.zeros((3, 0))
     if np.isnan(drawn).any():
         raise FloatingPointError("the denoiser's logits are not finite")
     parts = np.split(drawn, np.cumsum(counts)[:-1], axis=1)
     return [Draws(tokens.astype(np.int64), probability, entropy) for tokens, probability, entropy in parts]
+
+
+def _by_position(values: list[int | None], counts: list[int]) -> Tensor | None:
+    """Each ask's value at all its positions, [n, 1], with −1 for None. It is None itself if they all are."""
+    if all(value is None for value in values):
+        return None
+    return torch.from_numpy(np.repeat([-1 if value is None else value for value in values], counts))[:, None]

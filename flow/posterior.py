@@ -7,7 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .denoiser import Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
+from .denoiser import DRAW_BYTES, Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
 from .paths.path import Path
 from .plain import as_denoiser
 from .rows import Noised, Sequences
@@ -35,7 +35,7 @@ def posterior_logits(
         logits = full_precision((linear.weight @ states.to(linear.weight.dtype).T).T.contiguous())
         return logits if linear.bias is None else logits.add_(linear.bias)
 
-    for chunk in chunks(len(z), path.vocab_size, hidden.device):
+    for chunk in chunks(len(z), path.vocab_size, hidden.device, DRAW_BYTES):
         logits = logits_of(hidden[chunk])
         if guide:
             null, weight = guide

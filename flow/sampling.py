@@ -36,12 +36,14 @@ def sample(
     guidance: float = 1.0,
     until: int | None = None,
     on_step: Callable[[Tensor, list[int]], None] | None = None,
+    banned: Sequence[int | None] | None = None,
 ) -> Tensor:
     """Fill the free positions of `start`, and return the tokens, [B, L]. Both are on the CPU.
 
     A row's result depends on its own generator alone. With blocks, the sampler runs on each in turn, and a row that has
     drawn `until` after its last given token stops: its later blocks are filled with that token. `on_step` gets the
     tokens and the rows that asked, at the start and after every network call. It must copy the tokens to keep them.
+    `banned` has, for each row, a token that it never draws.
     """
     state = replace(start, tokens=start.tokens.clone(), free=start.free.clone())
     for tokens, free, rng in zip(state.tokens.numpy(), state.free.numpy(), rngs, strict=True):
@@ -54,7 +56,7 @@ def sample(
     network = _Calls(as_denoiser(denoiser, path), path, guidance, state)
     for first in range(0, length, block_size):
         block = state.columns(slice(first, first + block_size))
-        for rows in _fill(network, sampler, block, rngs, shaping):
+        for rows in _fill(network, sampler, block, rngs, shaping, banned or [None] * len(state)):
             on_step(state.tokens, rows)
         network.finish(block)
         if until is not None:
@@ -63,7 +65,12 @@ def sample(
 
 
 def _fill(
-    network: "_Calls", sampler: Sampler, x_t: Sequences, rngs: Sequence[Generator], shaping: Shaping
+    network: "_Calls",
+    sampler: Sampler,
+    x_t: Sequences,
+    rngs: Sequence[Generator],
+    shaping: Shaping,
+    banned: Sequence[int | None],
 ) -> Iterator[list[int]]:
     """Run the rows' samplers to their ends, in place. Yields the rows of each network call, after it."""
     path = network.path
@@ -74,7 +81,8 @@ def _fill(
 
     asks = _next_asks(running, dict.fromkeys(running))
     while rows := list(asks):
-        draws = answer(list(asks.values()), [rngs[row] for row in rows], network.logits(x_t, asks), shaping)
+        with_bans = [ask if banned[row] is None else replace(ask, banned=banned[row]) for row, ask in asks.items()]
+        draws = answer(with_bans, [rngs[row] for row in rows], network.logits(x_t, asks), shaping)
         asks = _next_asks(running, dict(zip(rows, draws, strict=True)))
         yield rows
 

@@ -51,7 +51,8 @@ class Scoring:
         """
         vocab_size = len(weight)
         most_positions = len(hidden[self.chunks[0]]) if self.chunks else 0
-        buffer = hidden.new_empty(most_positions, math.ceil(vocab_size / ALIGNMENT) * ALIGNMENT)
+        alignment = 1 if hidden.is_mps else ALIGNMENT  # there, a product into a strided view is reported to go wrong
+        buffer = hidden.new_empty(most_positions, math.ceil(vocab_size / alignment) * alignment)
         for chunk in self.chunks:
             padded = buffer[: len(self.x[chunk])]
             padded[:, vocab_size:] = -torch.inf

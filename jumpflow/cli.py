@@ -12,6 +12,7 @@ from .config.reference import help_text
 from .errors import UserError
 from .parts.importing import came_through_users_code
 from .system import console
+from .system.logs import printable
 
 COMMANDS = {
     "train": "Train a model, or resume a run.",
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank has the same message, torchrun ends this one before it repeats it
-        sys.exit(f"Error: {console.printable(str(error))}")
+        sys.exit(f"Error: {printable(str(error))}")
 
 
 def _dispatch(argv: Sequence[str]) -> None:

@@ -8,14 +8,6 @@ class UserError(ValueError):
     """Bad input or configuration. The message names the cause and the mend; commands print it without a traceback."""
 
 
-class Misread(UserError):
-    """A file that a data key could make readable. `cause` leaves that advice out, for where there are no such keys."""
-
-    def __init__(self, cause: str, by_key: str) -> None:
-        super().__init__(f"{cause} {by_key}")
-        self.cause = cause
-
-
 def brief(error: BaseException) -> str:
     """The first line of a library's message, to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]

@@ -16,11 +16,16 @@ from .config.fields import build
 from .config.inference import SampleOptions
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS
+from .rows.layout import Row
 from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
 
 GENERATED_TOKENS = 256  # the harness's usual default
+
+
+class _Differs(Exception):
+    pass
 
 
 @register_model("jumpflow")
@@ -79,7 +84,7 @@ class JumpflowLM(LM):
                 | self.sampling
             )
             options["seed"] = self.common["seed"] * len(requests) + len(answers)
-            tokens = self._continue(context, asked["max_gen_toks"], options)
+            tokens = next(iter(self._sampling(context, asked["max_gen_toks"], options))).generated
             eos = self.run.tokenizer.eos
             answer = self.run.tokenizer.decode(
                 tokens[: tokens.index(eos)] if eos is not None and eos in tokens else tokens
@@ -94,20 +99,33 @@ class JumpflowLM(LM):
         return self.run.score(texts, prompts=prompts, labels=labels, whole=False, draws=self.draws, **self.common)
 
     def _is_greedy(self, context: str, text: str) -> bool:
-        ids = self.run.tokenizer.encode(text)
-        sampler = "confidence" if self.run.path.masks else "flow"
-        return not ids or ids == self._continue(
-            context, len(ids), {"temperature": 0, "steps": len(ids), "sampler": sampler}
-        )
+        """With masks a revealed token is final, so sampling stops at the first that differs: mostly after one call."""
+        ids, masks = self.run.tokenizer.encode(text), self.run.path.masks
+        if not ids:
+            return True
+        options = {"temperature": 0, "steps": len(ids), "sampler": "confidence" if masks else "flow"}
+        sampling = self._sampling(context, len(ids), options)
 
-    def _continue(self, context: str, count: int, options: dict[str, Any]) -> list[int]:
+        def stop_if_wrong(numbers: Sequence[int], rows: Sequence[Row]) -> None:
+            drawn = rows[0].tokens[rows[0].free].tolist()
+            if any(token not in (wanted, self.model.layout.blank) for token, wanted in zip(drawn, ids, strict=False)):
+                raise _Differs
+
+        if masks:
+            sampling.watchers.append(stop_if_wrong)
+        try:
+            return ids == next(iter(sampling)).generated
+        except _Differs:
+            return False
+
+    def _sampling(self, context: str, count: int, options: dict[str, Any]) -> Sampling:
         """A context that does not fit loses its start."""
         layout = self.model.layout
         ids = self.run.tokenizer.encode(context) + (layout.eos if self.run.config.data.paired else [])
         given = tuple(layout.cropped_prompt(np.array(ids, int), count).tolist())
         length = min(len(given) + count, layout.width) if layout.rows == "document" else len(given) + count
         checked = build(SampleOptions, options | {"num_samples": 1, "length": length})
-        return next(iter(Sampling(self.model, checked, [Prompt(label=self.label, ids=given)]))).generated
+        return Sampling(self.model, checked, [Prompt(label=self.label, ids=given)])
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from . import flow
 from .checkpoints.loading import load_checkpoint
-from .config.fields import build
-from .config.inference import SampleOptions
+from .config.fields import build, check
+from .config.inference import EvalConfig, SampleOptions
+from .data.labels import label_of
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
 from .parts.model import Model
@@ -58,7 +59,9 @@ class Run:
     ) -> list[Sample]:
         """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`."""
         texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
-        prompts = [Prompt(text, None if label is None else str(label)) for text in texts]
+        if not all(text is None or isinstance(text, str) for text in texts):
+            raise UserError("prompt is a string, or a list of strings.")
+        prompts = [Prompt(text, label_of(label)) for text in texts]
         return list(Sampling(self._model, build(SampleOptions, options), prompts))
 
     def score(
@@ -75,25 +78,32 @@ class Run:
         """The reversal bound of each text, given its prompt and its label if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
-        a document a row.
+        a document a row. A text's score depends on the text and the seed, and not on the other texts.
         """
         lists = [part for part in (texts, prompts, labels) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts and labels.")
-        if draws < 2:
-            raise UserError("draws must be at least 2, to give a standard error.")
+        if not all(isinstance(text, str) for text in (*texts, *(prompts or ()))):
+            raise UserError("score takes texts and prompts that are all strings.")
+        keys = check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": batch_size})
         model, layout = self._model, self._model.layout
         between = layout.eos if self.config.data.paired else []
         given = [self.tokenizer.encode(prompt) + between for prompt in prompts] if prompts else None
-        sizes = [0 if isinstance(self.tokenizer, Identity) else len(text.encode()) for text in texts]
-        ids = [self.tokenizer.encode(text) + layout.eos for text in texts]
+        ids = [self.tokenizer.encode(text) for text in texts]
+        sizes = [self._text_bytes(text, own) for text, own in zip(texts, ids, strict=True)]
         if not ids:
             return []
-        store = Store.in_memory(ids, given, labels, sizes)
+        store = Store.in_memory(
+            [own + layout.eos for own in ids], given, labels and [label_of(each) for each in labels], sizes
+        )
         if whole is None:
             whole = layout.rows == "document"
         rows = ScoredRows.by_document(store, layout, ends=whole)
-        return measure(model, rows, draws, seed, batch_size, Ranks()).scores()
+        return measure(model, rows, **keys, ranks=Ranks(), each_alone=True).scores()
+
+    def _text_bytes(self, text: str, ids: list[int]) -> int:
+        has_bits_a_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text, ids)
+        return len(text.encode()) if has_bits_a_byte else 0
 
     def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
         """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""

@@ -1,16 +1,18 @@
 """The command line: help, mistakes, and the bundles of keys."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from support import ROOT
 
 from jumpflow import UserError
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
-from jumpflow.config.fields import as_flat, build
+from jumpflow.config.fields import alternatives, as_flat, build, flatten, leaves
 from jumpflow.config.train import TrainConfig
 
 
@@ -75,10 +77,21 @@ def test_help_and_a_mistyped_key_do_not_import_torch():
     assert all(f"jumpflow {name}" in result.stdout for name in COMMANDS) and "optim.n_iters" in result.stdout
 
 
+def written_in(bundle):
+    """A bundle's dotted keys, with those of the files that it builds on, read without Hydra."""
+    values = yaml.safe_load(bundle.read_text())
+    earlier = [written_in(bundle.parent / f"{name}.yaml") for name in values.pop("defaults", []) if name != "_self_"]
+    prefix = {"corpus": "data.", "model": "model."}.get(bundle.parent.name, "")
+    return {key: value for keys in (*earlier, flatten(values, prefix)) for key, value in keys.items()}
+
+
 @pytest.mark.parametrize("bundle", sorted(ROOT.glob("configs/[cem]*/*.yaml")), ids=lambda file: file.stem)
-def test_every_bundle_gives_a_valid_config(bundle):
-    config = composed(f"{bundle.parent.name}={bundle.stem}", "init_from=x", "data.train=y")
-    assert (config != composed("init_from=x", "data.train=y")) != (bundle.stem == "tiny")
+def test_every_key_of_every_bundle_arrives(bundle):
+    written = written_in(bundle)
+    given = [f"{key}=x" for key, value in written.items() if value == "???"]
+    config = composed(f"{bundle.parent.name}={bundle.stem}", *given)
+    expected = {key: "x" if value == "???" else value for key, value in written.items()}
+    assert len(expected) >= 3 and {key: config[key] for key in expected} == expected
 
 
 def test_metas_experiment_has_its_published_settings_and_yields_to_overrides():
@@ -117,3 +130,26 @@ def test_the_gpu_tests_and_the_speed_benchmark_import_none_of_the_heavy_packages
         f"import sys; sys.path += ['tests', 'benchmarks']; import test_gpu, speed; print({heavy} & {{*sys.modules}})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"
+
+
+def numeric_keys():
+    for command in COMMANDS:
+        for name, kind, _ in leaves(importlib.import_module(f"jumpflow.commands.{command}").KEYS):
+            if {int, float, list[int], list[float]} & set(alternatives(kind)):
+                yield command, name, int in alternatives(kind)
+
+
+def test_every_number_refuses_absurd_values_by_its_name():
+    """A whole number is a size or a count, and has a limit. A rate may be any finite number in its range."""
+    for command, name, is_whole in numeric_keys():
+        schema = importlib.import_module(f"jumpflow.commands.{command}").KEYS
+        for value in [-1e20, 10**400, float("inf"), float("nan"), *([1e20, 2**64] if is_whole else [])]:
+            with pytest.raises(UserError, match=f"^{name} must be"):
+                build(schema, {name: value})
+    with pytest.raises(UserError, match="max_tokens must be at most"):
+        build(TrainConfig, {"data.corpora.mine.max_tokens": 1e20})
+
+
+def test_sizes_within_their_limits_that_cannot_fit_together_are_refused_before_they_are_allocated(cli):
+    message = cli.error("train", *cli.small, "model.hidden_size=65536", "model.n_blocks=200")
+    assert "model.hidden_size=65536, model.n_blocks=200" in message and "GB" in message and not list(Path().iterdir())

@@ -51,9 +51,9 @@ def test_a_character_that_a_tokenizer_lacks_is_named(unknown):
 
 def test_the_cache_follows_contents_tokenizer_and_options():
     def tokens(**keys):
-        return prepared("a.txt", valid="a.txt", **keys).train[0].tokens.tolist()
+        return prepared("a.txt", valid="b.txt", **keys).train[0].tokens.tolist()
 
-    Path("a.txt").write_text("ab\nc")
+    Path("a.txt").write_text("ab\nc"), Path("b.txt").write_text("c\nab")
     assert tokens() == [97, 98, 10, 99, 256]
     assert tokens(tokenizer="char") == [1, 2, 0, 3, 4]
     assert tokens(split_by="line") == [97, 98, 256, 99, 256]
@@ -152,6 +152,17 @@ PRESETS = {
         " x @.@ y ; z \n",
         " x.y; z\n",
     ),
+    "agnews": ("fancyzhx/ag_news", None, None, "text", "test", "Oil , up .", "Oil , up ."),
+    "pubmed": (
+        "ccdv/pubmed-summarization",
+        "section",
+        None,
+        "article",
+        "validation",
+        "a ( b ) and / or",
+        "a (b) and/or",
+    ),
+    "arxiv": ("ccdv/arxiv-summarization", "section", None, "article", "validation", "so , $ x", "so, $x"),
     "text8": ("afmck/text8", None, None, "text", "validation", " anarchism originated", " anarchism originated"),
     "lm1b": ("dvruette/lm1b", None, None, "text", "test", "It 's $ 5 , he said .", "It's $5, he said."),
     "ptb": (
@@ -160,8 +171,8 @@ PRESETS = {
         "refs/convert/parquet",
         "sentence",
         "validation",
-        "it is n't $ N",
-        "it isn't $1",
+        "it is n't $ N a <unk>",
+        "it isn't $1 a ?",
     ),
     "lambada": ("EleutherAI/lambada_openai", None, None, "text", "test", "“Hi” ", '\n"Hi"'),
     "openwebtext": ("Skylion007/openwebtext", None, None, "text", None, "a , b", "a , b"),
@@ -225,6 +236,8 @@ def test_named_corpora_have_their_own_keys():
     write_jsonl("a.jsonl", [{"body": "one"}])
     Path("b.txt").write_text("two\nthree\n")
     corpora = {"first": Corpus(path="a.jsonl", text_column="body"), "second": Corpus(path="b.txt", split_by="line")}
-    data = prepared(["first", "second"], valid=["second", "b.txt"], corpora=corpora)
+    Path("c.txt").write_text("four\nfive\n")
+    corpora["third"] = Corpus(path="c.txt", split_by="line")
+    data = prepared(["first", "second"], valid=["third", "c.txt"], corpora=corpora)
     assert [len(store.documents) for store in data.train] == [1, 2]
-    assert {name: len(store.documents) for name, store in data.valid.items()} == {"second": 2, "b": 1}
+    assert {name: len(store.documents) for name, store in data.valid.items()} == {"third": 2, "c": 1}

@@ -52,6 +52,7 @@ def teacher_of(run):
 
 def test_the_preset_needs_only_a_run_and_writes_an_ordinary_one_that_resumes(cli, trained):
     keys = ["experiment=distill", f"init_from={trained()}", "optim.n_iters=8", "logging.log_freq=2"]
+    keys += ["training.device=cpu", "training.precision=float32"]
     cli("train", *keys, "work_dir=whole")
     cli("train", *keys, "work_dir=parts", "training.stop_at=4")
     torch.testing.assert_close(teacher_of("parts"), saved(trained())["ema"], atol=0, rtol=0)

@@ -210,7 +210,8 @@ def test_the_report_is_self_contained_and_its_samples_stay_text(cli, trained):
     cli("eval", f"work_dir={run}")
     cli("report", trained(), run, "output=page.html")
     page = Path("page.html").read_text()
-    assert "<script" not in page and "<i>" not in page and "&lt;script&gt;" in page and "http" not in page[:1000]
+    assert "<script" not in page and "<i>" not in page and "&lt;script&gt;" in page
+    assert not re.search(r"https?:|//|href|url\(|@import", re.sub(r'src="data:[^"]*"', "", page))
     assert "flow.source_distribution" in page and "model.n_blocks" not in page and "<td>reversal</td>" in page
     images = re.findall(r'src="([^"]*)"', page)
     assert len(images) == 4 and all(b"<svg" in base64.b64decode(image.split(",")[1]) for image in images)

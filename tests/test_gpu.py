@@ -2,8 +2,10 @@
 
     pytest --noconftest -m gpu tests/test_gpu.py
 
-The same tests also run with the CPU in CUDA's place, so that they cannot rot where there is no GPU.
+test_simulated_cuda.py runs them where there is no GPU.
 """
+
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -24,8 +26,7 @@ from jumpflow.tokens.tokenizers import Identity
 from jumpflow.training.learner import Learner
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
-DEVICES = [pytest.param(CPU, id="cpu"), pytest.param(CUDA, id="cuda", marks=NEEDS_CUDA)]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 KINDS = {
     "mask": {},
     "uniform": {"flow.source_distribution": "uniform", "flow.loss_function": "elbo"},
@@ -51,32 +52,40 @@ def bound(model):
         return flow.estimate_bounds(model.network, model.path, rows, draws=2).elbo.mean().item() / 16
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@contextmanager
+def waits_are_errors():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 @pytest.mark.parametrize("kind", KINDS)
-def test_bfloat16_training_follows_float32_on_the_cpu(kind, device):
+def test_bfloat16_training_follows_float32_on_the_cpu(kind):
     """On CUDA it is compiled, by default."""
-    expected = bound(learner(KINDS[kind] | {"training.precision": "float32"}, CPU, 40).ema_model())
-    reached = bound(learner(KINDS[kind] | {"training.precision": "bfloat16"}, device, 40).ema_model())
+    expected = bound(learner(KINDS[kind] | {"training.precision": "float32"}, CPU, 25).ema_model())
+    reached = bound(learner(KINDS[kind] | {"training.precision": "bfloat16"}, CUDA, 25).ema_model())
     assert reached == pytest.approx(expected, abs=0.1) and reached < np.log(10) - 0.5
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_seed_gives_the_samples_and_the_bound_of_the_cpu(kind, device):
+def test_a_seed_gives_the_samples_and_the_bound_of_the_cpu(kind):
     taught, prompts = learner(KINDS[kind], CPU, 20), [Prompt("1"), Prompt("4 5 6 7 8")]
-    cpu, other = (Model(taught.blueprint, taught.ema, place, torch.float32) for place in (CPU, device))
-    if device == CUDA:
-        other.compile()
-    assert list(Sampling(other, SampleOptions(), prompts)) == list(Sampling(cpu, SampleOptions(), prompts))
-    assert bound(other) == pytest.approx(bound(cpu), rel=1e-3)
+    cpu, cuda = (Model(taught.blueprint, taught.ema, place, torch.float32) for place in (CPU, CUDA))
+    cuda.compile()
+    assert cuda.network.head.weight.is_cuda
+    samples = [list(Sampling(model, SampleOptions(num_samples=2, steps=4), prompts)) for model in (cuda, cpu)]
+    assert samples[0] == samples[1] != list(Sampling(cuda, SampleOptions(num_samples=2, steps=4, seed=1), prompts))
+    assert bound(cuda) == pytest.approx(bound(cpu), rel=1e-3) and bound(cuda) < np.log(10) - 0.3
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=NEEDS_CUDA) for kind in KINDS])
-def test_a_training_step_never_waits_for_the_device(kind):
-    taught = learner(KINDS[kind] | {"model.compile": False}, CUDA, 2)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+DISTILLING = {"flow.loss_function": "distillation", "flow.distillation_rounds": 1, "flow.sampling_steps": 2}
+
+
+@pytest.mark.parametrize("keys", [*KINDS.values(), DISTILLING | {"init_from": "teacher"}], ids=[*KINDS, "distillation"])
+def test_a_training_step_never_waits_for_the_device(keys):
+    taught = learner(keys | {"model.compile": False}, CUDA, 2)
+    with waits_are_errors():
         tally = taught.step(3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert np.isfinite(tally.read()["loss"]).all()

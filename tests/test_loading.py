@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from support import ROOT, from_hub, losses, saved, shared, write_corpus, write_jsonl, write_masked_lm
 
 import jumpflow
@@ -196,27 +197,55 @@ def test_metas_runs_give_their_reference_posteriors_and_can_be_used(cli, corpus,
     assert "use init_from" in cli.error("train", f"work_dir={folder}")
 
 
-def test_mdlms_format_opens_with_time_fixed_at_zero():
-    """Meta's reference weights under MDLM's names: the networks are the same."""
-    folder = shared("reference-runs/mask")
-    from_hub("openai-community/gpt2")
-    theirs, renamed = saved(folder)["model"], {}
-    for name, tensor in theirs.items():
-        if name.endswith("qw.weight"):
-            tensor = torch.cat([theirs[name.replace("qw", part)] for part in ("qw", "kw", "vw")])
-        name = (
-            name.replace("qw", "attn_qkv")
-            .replace("time_embedding", "sigma_map")
-            .replace("embed.weight", "embed.embedding")
+def mdlm_logits(weights, x_t, heads):
+    """MDLM's network, written out apart from ours and under its own names, with the noise level fixed at 0."""
+
+    def layer(name, x):
+        return F.linear(x, weights[f"backbone.{name}.weight"], weights.get(f"backbone.{name}.bias"))
+
+    def norm(name, x, shift, scale):
+        return F.layer_norm(x, x.shape[-1:]) * weights[f"backbone.{name}.weight"] * (1 + scale) + shift
+
+    h = weights["backbone.vocab_embed.embedding"][x_t]
+    size = h.shape[-1] // heads
+    angles = (torch.arange(len(x_t))[:, None] * 10000 ** -(torch.arange(0, size, 2) / size)).repeat(1, 2)
+    at_zero = torch.cat([torch.ones(128), torch.zeros(128)])
+    c = F.silu(layer("sigma_map.mlp.2", F.silu(layer("sigma_map.mlp.0", at_zero))))
+    for block in ("blocks.0", "blocks.1"):
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = layer(f"{block}.adaLN_modulation", c).chunk(6)
+        qkv = layer(f"{block}.attn_qkv", norm(f"{block}.norm1", h, shift, scale))
+        q, k, v = qkv.view(-1, 3, heads, size).permute(1, 2, 0, 3)
+        q, k = (
+            x * angles.cos() + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * angles.sin() for x in (q, k)
         )
-        if not name.endswith(("kw.weight", "vw.weight")):
-            renamed[f"backbone.{name}"] = tensor
+        mixed = ((q @ k.mT / size**0.5).softmax(-1) @ v).transpose(0, 1).flatten(1)
+        h = h + gate * layer(f"{block}.attn_out", mixed)
+        wide = F.gelu(layer(f"{block}.mlp.0", norm(f"{block}.norm2", h, mlp_shift, mlp_scale)), approximate="tanh")
+        h = h + mlp_gate * layer(f"{block}.mlp.2", wide)
+    shift, scale = layer("output_layer.adaLN_modulation", c).chunk(2)
+    return layer("output_layer.linear", norm("output_layer.norm_final", h, shift, scale))
+
+
+def test_mdlms_format_gives_the_logits_of_its_own_network():
+    from_hub("openai-community/gpt2")
+    linear = {"sigma_map.mlp.0": (4, 256), "sigma_map.mlp.2": (4, 4), "output_layer.linear": (50258, 8)}
+    linear |= {"output_layer.adaLN_modulation": (16, 4)}
+    shapes = {"vocab_embed.embedding": (50258, 8), "rotary_emb.inv_freq": (2,), "output_layer.norm_final.weight": (8,)}
+    for block in ("blocks.0", "blocks.1"):
+        linear |= {f"{block}.mlp.0": (32, 8), f"{block}.mlp.2": (8, 32), f"{block}.adaLN_modulation": (48, 4)}
+        shapes |= {f"{block}.attn_qkv.weight": (24, 8), f"{block}.attn_out.weight": (8, 8)}
+        shapes |= {f"{block}.norm1.weight": (8,), f"{block}.norm2.weight": (8,)}
+    for name, shape in linear.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    generator = torch.Generator().manual_seed(0)
+    weights = {f"backbone.{name}": 0.4 * torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     Path("mdlm").mkdir()
-    safetensors.torch.save_file(renamed, "mdlm/model.safetensors")
-    config = {"model_type": "mdlm", "vocab_size": 50258, "model_length": 32, "hidden_dim": 8, "cond_dim": 8}
+    safetensors.torch.save_file(weights, "mdlm/model.safetensors")
+    config = {"model_type": "mdlm", "vocab_size": 50258, "model_length": 32, "hidden_dim": 8, "cond_dim": 4}
     Path("mdlm/config.json").write_text(json.dumps(config | {"n_blocks": 2, "n_heads": 2, "time_conditioning": False}))
-    x_t, run = [[5, 50257, 9, 50257]], jumpflow.load("mdlm")
-    torch.testing.assert_close(run.log_posterior(x_t, 0.6), jumpflow.load(folder).log_posterior(x_t, 0.0))
+    x_t, run = torch.tensor([5, 50257, 9, 50257]), jumpflow.load("mdlm", device="cpu")
+    expected = mdlm_logits(weights, x_t, heads=2)[1::2, :50257].log_softmax(-1)
+    torch.testing.assert_close(run.log_posterior(x_t[None], 0.6)[0, 1::2], expected, atol=1e-4, rtol=0)
     assert run.config.data.rows == "wrapped" and len(run.sample(steps=2, num_samples=1)[0].tokens) == 30
 
 

@@ -81,7 +81,7 @@ def test_nothing_is_imported_without_consent_and_the_refusal_names_the_files(cli
 
     cli("export", "work_dir=run", "output=export")
     shutil.copy(run / "checkpoints/checkpoint.pth", "alone.pth")
-    shutil.copytree(run, "unsaved", ignore=shutil.ignore_patterns("checkpoints"))
+    shutil.copytree(run, "unsaved", ignore=shutil.ignore_patterns("checkpoints", "train.log"))
     config = Path("run/.hydra/config.yaml")
     config.write_text(yaml.safe_dump(yaml.safe_load(config.read_text()) | {"trust_code": True}))
     before = snapshot(run)

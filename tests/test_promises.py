@@ -27,7 +27,6 @@ def assert_behaves_as(location, expected):
     found = behaviour(location)
     assert found["samples"] == expected["samples"]
     assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
-    assert found["nats"] == pytest.approx(expected["nats"], abs=1e-4)
 
 
 def test_every_public_name_takes_the_arguments_that_it_took(release):
@@ -56,6 +55,8 @@ def test_a_stored_run_opens_unchanged(cli, release, name):
     assert_behaves_as("run", recorded(release, "expected")[name]["stored"])
     cli("export", "work_dir=run", "output=export")
     assert_behaves_as("export", recorded(release, "expected")[name]["stored"])
+    (result,) = (json.loads(file.read_text()) for file in Path("run/evals").iterdir())
+    assert f"{result['elbo']['nats_per_token']:.4f}" in Path("export/README.md").read_text()
     cli("report", "run")
     assert "<td>reversal</td>" in Path("report.html").read_text()
     assert snapshot("run") == before
@@ -69,6 +70,7 @@ def test_a_stored_run_resumes_to_the_end_that_its_release_reached(cli, release, 
     ended = recorded(release, "expected")[name]["ended"]
     # Another CPU rounds otherwise, and Muon amplifies that.
     torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-3, rtol=0)
+    cli("eval", "work_dir=run", "draws=2")  # it finds its validation data, under its own reading rules
     assert behaviour("run")["posterior"] == pytest.approx(ended["posterior"], abs=1e-3)
 
 

@@ -15,6 +15,7 @@ from support import write_jsonl
 from jumpflow import UserError
 from jumpflow.config.data import DataConfig
 from jumpflow.data import documents, tables
+from jumpflow.data.corpora import locate
 from jumpflow.tokens.prepare import Corpora, prepare
 
 TEXTS = ["null", "NA", "007", "1e5", "2020-01-01", 'she said, "yes"; no', "two\nlines", "café 李明", " spaced "]
@@ -24,8 +25,8 @@ JSONL = "".join(json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" f
 
 
 def store(path, **keys):
-    data = DataConfig(train=str(path), valid=str(path), **{"tokenizer": "bytes"} | keys)
-    return prepare(data, Corpora.find(data)).train[0]
+    data = DataConfig(train=str(path), valid=None, **{"tokenizer": "bytes"} | keys)
+    return prepare(data, Corpora([locate(str(path), data, "train")], [])).train[0]
 
 
 def read(path, **keys):
@@ -34,7 +35,7 @@ def read(path, **keys):
 
 
 def written(name, contents):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
     return name
 
@@ -114,7 +115,9 @@ def test_another_encoding_is_refused_until_it_is_named(encoding):
 def test_cutting_a_huge_line_changes_no_token(split_by, corpus, monkeypatch):
     monkeypatch.setattr(documents, "PIECE", 50)
     text = corpus.read_text().replace("\n", "  ")
-    data = DataConfig(train=written("line.txt", text), valid="line.txt", split_by=split_by, vocab_size=300)
+    data = DataConfig(
+        train=written("line.txt", text), valid=written("other.txt", "a"), split_by=split_by, vocab_size=300
+    )
     prepared = prepare(data, Corpora.find(data))
     assert prepared.train[0].tokens[:-1].tolist() == prepared.tokenizer.encode(text)
 

@@ -121,13 +121,13 @@ def test_a_sliding_window_goes_past_the_length(trained):
     assert seen[1][0].tolist() == sample[32:48] + [257] * 16
 
 
-def test_given_text_is_kept_when_eos_is_drawn_before_it(cli):
-    run = jumpflow.load(cli.train("run", "data.rows=document", "data.split_by=line"))
+def test_no_eos_lands_in_a_gap_however_likely_it_is(cli):
+    run = jumpflow.load(cli.train("run", "data.rows=document", "data.split_by=line"), device="cpu")
     run.network.head.bias = torch.nn.Parameter(99 * torch.eye(run.tokenizer.vocab_size)[run.tokenizer.eos])
-    assert [sample.text for sample in run.sample(prompt=["a<mask:2>cat<mask:3>", "the"], num_samples=1)] == [
-        "a\n\ncat",
-        "the",
-    ]
+    for sampler in ("flow", "confidence", "random_order"):
+        filled, ended = run.sample(prompt=["a<mask:2>cat<mask:3>", "the"], num_samples=1, sampler=sampler, top_k=1)
+        assert re.fullmatch("a..cat...", filled.text, re.DOTALL) and run.tokenizer.eos not in filled.tokens
+        assert (ended.text, ended.response) == ("the", "")
 
 
 @pytest.mark.parametrize("source", ["mask", "uniform"])

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -58,7 +59,12 @@ def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(cli):
 def test_resuming_is_bit_for_bit(cli, source):
     """The corpus has 32 rows, so an epoch ends with step 4."""
     Path("short.txt").write_text(write_corpus(Path("short.txt")).read_text()[:511])
-    keys = ["data.train=short.txt", "data.valid=short.txt", "model.dropout=0.1", f"flow.source_distribution={source}"]
+    keys = [
+        "data.train=short.txt",
+        f"data.valid={write_corpus(Path('other.txt'), seed=1)}",
+        "model.dropout=0.1",
+        f"flow.source_distribution={source}",
+    ]
     cli.train("whole", *keys)
     cli.train("parts", *keys, "training.stop_at=3")
     cli("train", "work_dir=parts", "training.stop_at=4")
@@ -72,8 +78,10 @@ def test_validating_does_not_change_training(cli):
     torch.testing.assert_close(saved(often)["model"], saved(never)["model"], atol=0, rtol=0)
 
 
-def test_a_run_that_died_before_saving_keeps_its_config(cli):
-    shutil.rmtree(cli.train("run") / "checkpoints")
+def test_a_run_that_died_before_saving_keeps_its_config(cli, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("torch.save", Mock(side_effect=OSError(28, "No space left on device")))
+        assert "Cannot save step 8" in cli.error("train", *cli.small, "work_dir=run")
     cli("train", "work_dir=run", "training.micro_batch_size=8")
     assert_same_run("run", cli.train("whole"))
 

@@ -1,1 +1,2 @@
 function: jumpflow.flow.samplers.confidence
+end_first: true

@@ -1,1 +1,2 @@
 function: jumpflow.flow.samplers.entropy_bounded
+end_first: true

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from jumpflow.errors import UserError
 
-from ..denoiser import Denoiser, chunks, head_logits, hidden_states, to_device
+from ..denoiser import DRAW_BYTES, Denoiser, chunks, head_logits, hidden_states, to_device
 from ..drawing import Shaping, inverted
 from ..losses import total_loss
 from ..paths.path import Path
@@ -89,11 +89,12 @@ def distillation_term(teacher: Denoiser, path: Path, noised: Noised, steps: int,
     is_revealed = for_jumps <= ((kappa_s - noised.kappa) / noised.rest)[noised.block]
     revealed, waiting = is_revealed.nonzero()[:, 0], (~is_revealed).nonzero()[:, 0]
     targets = hidden_states(teacher, noised)
-    tokens = noised.x_t.tokens.flatten().clone()
-    for chunk in chunks(len(revealed), path.vocab_size, targets.device):
+    tokens = to_device(noised.x_t.tokens.flatten().clone(), targets.device)
+    for chunk in chunks(len(revealed), path.vocab_size, targets.device, DRAW_BYTES):
         positions = revealed[chunk]
         logits = head_logits(teacher, targets[to_device(positions, targets.device)], path.vocab_size)
-        tokens[noised.at[positions]] = inverted(Shaping().probabilities(logits), for_tokens[positions])[:, 0].cpu()
+        drawn = inverted(Shaping().probabilities(logits), for_tokens[positions])[:, 0]
+        tokens[to_device(noised.at[positions], tokens.device)] = drawn.to(tokens.device)
 
     # The second step gives the targets of the positions that still wait.
     x_s = replace(noised.x_t, tokens=tokens.view_as(noised.x_1))

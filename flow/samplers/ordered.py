@@ -11,16 +11,11 @@ from ..requirements import needs
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def _kappa(chain: Chain) -> float:
-    """The mean of κ over the rows that have this many masks, for a network that takes time."""
-    return 1 - len(chain.masked()) / (len(chain.free) + 1)
-
-
 @needs("masks")
 def random_order(chain: Chain) -> Steps:
     """One token a call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
     for position in chain.rng.permutation(chain.masked())[:, None]:
-        draws = yield Ask(position, _kappa(chain))
+        draws = yield Ask(position, chain.revealed_share())
         chain.tokens[position] = draws.tokens
 
 
@@ -47,7 +42,7 @@ def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False)
         masked = chain.masked()
         to_reveal = len(masked) - round((1 - kappa_s) * len(chain.free))
         if to_reveal > 0:
-            draws = yield Ask(masked, _kappa(chain), greedy=greedy_last and to_reveal == len(masked))
+            draws = yield Ask(masked, chain.revealed_share(), greedy=greedy_last and to_reveal == len(masked))
             kept = np.argsort(-draws.probability, kind="stable")[:to_reveal]
             chain.tokens[masked[kept]] = draws.tokens[kept]
 
@@ -56,7 +51,7 @@ def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False)
 def entropy_bounded(chain: Chain, gamma: float = 0.1) -> Steps:
     """Reveal the most certain positions, for as long as their entropies, less the largest, sum to at most γ nats."""
     while len(masked := chain.masked()):
-        draws = yield Ask(masked, _kappa(chain), entropy=True)
+        draws = yield Ask(masked, chain.revealed_share(), entropy=True)
         order = np.argsort(draws.entropy, kind="stable")
         within_budget = draws.entropy[order[:-1]].cumsum() <= gamma
         kept = order[: 1 + np.count_nonzero(within_budget)]

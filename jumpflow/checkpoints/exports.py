@@ -11,10 +11,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ..errors import UserError
+from ..errors import UserError, brief
 from ..parts import code
 from ..parts.weights import State
-from .format import Checkpoint, Damaged, migrated
+from .format import Checkpoint, Damaged, hash_of, migrated
 
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
@@ -23,11 +23,14 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     for name, tensor in state.items():
         keeps_its_type = name in checkpoint.buffers or tensor.dtype == torch.float64 or not tensor.is_floating_point()
         weights[name] = tensor.detach().to(tensor.dtype if keeps_its_type else dtype, copy=True).contiguous()
-    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    try:
+        safetensors.torch.save_file(weights, folder / "model.safetensors")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot write the export: {brief(error)}") from None
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
-    contents["weights"] = which
+    contents |= {"weights": which, "weights_hash": hash_of(weights)}
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
     if contents["token_counts"] is not None:
         contents["token_counts"] = contents["token_counts"].tolist()
@@ -48,7 +51,10 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkp
             raise UserError("This export's tokenizer.json does not match its weights: it is not the one it came with.")
     if contents["token_counts"] is not None:
         contents["token_counts"] = torch.tensor(contents["token_counts"])
-    contents["ema" if contents["weights"] == "ema" else "model"] = read_weights(need("model.safetensors"))
+    weights = read_weights(file := need("model.safetensors"))
+    if "weights_hash" in contents and contents["weights_hash"] != hash_of(weights):  # format 1 has none
+        raise Damaged(f"{file} is damaged, or is not the one that its config.json came with. Copy it again.")
+    contents["ema" if contents["weights"] == "ema" else "model"] = weights
     return Checkpoint.from_contents(contents, _read_code(contents["code"], need), frozen={})
 
 
@@ -64,7 +70,7 @@ def _read_code(names: dict[str, list[str]], need: Callable[[str], Path]) -> dict
 
 def read_weights(path: Path) -> State:
     try:
-        return safetensors.torch.load_file(path)
+        return safetensors.torch.load(path.read_bytes())  # not mapped: the file may be replaced, or written over
     except safetensors.SafetensorError:
         raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
 

@@ -1,18 +1,20 @@
 """The checkpoint format. A checkpoint holds only tensors and plain values."""
 
 import hashlib
+import os
 import pickle
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from ..config.fields import build
 from ..config.train import TrainConfig
-from ..errors import UserError
+from ..errors import UserError, brief
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
 from ..parts.model import Model
@@ -51,6 +53,10 @@ class Checkpoint:
         if which not in there:
             raise UserError(f"This checkpoint has no {which} weights. Use weights={' or weights='.join(there)}.")
         return which, self.frozen | there[which]
+
+    def weights_hash(self, which: str | None) -> str:
+        """What ties a result to the weights that gave it."""
+        return hash_of(self.weights(which)[1])
 
     def ready(
         self,
@@ -133,26 +139,61 @@ def hash_of(state: State) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())
-        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]
 
 
-def read_file(path: Path, verify: bool = False) -> dict[str, Any]:
-    """A `torch.save` file, mapped into memory, without running any code from it. `verify` checks every checksum."""
-    with path.open("rb") as file:
-        start = file.read(4)
+def read_file(path: Path, for_resuming: bool = False) -> dict[str, Any]:
+    """A `torch.save` file, checked against its checksums, and without running any code from it.
+
+    All of it comes from one opening of the file, so a save that lands meanwhile cannot mix two files. The result is
+    in memory of its own. The optimizers' state, which is half of the file, is left out unless `for_resuming`.
+    """
     damaged = Damaged(f"{path} is cut short or damaged. Use an earlier checkpoint, or copy it again.")
-    if not b"PK\x03\x04".startswith(start):
-        raise Damaged(f"{path} is not a checkpoint. Give a run's folder, or a .pth file from its checkpoints/.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if verify and archive.testzip():
-                raise damaged
-        contents = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise UserError(f"{path} holds more than tensors and plain values. Loading it could run code.") from None
-    except (zipfile.BadZipFile, RuntimeError, EOFError):
-        raise damaged from None
-    if not isinstance(contents, dict) or "model" not in contents:
-        raise UserError(f"{path} is a PyTorch file, but not a checkpoint of jumpflow or of Meta's text example.")
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise Damaged(f"{path} is not a checkpoint. Give a run's folder, or a .pth file from its checkpoints/.")
+        try:
+            _verify(file)
+            file.seek(0)
+            contents = torch.load(f"/dev/fd/{file.fileno()}", map_location="cpu", weights_only=True, mmap=True)
+        except pickle.UnpicklingError:
+            raise UserError(f"{path} holds more than tensors and plain values. Loading it could run code.") from None
+        except Exception:  # a flipped bit in the archive's own headers can raise any kind
+            raise damaged from None
+        if not isinstance(contents, dict) or "model" not in contents:
+            raise UserError(f"{path} is a PyTorch file, but not a checkpoint of jumpflow or of Meta's text example.")
+        if not for_resuming:
+            contents.pop("optimizer", None)
+            if isinstance(contents.get("training"), dict):
+                contents["training"]["optimizers"] = {}
+        contents = _unmapped(contents)
+        after = os.fstat(file.fileno())
+    if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise Damaged(f"{path} was being written while it was read. Try again.")
     return contents
+
+
+def _verify(file: BinaryIO) -> None:
+    """torch can be told to write no checksums, and then leaves them all at zero."""
+    with zipfile.ZipFile(file) as archive:
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise zipfile.BadZipFile
+
+
+def _unmapped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unmapped(item) for name, item in value.items()}
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+@contextmanager
+def well_formed(what: object) -> Iterator[None]:
+    """Turn a missing or mistyped entry of a stored description into a message that names its file."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise Damaged(f"{what} is damaged ({type(error).__name__}: {brief(error)}). Copy it again.") from None

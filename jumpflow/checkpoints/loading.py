@@ -14,11 +14,12 @@ from ..data.corpora import HUB_ID
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.weights import State
+from ..system.atomic import is_stream
 from ..system.cache import cache_root, cached, digest
 from ..system.console import progress
 from . import exports, foreign
 from .foreign import meta
-from .format import Checkpoint, migrated, read_file
+from .format import Checkpoint, Damaged, hash_of, migrated, read_file, well_formed
 
 log = logging.getLogger(__name__)
 FROZEN = re.compile(r"frozen_[0-9a-f]+\.pth")
@@ -40,6 +41,8 @@ def load_checkpoint(location: str | os.PathLike[str], cache_dir: str | None = No
     if not path.exists():
         hint = f" For a model on the hub, write hf://{location}." if HUB_ID.fullmatch(location) else ""
         raise UserError(f"There is no run or checkpoint at {location}.{hint}")
+    if is_stream(path):
+        raise UserError(f"{location} is a pipe or a device. Save the checkpoint as a file first.")
     if path.is_file() and path.name != "model.safetensors":
         return _from_file(path, _files_around(path), cache_dir)
     is_checkpoints_folder = path.name == "checkpoints" and (path / "checkpoint.pth").exists()
@@ -50,10 +53,12 @@ def load_checkpoint(location: str | os.PathLike[str], cache_dir: str | None = No
 def _from_file(path: Path, fetch: Fetch, cache_dir: str | None) -> Checkpoint:
     contents = read_file(path)
     if "jumpflow_format" in contents:
-        return from_contents(contents, fetch)
+        with well_formed(path):
+            return from_contents(contents, fetch)
     if not (hydra_config := fetch(meta.CONFIG)):
         raise UserError(f"{path} is not a jumpflow checkpoint. One of Meta's needs its folder, with {meta.CONFIG}.")
-    return meta.read(contents, hydra_config, cache_dir)
+    with well_formed(f"{path}, or its {meta.CONFIG},"):
+        return meta.read(contents, hydra_config, cache_dir)
 
 
 def from_contents(contents: dict[str, Any], fetch: Fetch) -> Checkpoint:
@@ -80,7 +85,10 @@ def _frozen_weights(name: str | None, fetch: Fetch) -> State:
         return {}
     if not FROZEN.fullmatch(name) or not (file := fetch(f"checkpoints/{name}")):
         raise UserError(f"This checkpoint needs its frozen weights, {name}, beside it. An export holds them all.")
-    return read_file(file)["model"]
+    frozen = read_file(file)["model"]
+    if hash_of(frozen) not in name:
+        raise Damaged(f"{file} holds other weights than its name says. Copy it again.")
+    return frozen
 
 
 def _from_folder(
@@ -96,8 +104,11 @@ def _from_folder(
             config = json.loads(description.read_text(encoding="utf-8-sig"))
         except ValueError as error:
             raise UserError(f"The config.json of {location} is broken: {error}") from None
+        if not isinstance(config, dict):
+            raise UserError(f"The config.json of {location} is broken: it is no JSON object.")
         if "jumpflow_format" in config:
-            return exports.read_export(config, need)
+            with well_formed(description):
+                return exports.read_export(config, need)
         return foreign.read(foreign.Published(name, config, need, options, cache_dir))
     if latest := fetch(LATEST):
         return _from_file(latest, fetch, cache_dir)
@@ -140,7 +151,7 @@ def _download(url: str, cache_dir: str | None) -> Path:
             ):
                 while block := response.read(1 << 20):
                     bar.advance(file.write(block))
-            read_file(folder / "checkpoint.pth", verify=True)  # so that a bad download is not cached
+            read_file(folder / "checkpoint.pth")  # so that a bad download is not cached
         except (OSError, HTTPException, UserError) as error:
             raise UserError(f"Cannot get {url}: {brief(error).replace(str(folder / 'checkpoint.pth'), 'it')}") from None
 

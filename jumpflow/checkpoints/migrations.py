@@ -3,17 +3,28 @@
 One gets the contents of a checkpoint or of an export, or a work directory's `config` alone.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
+
+from ..config.fields import UNLIMITED
 
 Contents = dict[str, Any]
 
 
 def _from_format_1(contents: Contents) -> Contents:
-    """Distillation became an objective, whose state is its teacher. A step's figures got names."""
-    config = contents["config"]
+    """Distillation became an objective, whose state is its teacher. A step's figures got names.
+
+    Files are now read by other rules, and whole numbers have limits.
+    """
+    config = copy.deepcopy(contents["config"])
+    config["data"]["reading_rules"] = 1
+    for group in ("data", "training", "optim", "logging"):  # any larger number meant "never", as this one does
+        for name, value in config[group].items():
+            if isinstance(value, int) and value > UNLIMITED and name != "seed":
+                config[group][name] = UNLIMITED
     if config["flow"].get("distillation_rounds"):
-        config = config | {"flow": config["flow"] | {"loss_function": "distillation"}}
+        config["flow"]["loss_function"] = "distillation"
     contents = contents | {"config": config, "code": {}, "frozen": None, "buffers": [], "seed": None}
     if training := contents.get("training"):
         unlogged = [{"loss": loss, "grad_norm": norm} for loss, norm in training["history"]["unlogged"]]

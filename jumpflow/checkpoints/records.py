@@ -1,6 +1,7 @@
 """Reading the plain files of a work directory. It needs no torch."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,22 +9,30 @@ import yaml
 
 from ..errors import UserError, brief
 
+log = logging.getLogger(__name__)
+MEASURED_ANEW = "valid/measured_anew_at"
 
-def read_lines(file: Path) -> list[dict[str, Any]]:
-    """One of our JSON Lines files. A last line that is not whole was cut by a kill, or is still being written."""
-    lines = file.read_text(encoding="utf-8-sig").split("\n") if file.exists() else []
+
+def read_lines(file: Path, key: str) -> list[dict[str, Any]]:
+    """Objects that have `key`, one a line. A last line that is not whole was cut by a kill, or is being written."""
+    lines = file.read_bytes().split(b"\n") if file.exists() else []
     records = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            records += [json.loads(line)] if line.strip() else []
+            record = json.loads(line)
         except ValueError:
-            if number < len(lines):
-                raise UserError(f"{file}, line {number}, is broken. Delete that line.") from None
+            record = None
+        if isinstance(record, dict) and key in record:
+            records.append(record)
+        elif number < len(lines):
+            raise UserError(f"{file}, line {number}, is broken. Delete that line.")
     return records
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return read_lines(folder / "metrics.jsonl")
+    return read_lines(folder / "metrics.jsonl", "step")
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -37,13 +46,23 @@ def read_config(folder: Path) -> dict[str, Any] | None:
 
 def read_results(folder: Path) -> list[dict[str, Any]]:
     """The evaluations that were saved in it, oldest first."""
-    files = (json.loads(file.read_text(encoding="utf-8-sig")) for file in sorted(folder.glob("evals/*.json")))
-    return [result for result in files if "datasets" in result]  # a frontier's points may lie there too
+    results = []
+    for file in sorted(folder.glob("evals/*.json")):
+        try:
+            result = json.loads(file.read_bytes())
+        except ValueError as error:
+            log.warning(f"{file} is broken ({brief(error)}), and is left out.")
+            continue
+        if isinstance(result, dict) and result.keys() >= {"datasets", "model"}:  # a frontier may lie there too
+            results.append(result)
+    return results
 
 
 def best_validation(metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    """The line with the lowest bound, or an empty one."""
-    lines = [line for line in metrics if "valid/nats_per_token" in line]
+    """The line with the lowest bound, or an empty one. Lines from before a resume changed the measure do not count."""
+    changed_at = max(line.get(MEASURED_ANEW, -1) for line in [{}, *metrics])
+    comparable = [line for line in metrics if line["step"] > changed_at or line.get(MEASURED_ANEW) == changed_at]
+    lines = [line for line in comparable if "valid/nats_per_token" in line]
     return min(lines, key=lambda line: line["valid/nats_per_token"], default={})
 
 

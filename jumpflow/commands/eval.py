@@ -7,7 +7,7 @@ from ..errors import UserError
 
 KEYS = EvalConfig
 FOR_SAMPLES = {*hints(SampleOptions), "judge", "judge_batch_size"} - {"seed", "batch_size"}
-FOR_BOUNDS = {"draws", "target_stderr", "scores"}
+FOR_BOUNDS = {"draws", "target_stderr", "scores", "score_frame"}
 
 
 def run(request: Request) -> None:

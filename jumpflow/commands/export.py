@@ -1,12 +1,13 @@
 """`jumpflow export`."""
 
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ..config.arguments import Request
 from ..config.fields import build
 from ..config.inference import ExportConfig
 from ..errors import UserError
+from ..system.atomic import creating_folder, write_text
+from ..system.console import print_path
 
 KEYS = ExportConfig
 
@@ -16,7 +17,7 @@ def run(request: Request) -> None:
     if not config.work_dir or not config.output:
         raise UserError("Say what to export, and where to: work_dir=PATH output=FOLDER.")
     output = Path(config.output).expanduser()
-    if output.exists() and (output.is_file() or any(output.iterdir())):
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists already. Choose a new folder, or delete that one.")
 
     import torch
@@ -26,10 +27,7 @@ def run(request: Request) -> None:
     from ..reports.card import model_card
 
     checkpoint = load_checkpoint(config.work_dir)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=output.parent, prefix=".partial-") as aside:
-        (folder := Path(aside, "export")).mkdir()
+    with creating_folder(output) as folder:
         write_export(checkpoint, config.weights, getattr(torch, config.dtype), folder)
-        (folder / "README.md").write_text(model_card(checkpoint, config), encoding="utf-8")
-        folder.rename(output)
-    print(output)
+        write_text(folder / "README.md", model_card(checkpoint, config))
+    print_path(output)

@@ -1,11 +1,10 @@
 """The keys that say what to read, and how it becomes rows of tokens."""
 
-import codecs
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import UserError
-from .fields import Binds, key, listed
+from .fields import UNLIMITED, Binds, key, listed
 
 
 @dataclass
@@ -18,26 +17,28 @@ class Reading:
     split_by: Literal["file", "line"] | None = key(None, "What a document is in a text file (default: file).")
     encoding: str | None = key(None, "The encoding of files (default: UTF-8).")
     unquoted: bool | None = key(None, "Quotes in a CSV or TSV file are plain text, and enclose no cells.")
-    clean: Literal["wikitext", "ptb", "lm1b", "lambada"] | None = key(None, "Undo a benchmark's own tokenization.")
+    clean: Literal["wikitext", "ptb", "lm1b", "lambada", "papers"] | None = key(
+        None, "Undo a benchmark's own tokenization."
+    )
     keep_blank: bool | None = key(None, "Keep blank documents, as the WikiText papers do (default: skip them).")
     config: str | None = key(None, "The configuration of a hub data set.")
     revision: str | None = key(None, "The revision of a hub data set.")
     split: str | None = key(None, "The split to read, of a hub data set or saved folder (default: train).")
     valid_split: str | None = key(None, "The split to read for validation (default: validation).")
-    max_documents: int | None = key(None, "Read no more documents than this.", at_least=1)
-    max_tokens: int | None = key(None, "Stop reading once this many tokens are stored.", at_least=1)
+    max_documents: int | None = key(None, "Read no more documents than this.", at_least=1, at_most=UNLIMITED)
+    max_tokens: int | None = key(None, "Stop reading once this many tokens are stored.", at_least=1, at_most=UNLIMITED)
 
     def __post_init__(self) -> None:
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise UserError(f"data.encoding={self.encoding} is no known encoding. Try utf-16 or cp1252.") from None
+            raise UserError(f"encoding={self.encoding} is no known encoding. Try utf-16 or cp1252.") from None
 
 
 @dataclass
 class Corpus(Reading):
     path: str | None = key(None, "A file, folder, glob or hub id.", binds=Binds.RESULT)
-    holdout: float | None = key(None, "As data.holdout.", above=0)
+    holdout: float | None = key(None, "As data.holdout.", above=0, at_most=UNLIMITED)
 
 
 @dataclass
@@ -47,11 +48,15 @@ class DataConfig(Reading):
     train: str | list[str] = key(
         "stdlib", "A preset, file, folder, glob or hub id; or a [list] of them to mix.", binds=Binds.RESULT
     )
-    weights: list[float] | None = key(None, "Each training corpus's share of the rows (default: by size).", above=0)
+    weights: list[float] | None = key(
+        None, "Each training corpus's share of the rows (default: by size).", above=0, at_most=UNLIMITED
+    )
     valid: str | list[str] | None = key(
         None, "Validation data, or a [list] (default: hold out part of data.train).", binds=Binds.RESULT
     )
-    holdout: float | None = key(None, "The share to hold out (default: 0.1), or N for the last N documents.", above=0)
+    holdout: float | None = key(
+        None, "The share to hold out (default: 0.1), or N for the last N documents.", above=0, at_most=UNLIMITED
+    )
     corpora: dict[str, Corpus] = key({}, "Named corpora: data.corpora.NAME.path=..., with reading keys of their own.")
     tokenizer: str = key(
         "bpe",
@@ -59,25 +64,39 @@ class DataConfig(Reading):
         binds=Binds.WEIGHTS,
     )
     vocab_size: int | None = key(
-        None, "The size of the vocabulary, for bpe (default: 1024) and ids.", at_least=2, binds=Binds.WEIGHTS
+        None,
+        "The size of the vocabulary, for bpe (default: 1024) and ids.",
+        at_least=2,
+        at_most=2**24,
+        binds=Binds.WEIGHTS,
     )
     eos_id: int | None = key(
-        None, "The id that ends a document, for data.tokenizer=ids.", at_least=0, binds=Binds.WEIGHTS
+        None, "The id that ends a document, for data.tokenizer=ids.", at_least=0, at_most=2**24, binds=Binds.WEIGHTS
     )
     allow_unknown: bool = key(False, "Let a tokenizer replace what it cannot represent by its unknown token.")
     rows: Literal["packed", "wrapped", "document"] | None = key(
         None, "Documents joined by EOS; that between BOS and EOS; or one a row (the default with prompts or labels)."
     )
+    score_frame: bool = key(False, "Noise and score the BOS and EOS of wrapped rows too, as MDLM does.")
     crop: Literal["start", "random"] = key("start", "Which part of a document is trained on, if it outgrows its row.")
-    min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1)
-    max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1)
-    prefix_rate: float = key(0.0, "The share of training rows in which a random prefix is given.", at_least=0)
-    span_rate: float = key(0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0)
+    min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1, at_most=UNLIMITED)
+    max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1, at_most=UNLIMITED)
+    prefix_rate: float = key(
+        0.0, "The share of training rows in which a random prefix is given.", at_least=0, at_most=1
+    )
+    span_rate: float = key(
+        0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0, at_most=1
+    )
     condition_dropout: float = key(0.1, "How often what is given is blanked, for guidance.", at_least=0, below=1)
     cache_dir: str | None = key(
         None, "Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).", binds=Binds.NOTHING
     )
-    num_workers: int | None = key(None, "Threads that tokenize (default: all cores).", at_least=1, binds=Binds.NOTHING)
+    num_workers: int | None = key(
+        None, "Threads that tokenize (default: all cores).", at_least=1, at_most=1024, binds=Binds.NOTHING
+    )
+    reading_rules: int = key(
+        2, "Which rules files are read by. A run of format 1 has 1, and goes on with them.", at_least=1, at_most=2
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +104,8 @@ class DataConfig(Reading):
         self.rows = self.rows or ("document" if conditional else "packed")
         if conditional and self.rows != "document":
             raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
+        if self.score_frame and self.rows != "wrapped":
+            raise UserError("score_frame has no effect unless data.rows=wrapped.")
         if self.crop == "random" and self.rows != "document":
             raise UserError("data.crop has no effect unless data.rows=document.")
         if self.weights and len(self.weights) != len(listed(self.train)):

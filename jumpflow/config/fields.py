@@ -2,8 +2,8 @@
 
 import dataclasses
 import difflib
-import math
 import operator
+import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 from functools import cache
@@ -17,6 +17,8 @@ from .parts import is_users
 T = TypeVar("T")
 CONFIGS = (Path(__file__).parents[1] / "configs").resolve()
 LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+UNLIMITED = 10**18  # the limit of a count that costs nothing by being large. It fits in 64 bits.
+MOST_SEED = 2**64 - 1
 KINDS = {
     int: "a whole number",
     float: "a number",
@@ -137,7 +139,7 @@ def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
         for limit, bound in declaration.limits.items():
             for item in listed(value):
                 if not LIMITS[limit](item, bound):
-                    raise UserError(f"{name} must be {limit.replace('_', ' ')} {bound}, not {item}.")
+                    raise UserError(f"{name} must be {limit.replace('_', ' ')} {bound:,}, not {item}.")
         checked[name] = value
     return checked
 
@@ -151,7 +153,7 @@ def _part_name(name: str, value: str, built_in: Mapping[str, str]) -> str:
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
-    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
     if dataclasses.is_dataclass(kind):
         examples = [f"{name}.{field.name}" for field in dataclasses.fields(kind) if field.name in ("train", "path")]
         raise UserError(f"{name} is a group of keys. Set {examples[0] if examples else 'one of them'}; see --help.")
@@ -169,7 +171,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
             return str(value)
         elif option is Any or (get_origin(option) is None and isinstance(value, option)):
             return value
-    raise UserError(f"{name} must be {describe(kind)}, not {value!r}.")
+    raise UserError(f"{name} must be {describe(kind)}, not {repr(value)[:80]}.")
 
 
 def describe(kind: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import UserError
 from .data import Reading
-from .fields import key
+from .fields import MOST_SEED, UNLIMITED, key
 from .parts import SCHEDULES
 from .train import DEFAULT_JUDGE, TRUST_CODE
 
@@ -34,30 +34,45 @@ class Loading:
 
 @dataclass
 class SampleOptions:
-    num_samples: int = key(4, "Samples to draw, for each prompt.", at_least=1)
-    length: int | None = key(None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1)
+    num_samples: int = key(4, "Samples to draw, for each prompt.", at_least=1, at_most=10**9)
+    length: int | None = key(
+        None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1, at_most=10**7
+    )
     stop_at_eos: bool | None = key(None, "End a sample at its first EOS (default: if trained on a document a row).")
-    seed: int = key(0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0)
-    batch_size: int = key(16, "Rows on a device at once.", at_least=1)
+    seed: int = key(
+        0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0, at_most=MOST_SEED
+    )
+    batch_size: int = key(16, "Rows on a device at once.", at_least=1, at_most=2**22)
     prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
-    guidance: float = key(1.0, "The weight w of classifier-free guidance on the prompt and label. 1 is none.")
+    guidance: float = key(
+        1.0,
+        "The weight w of classifier-free guidance on the prompt and label. 1 is none.",
+        at_least=-1000,
+        at_most=1000,
+    )
     sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or FILE.py:NAME.")
-    steps: int | None = key(None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1)
+    steps: int | None = key(
+        None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1, at_most=10**7
+    )
     scheduler_type: str | None = key(None, "The schedule of those steps (default: the training one).", parts=SCHEDULES)
-    exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0)
+    exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0, at_most=1000)
     eta: float | None = key(None, "The strength η of flow's corrector (default: 0).", at_least=0)
     gamma: float | None = key(None, "The budget γ of entropy_bounded, in nats (default: 0.1).", at_least=0)
     greedy_last: bool | None = key(None, "Take the most probable tokens in the last step.")
     options: dict[str, Any] = key({}, "Further arguments for a sampler of your own: options.NAME=VALUE.")
     temperature: float = key(1.0, "Divides the posterior's logits. 0 takes the most probable token.", at_least=0)
-    top_k: int | None = key(None, "Draw from the k most probable tokens only.", at_least=1)
+    top_k: int | None = key(None, "Draw from the k most probable tokens only.", at_least=1, at_most=UNLIMITED)
     top_p: float = key(1.0, "Draw from the fewest tokens that hold this much mass.", above=0, at_most=1)
 
 
 @dataclass
 class SampleConfig(SampleOptions, Loading):
     prompt_file: str | None = key(None, "Prompts: the lines of a text file, or a table's prompt and label columns.")
+    prompt_column: str | None = key(None, "That table's column of prompts (default: prompt).")
+    label_column: str | None = key(None, "Its column of labels (default: label).")
+    encoding: str | None = key(None, "The encoding of prompt_file (default: UTF-8).")
+    unquoted: bool | None = key(None, "Quotes in that table are plain text, and enclose no cells.")
     output: str | None = key(None, "A .jsonl file that gets one object a sample.")
     live: bool = key(False, "Watch the text emerge in the terminal.")
     replay: str | None = key(None, "An .html file that gets a replay of the first samples.")
@@ -65,21 +80,25 @@ class SampleConfig(SampleOptions, Loading):
     def __post_init__(self) -> None:
         if self.prompt is not None and self.prompt_file:
             raise UserError("Give prompt or prompt_file, not both.")
+        idle = [name for name in ("prompt_column", "label_column", "encoding", "unquoted") if getattr(self, name)]
+        if idle and not self.prompt_file:
+            raise UserError(f"{idle[0]} says how prompt_file is read, and there is none.")
 
 
 @dataclass
 class Judging(SampleOptions, Reading, Loading):
-    num_samples: int = key(64, "Samples to draw and judge.", at_least=1)
+    num_samples: int = key(64, "Samples to draw and judge.", at_least=1, at_most=10**6)
     data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
     allow_unknown: bool = key(False, "As data.allow_unknown, for a run that was trained without it.")
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores samples: a hub name or a folder.")
-    judge_batch_size: int = key(4, "Texts that the judge reads at once.", at_least=1)
+    judge_batch_size: int = key(4, "Texts that the judge reads at once.", at_least=1, at_most=2**22)
 
 
 @dataclass
 class EvalConfig(Judging):
+    score_frame: bool | None = key(None, "As data.score_frame (default: as in training).")
     metrics: Metric | list[Metric] = key("elbo", "What to measure, or a [list]: the bounds, sample quality, MAUVE.")
-    draws: int | None = key(None, "Network passes over each row (default: 16).", at_least=2)
+    draws: int | None = key(None, "Network passes over each row (default: 16).", at_least=2, at_most=10**5)
     target_stderr: float | None = key(None, "Instead, add passes until the error is this many nats a token.", above=0)
     output: str | None = key(None, "A .json file for the results (default: a new one under the run's evals/).")
     scores: str | None = key(None, "A .jsonl file that gets each document's own bound.")
@@ -97,7 +116,7 @@ class EvalConfig(Judging):
 @dataclass
 class FrontierConfig(Judging):
     sampler: str | list[str] = key("flow", "The samplers to compare.")  # type: ignore[assignment]
-    steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1)  # type: ignore[assignment]
+    steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1, at_most=10**7)  # type: ignore[assignment]
     temperature: float | list[float] = key([0.7, 0.85, 1.0], "The temperatures.", at_least=0)  # type: ignore[assignment]
     output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The figures go to NAME.points.json.")
 

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from .fields import CONFIGS, alternatives, leaves
+from .fields import CONFIGS, UNLIMITED, alternatives, leaves
 
 
 def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
@@ -23,6 +23,9 @@ def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
         meaning = field.metadata["meaning"]
         if choices:
             meaning += f" One of: {', '.join(choices)}."
+        most = field.metadata["limits"].get("at_most", UNLIMITED)
+        if 2 < most < UNLIMITED:
+            meaning += f" At most {most:,}."
         yield name, _as_typed(default), meaning
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 from ..errors import UserError
 from . import parts
 from .data import DataConfig
-from .fields import Binds, key
+from .fields import MOST_SEED, UNLIMITED, Binds, key
 
 DEFAULT_JUDGE = "openai-community/gpt2-large"
 TRUST_CODE = "Run the Python code that is stored with the model. Read it first."
@@ -21,11 +21,11 @@ class ModelConfig:
         "Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from).",
         parts=parts.NETWORKS,
     )
-    length: int = key(128, "Tokens in a row.", at_least=2, binds=Binds.MODEL)
-    hidden_size: int = key(128, "The width.", at_least=2)
-    n_blocks: int = key(2, "The depth.", at_least=1)
-    n_heads: int = key(4, "Attention heads.", at_least=1)
-    cond_dim: int = key(128, "The width of the time embedding.", at_least=1)
+    length: int = key(128, "Tokens in a row.", at_least=2, at_most=2**20, binds=Binds.MODEL)
+    hidden_size: int = key(128, "The width.", at_least=2, at_most=2**16)
+    n_blocks: int = key(2, "The depth.", at_least=1, at_most=1024)
+    n_heads: int = key(4, "Attention heads.", at_least=1, at_most=4096)
+    cond_dim: int = key(128, "The width of the time embedding.", at_least=1, at_most=2**16)
     dropout: float = key(0.0, "Dropout on each block's two outputs.", at_least=0, below=1, binds=Binds.MODEL)
     time_conditioning: bool | None = key(None, "Give the network the time (default: unless the source is mask).")
     predicts_posterior: bool = key(False, "The logits are the posterior's own, as in Meta's example: no copy term.")
@@ -55,11 +55,15 @@ class FlowConfig:
     )
     loss_function: str = key("cross_entropy", "The training loss.", parts=parts.OBJECTIVES)
     scheduler_type: str = key("polynomial", "The schedule κ(t).", parts=parts.SCHEDULES)
-    exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0)
-    sampling_steps: int | None = key(None, "The default for steps, in sampling.", at_least=1, binds=Binds.RESULT)
-    block_size: int | None = key(None, "Model a row left to right, in blocks of this many tokens.", at_least=1)
+    exponent: float = key(1.0, "n in the polynomial schedule tⁿ.", above=0, at_most=1000)
+    sampling_steps: int | None = key(
+        None, "The default for steps, in sampling.", at_least=1, at_most=10**7, binds=Binds.RESULT
+    )
+    block_size: int | None = key(
+        None, "Model a row left to right, in blocks of this many tokens.", at_least=1, at_most=2**20
+    )
     distillation_rounds: int = key(
-        0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0, binds=Binds.RUN
+        0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0, at_most=30, binds=Binds.RUN
     )
     path: str = key("mixture", "The probability path.", parts=parts.PATHS, binds=Binds.WEIGHTS)
     options: dict[str, Any] = key(
@@ -71,26 +75,38 @@ class FlowConfig:
 class TrainingConfig:
     BINDS: ClassVar = Binds.RESULT
 
-    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, binds=Binds.RUN)
+    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, at_most=2**22, binds=Binds.RUN)
     micro_batch_size: int | None = key(
-        None, "Rows on a device at once (default: its whole share).", at_least=1, binds=Binds.NOTHING
+        None, "Rows on a device at once (default: its whole share).", at_least=1, at_most=UNLIMITED, binds=Binds.NOTHING
     )
-    seed: int = key(0, "Fixes the initial weights, the data order and the noise.", at_least=0, binds=Binds.RUN)
+    seed: int = key(
+        0, "Fixes the initial weights, the data order and the noise.", at_least=0, at_most=MOST_SEED, binds=Binds.RUN
+    )
     ema_decay: float = key(0.9999, "The limit that the EMA's decay warms up to.", at_least=0, below=1)
-    snapshot: int = key(600, "Steps between checkpoints.", at_least=1, binds=Binds.NOTHING)
+    snapshot: int = key(600, "Steps between checkpoints.", at_least=1, at_most=UNLIMITED, binds=Binds.NOTHING)
     keep_checkpoints: int = key(
-        3, "How many numbered checkpoints to keep, beside the best.", at_least=1, binds=Binds.NOTHING
+        3, "How many numbered checkpoints to keep, beside the best.", at_least=1, at_most=UNLIMITED, binds=Binds.NOTHING
     )
-    eval_freq: int = key(600, "Steps between validations. 0 turns validation off.", at_least=0)
-    eval_tokens: int | None = key(16384, "Validate on about this many tokens of each set (null: all).", at_least=1)
-    eval_draws: int = key(4, "Network passes over each validation row.", at_least=2)
-    num_samples: int = key(2, "Samples to write at each validation.", at_least=0)
-    perplexity_freq: int = key(0, "Steps between measures of generative perplexity. 0 turns them off.", at_least=0)
-    perplexity_samples: int = key(16, "Samples for each of those measures.", at_least=1)
+    eval_freq: int = key(600, "Steps between validations. 0 turns validation off.", at_least=0, at_most=UNLIMITED)
+    eval_tokens: int | None = key(
+        16384, "Validate on about this many tokens of each set (null: all).", at_least=1, at_most=UNLIMITED
+    )
+    eval_draws: int = key(4, "Network passes over each validation row.", at_least=2, at_most=10**5)
+    num_samples: int = key(2, "Samples to write at each validation.", at_least=0, at_most=10**6)
+    perplexity_freq: int = key(
+        0, "Steps between measures of generative perplexity. 0 turns them off.", at_least=0, at_most=UNLIMITED
+    )
+    perplexity_samples: int = key(16, "Samples for each of those measures.", at_least=1, at_most=10**6)
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores those samples.")
-    patience: int | None = key(None, "Stop after this many validations with no new best.", at_least=1)
+    patience: int | None = key(
+        None, "Stop after this many validations with no new best.", at_least=1, at_most=UNLIMITED
+    )
     stop_at: int | None = key(
-        None, "Save and stop at this step, leaving the schedule as it is.", at_least=1, binds=Binds.COMMAND
+        None,
+        "Save and stop at this step, leaving the schedule as it is.",
+        at_least=1,
+        at_most=UNLIMITED,
+        binds=Binds.COMMAND,
     )
     device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).", binds=Binds.NOTHING)
     precision: Literal["bfloat16", "float32"] | None = key(None, "Default: bfloat16 where the hardware has it.")
@@ -110,12 +126,14 @@ class OptimConfig:
     optimizer: Literal["muon", "adamw"] = key(
         "muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.", binds=Binds.RUN
     )
-    n_iters: int = key(1800, "Steps to train for.", at_least=1)
+    n_iters: int = key(1800, "Steps to train for.", at_least=1, at_most=UNLIMITED)
     lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
     muon_lr: float = key(0.025, "Muon's learning rate.", above=0)
     muon_momentum: float = key(0.85, "Muon's momentum.", at_least=0, below=1)
     embedding_lr: float | None = key(None, "The embedding's (default: 0.05 beside Muon, else optim.lr).", above=0)
-    warmup: int | None = key(None, "Steps of linear warm-up (default: a 20th of n_iters, at most 200).", at_least=0)
+    warmup: int | None = key(
+        None, "Steps of linear warm-up (default: a 20th of n_iters, at most 200).", at_least=0, at_most=UNLIMITED
+    )
     decay: Literal["linear", "cosine"] = key("linear", "The shape of the learning rates' decay.")
     decay_share: float = key(0.6, "The last share of the steps that the decay takes up.", at_least=0, at_most=1)
     eta_min_ratio: float = key(0.0, "The final learning rate, as a share of the peak.", at_least=0, at_most=1)
@@ -136,7 +154,7 @@ class OptimConfig:
 class LoggingConfig:
     BINDS: ClassVar = Binds.NOTHING
 
-    log_freq: int = key(10, "Steps between lines of metrics.jsonl.", at_least=1)
+    log_freq: int = key(10, "Steps between lines of metrics.jsonl.", at_least=1, at_most=UNLIMITED)
     enable_wandb: bool = key(False, "Also log to Weights & Biases.")
     entity: str | None = key(None, "The wandb entity.")
     project: str = key("jumpflow", "The wandb project.")

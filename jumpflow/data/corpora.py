@@ -1,10 +1,9 @@
 """What a name in `data.train` or `data.valid` stands for, and a fingerprint of its contents."""
 
-import glob
-import hashlib
 import os
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -13,8 +12,10 @@ from ..config.data import Corpus, DataConfig, Reading
 from ..config.fields import listed
 from ..config.locations import find_preset, preset_names
 from ..errors import UserError
-from ..system.cache import digest
+from ..system.cache import digest, file_hash
+from ..system.logs import quiet
 from .files import FORMATS, format_of
+from .listing import list_files
 
 DEFAULT_HOLDOUT = 0.1
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -31,16 +32,51 @@ class Located:
     reading: Reading
     holdout: float | None = None
     """Set if validation data is to be held out of it."""
+    rules: int = 2
+    """As `data.reading_rules`."""
+    seen: dict[Path, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
+    """Each file's stamp and hash, from when it was first read. A copy of the corpus shares them."""
+
+    @cached_property
+    def formats(self) -> list[str]:
+        return [format_of(file, self.reading, self.rules) for file in self.files]
+
+    @property
+    def hashes(self) -> list[str]:
+        for file in self.files:
+            if file not in self.seen:
+                self.seen[file] = (_stamp(file), file_hash(file))
+        return [self.seen[file][1] for file in self.files]
 
     @cached_property
     def fingerprint(self) -> str:
         """It covers the files' contents and how they are read, but not where they lie. It needs no network."""
-        contents = []
-        for file in self.files:
-            with file.open("rb") as stream:
-                contents.append((format_of(file), hashlib.file_digest(stream, "sha256").hexdigest()))
+        contents = list(zip(self.formats, self.hashes, strict=True))
         stated = {name: value for name, value in asdict(self.reading).items() if value is not None}
+        if self.rules > 1:
+            stated["rules"] = self.rules
         return digest(contents or self.path, stated, self.holdout)
+
+    def check_unchanged(self) -> None:
+        """What was read must not be cached under the hash of something else."""
+        for file, (stamp, _) in self.seen.items():
+            if _stamp(file) != stamp:
+                raise UserError(f"{file} changed while it was being read. Start again once it is written.")
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    status = file.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def data_files(data: DataConfig) -> list[Path]:
+    """The files of a run's data that are still there."""
+    paths = [*listed(data.train), *listed(data.valid), *(corpus.path for corpus in data.corpora.values())]
+    files: list[Path] = []
+    for path in filter(None, paths):
+        with suppress(UserError, OSError), quiet():
+            files += list_files(os.path.expanduser(path), rules=2)[0]
+    return files
 
 
 def training_corpora(data: DataConfig) -> list[Located]:
@@ -68,9 +104,9 @@ def locate(
     def setting(key: str) -> Any:
         return next((value for level in levels if (value := getattr(level, key, None)) is not None), None)
 
-    reading = Reading(**{field.name: setting(field.name) for field in fields(Reading)})
+    reading = Reading(**{each.name: setting(each.name) for each in fields(Reading)})
     path = os.path.expanduser(setting("path") or name)
-    kind, files = _find(path)
+    kind, files = _find(path, reading, data.reading_rules)
     split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
     # A corpus with a holdout of its own is always split that way. A preset's is meant for the whole set.
     sliced = role != "valid" and (reading.max_documents or reading.max_tokens)
@@ -90,20 +126,19 @@ def locate(
     if holdout and holdout >= 1 and reading.max_tokens:
         raise UserError(f"The last {holdout:,.0f} documents of {name} lie beyond max_tokens. Hold out a share instead.")
     named = preset or name in data.corpora or kind == "hub"
-    return Located(name if named else _short(path), kind, path, files, reading, holdout)
+    return Located(name if named else _short(path), kind, path, files, reading, holdout, data.reading_rules)
 
 
 def _short(path: str) -> str:
     return Path(path).name.split(".")[0].strip("*?") or Path(path).parent.name
 
 
-def _find(path: str) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
-    matches = [Path(path)] if os.path.exists(path) else [Path(match) for match in glob.glob(path, recursive=True)]
-    files = {file for match in matches for file in (_visible_files(match) if match.is_dir() else [match])}
+def _find(path: str, reading: Reading, rules: int) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
+    files, matches = list_files(path, rules)
     if any((Path(path) / marker).is_file() for marker in ("dataset_dict.json", "dataset_info.json")):
         return "saved", tuple(sorted(file for file in files if not file.name.startswith("cache-")))
     if files:
-        formats = {format_of(file) == "text": file for file in sorted(files)}
+        formats = {format_of(file, reading, rules) == "text": file for file in sorted(files)}
         if len(formats) > 1 and Path(path).is_dir():
             raise UserError(
                 f"{path} holds both plain text ({formats[True].name}) and structured data ({formats[False].name}). "
@@ -116,8 +151,3 @@ def _find(path: str) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]
         return "hub", ()
     presets = ", ".join(preset_names())
     raise UserError(f"No file or folder matches {path}.\nData is a path, a glob, a hub id (owner/name) or: {presets}.")
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    found = glob.glob("**", root_dir=folder, recursive=True)  # as in a shell, this leaves out hidden files
-    return [folder / name for name in found if (folder / name).is_file() and "__pycache__" not in name]

@@ -1,7 +1,8 @@
 """A corpus as a stream of documents. A long document comes in pieces, so that none has to fit in memory."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, repeat, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -10,9 +11,11 @@ import numpy as np
 
 from ..config.data import Reading
 from ..errors import UserError, brief
-from .cleaning import clean
+from .cleaning import clean, clean_line
 from .corpora import Located
-from .files import explained, format_of, open_bytes, open_text
+from .files import explained, open_bytes, open_text
+from .first_cleaning import clean_as_at_first
+from .labels import label_of
 from .tables import READERS, Record, read_dataset
 
 PIECE = 16384  # characters or ids
@@ -20,6 +23,7 @@ PIECE = 16384  # characters or ids
 SEAM = re.compile(r".*\w(?= \w)", re.DOTALL)
 LAST_BLANK = re.compile(r".*\S(?=\s)", re.DOTALL)
 Piece = str | np.ndarray
+Cleaner = Callable[[str], str]
 
 
 class Document(NamedTuple):
@@ -39,39 +43,67 @@ def _documents(corpus: Located) -> Iterator[Document]:
     named = {"text": reading.text_column or "text", "prompt": reading.prompt_column, "label": reading.label_column}
     columns = {f"data.{role}_column": name for role, name in named.items() if name}
     if corpus.kind != "files":
-        yield from _from_records(read_dataset(corpus.path, corpus.kind == "saved", columns, reading), reading)
+        yield from _from_records(read_dataset(corpus.path, corpus.kind == "saved", columns, reading), corpus)
         return
-    for file in corpus.files:
-        form = format_of(file)
+    for file, form in zip(corpus.files, corpus.formats, strict=True):
         if form in READERS:
-            yield from _from_records(READERS[form](file, columns, reading), reading)
+            yield from _from_records(READERS[form](file, columns, reading), corpus)
         elif len(columns) > 1:
             raise UserError(f"{file} has no columns for prompts or labels. Use JSON Lines, CSV or Parquet.")
+        elif form != "text":
+            yield from _from_array(file, form)
+        elif reading.clean and corpus.rules > 1:
+            yield from _from_benchmark_lines(file, reading, reading.clean)
         else:
-            yield from _from_text(file, reading) if form == "text" else _from_array(file, form)
+            yield from _from_text(file, reading, _cleaner(corpus))
 
 
-def _from_text(path: Path, reading: Reading) -> Iterator[Document]:
-    def checked(chunks: Iterable[str]) -> Iterator[str]:
-        with explained(path, reading.encoding):  # pieces are read later, outside the `with` below
-            for chunk in chunks:
-                if "\0" in chunk:  # UTF-16 and binary files can pass for UTF-8
-                    raise UnicodeError
-                yield chunk
+def _cleaner(corpus: Located) -> Cleaner:
+    if not (benchmark := corpus.reading.clean):
+        return _as_it_is
+    return partial(clean if corpus.rules > 1 else clean_as_at_first, benchmark=benchmark)
 
+
+def _as_it_is(text: str) -> str:
+    return text
+
+
+def _checked(chunks: Iterable[str], path: Path, reading: Reading) -> Iterator[str]:
+    with explained(path, reading.encoding):  # pieces are read later, outside the `with` that opened the file
+        for chunk in chunks:
+            if "\0" in chunk:  # UTF-16 and binary files can pass for UTF-8
+                raise UnicodeError
+            yield chunk
+
+
+def _from_benchmark_lines(path: Path, reading: Reading, benchmark: str) -> Iterator[Document]:
+    """The papers clean each line on its own: a quote in one never pairs with a quote in the next."""
+    with open_text(path, reading.encoding) as file:
+        lines = (line.removesuffix("\n") for line in _checked(file, path, reading))
+        if reading.split_by != "line":
+            cleaned = (clean_line(line, benchmark).removesuffix("\n") + "\n" for line in lines)
+            yield Document(str(path), _pieces(cleaned))
+            return
+        for number, line in enumerate(lines, 1):
+            if line.strip() or reading.keep_blank:
+                yield Document(f"{path}, line {number}", _cut(clean_line(line, benchmark)))
+
+
+def _from_text(path: Path, reading: Reading, cleaned: Cleaner) -> Iterator[Document]:
     with open_text(path, reading.encoding) as file:
         if reading.split_by != "line":
-            chunks = checked(iter(lambda: file.read(PIECE), ""))
-            if (first := next(chunks, "")).strip() or len(first) == PIECE or reading.keep_blank:
-                yield Document(str(path), _pieces(chain([first], chunks), reading))
+            chunks = _checked(iter(lambda: file.read(PIECE), ""), path, reading)
+            first = next(chunks, "")
+            if first.strip() or len(first) == PIECE or reading.keep_blank:
+                yield Document(str(path), map(cleaned, _pieces(chain([first], chunks))))
             return
-        for number, line in enumerate(checked(iter(lambda: file.readline(PIECE), "")), 1):
+        for number, line in enumerate(_checked(iter(lambda: file.readline(PIECE), ""), path, reading), 1):
             if line.endswith("\n") or len(line) < PIECE:
                 if not line.isspace() or reading.keep_blank:
-                    yield Document(f"{path}, line {number}", _cut(line.removesuffix("\n"), reading))
+                    yield Document(f"{path}, line {number}", _cut(cleaned(line.removesuffix("\n"))))
             else:
-                chunks = checked(_rest_of_line(line, file))
-                yield Document(f"{path}, line {number}", _pieces(chunks, reading))
+                chunks = _checked(_rest_of_line(line, file), path, reading)
+                yield Document(f"{path}, line {number}", map(cleaned, _pieces(chunks)))
                 for _ in chunks:  # whatever the reader left
                     pass
 
@@ -83,7 +115,7 @@ def _rest_of_line(chunk: str, file: TextIO) -> Iterator[str]:
     yield chunk.removesuffix("\n")
 
 
-def _pieces(chunks: Iterable[str], reading: Reading) -> Iterator[str]:
+def _pieces(chunks: Iterable[str]) -> Iterator[str]:
     """The same text, cut at seams. Failing that, at a blank; and where there is none, as in DNA, at the limit."""
     text = ""
     for chunk in chain(chunks, [None]):
@@ -91,27 +123,29 @@ def _pieces(chunks: Iterable[str], reading: Reading) -> Iterator[str]:
         while len(text) > PIECE or (chunk is None and text):
             seam = SEAM.match(text, 0, PIECE) or LAST_BLANK.match(text, 0, PIECE) if len(text) > PIECE else None
             end = seam.end() if seam else PIECE
-            yield clean(text[:end], reading.clean) if reading.clean else text[:end]
+            yield text[:end]
             text = text[end:]
 
 
-def _cut(whole: Piece, reading: Reading) -> Iterable[Piece]:
-    if isinstance(whole, str) and reading.clean:
-        whole, reading = clean(whole, reading.clean), Reading()
+def _cut(whole: Piece) -> Iterable[Piece]:
     if len(whole) <= PIECE:
         return (whole,)
     if isinstance(whole, str):
-        return _pieces((whole[start : start + PIECE] for start in range(0, len(whole), PIECE)), reading)
+        return _pieces(whole[start : start + PIECE] for start in range(0, len(whole), PIECE))
     return np.split(whole, range(PIECE, len(whole), PIECE))
 
 
-def _from_records(records: Iterable[Record], reading: Reading) -> Iterator[Document]:
+def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Document]:
+    reading, cleaned = corpus.reading, _cleaner(corpus)
     for where, cells in records:
         text = _content(cells[0], where)
         prompt = _content(cells[1], where) if reading.prompt_column else None
-        label = _label(cells[-1], where) if reading.label_column else None
-        if reading.keep_blank or not _blank(text) or (prompt is not None and not _blank(prompt)):
-            yield Document(where, _cut(text, reading), prompt, label)
+        label = label_of(cells[-1], corpus.rules) if reading.label_column else None
+        if reading.label_column and label is None:
+            raise UserError(f"{where}: the label is missing, or is not a single value.")
+        has_prompt = prompt is not None and not _blank(prompt)
+        if reading.keep_blank or has_prompt or not _blank(text):
+            yield Document(where, _cut(cleaned(text) if isinstance(text, str) else text), prompt, label)
 
 
 def _blank(content: Piece) -> bool:
@@ -124,12 +158,6 @@ def _content(cell: Any, where: str) -> Piece:
     if isinstance(cell, list) and set(map(type, cell)) <= {int}:
         return np.array(cell, dtype=None if cell else np.int64)
     raise UserError(f"{where}: expected text or a list of token ids, not {'null' if cell is None else str(cell)[:40]}.")
-
-
-def _label(cell: Any, where: str) -> str:
-    if not isinstance(cell, str | int | float) or not str(cell).strip():
-        raise UserError(f"{where}: the label is missing, or is not a single value.")
-    return str(cell).strip()
 
 
 def _from_array(path: Path, form: str) -> Iterator[Document]:
@@ -145,7 +173,7 @@ def _from_array(path: Path, form: str) -> Iterator[Document]:
             return np.frombuffer(data, dtype)
 
         if len(shape) == 2:
-            yield from (Document(f"{path}, row {i + 1}", _cut(read(shape[1]), Reading())) for i in range(shape[0]))
+            yield from (Document(f"{path}, row {i + 1}", _cut(read(shape[1]))) for i in range(shape[0]))
         elif form == "npy":
             yield Document(str(path), (read(min(PIECE, shape[0] - start)) for start in range(0, shape[0], PIECE)))
         else:

@@ -4,15 +4,21 @@ import bz2
 import codecs
 import gzip
 import io
+import json
+import logging
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..errors import Misread, UserError, brief
+from ..config.data import Reading
+from ..errors import UserError, brief
 
+log = logging.getLogger(__name__)
+SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in a.jsonl.00
 FORMATS = {
     ".jsonl": "json",
     ".ndjson": "json",
@@ -39,12 +45,31 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def format_of(path: Path) -> str:
-    """A value of `FORMATS`, or `text`."""
-    inner = path.with_suffix("") if path.suffix.lower() in DECOMPRESSORS else path
-    if inner.suffix.lower() in (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"):
-        raise UserError(f"{path} is a {inner.suffix} file. Unpack it, or save it as text, CSV or JSON Lines.")
-    return FORMATS.get(inner.suffix.lower(), "text")
+def format_of(path: Path, reading: Reading, rules: int = 2) -> str:
+    """A value of `FORMATS`, or `text`. A file of JSON Lines under another name is read so if a column is named."""
+    name = path.name.lower()
+    if path.suffix.lower() in DECOMPRESSORS:
+        name = Path(name).stem
+    if rules > 1:
+        name = SHARD_NUMBER.sub("", name)
+    suffix = Path(name).suffix
+    if suffix in (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"):
+        raise UserError(f"{path} is a {suffix} file. Unpack it, or save it as text, CSV or JSON Lines.")
+    if suffix in FORMATS or rules == 1 or not _starts_with_an_object(path):
+        return FORMATS.get(suffix, "text")
+    if reading.text_column or reading.prompt_column or reading.label_column:
+        return "json"
+    log.warning(f"{path} looks like JSON Lines, and is read as plain text. For one field of it, name the column.")
+    return "text"
+
+
+def _starts_with_an_object(path: Path) -> bool:
+    with open_bytes(path) as stream:
+        line = stream.read(1 << 20).partition(b"\n")[0]
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 @contextmanager
@@ -54,7 +79,7 @@ def explained(path: Path, encoding: str | None = None) -> Iterator[None]:
         yield
     except UnicodeError:
         cause = f"{path} is not {encoding or 'utf-8'} text. Save it as {encoding or 'UTF-8'}."
-        raise Misread(cause, "Or set data.encoding (cp1252 or utf-16, say) to match.") from None
+        raise UserError(f"{cause} Or set data.encoding (cp1252 or utf-16, say) to match.") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {brief(error)}") from None
 
@@ -70,5 +95,8 @@ def open_bytes(path: Path, encoding: str | None = None) -> Iterator[Any]:
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Line ends become \\n, and a UTF-8 byte order mark is dropped."""
     name = codecs.lookup(encoding or "utf-8").name
+    with open_bytes(path, encoding) as stream:
+        if name == "utf-8" and b"\0" in stream.read(4096):  # UTF-16 and binary files can pass for UTF-8
+            raise UnicodeError
     with open_bytes(path, encoding) as stream:
         yield io.TextIOWrapper(stream, encoding="utf-8-sig" if name == "utf-8" else name)

@@ -3,16 +3,20 @@
 import csv
 import io
 import json
+import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..config.data import Reading
-from ..errors import Misread, UserError, brief
+from ..errors import UserError, brief
 from .files import DECOMPRESSORS, open_bytes, open_text
 
+log = logging.getLogger(__name__)
 JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
+OVER_SEVERAL_LINES = re.compile(r"\[|\{([^\n]*[,\[{])?[^\S\n]*\n")  # an array, or an object left open
 NO_DELIMITER = "\x1f"
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
 Columns = dict[str, str]  # config key -> column name
@@ -38,7 +42,7 @@ def positions(columns: Columns, header: Sequence[str], where: str, advice: str =
 
 
 def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
-    """One object a line, or one array of objects."""
+    """One object a line, or one array of objects, or one object."""
     header: list[str] = []
     names: list[str] = []
     for where, row in _json_values(path, reading.encoding):
@@ -52,17 +56,20 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
 
 def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     with open_text(path, encoding) as file:
-        is_array = file.read(4096).lstrip().startswith("[") and ".jsonl" not in path.name.lower()
+        start = file.read(4096).lstrip()
+    is_one_value = bool(OVER_SEVERAL_LINES.match(start)) and ".jsonl" not in path.name.lower()
     number = 1
     try:
         with open_text(path, encoding) as file:
-            if is_array:
+            if is_one_value:
                 if (
                     path.stat().st_size > 4 * JSON_ARRAY_LIMIT
                     or len(text := file.read(JSON_ARRAY_LIMIT + 1)) > JSON_ARRAY_LIMIT
                 ):
-                    raise UserError(f"{path} is one JSON array of over 256 MB. Save it as JSON Lines.")
-                yield from ((f"{path}, item {i}", row) for i, row in enumerate(json.loads(text), 1))
+                    raise UserError(f"{path} is one JSON value of over 256 MB. Save it as JSON Lines.")
+                value = json.loads(text)
+                rows = value if isinstance(value, list) else [value]
+                yield from ((f"{path}, item {i}", row) for i, row in enumerate(rows, 1))
                 return
             for number, line in enumerate(file, 1):
                 if not line.isspace():
@@ -72,6 +79,8 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
             f"{path}, line {number + error.lineno - 1}: broken JSON ({error.msg}, at column {error.colno}). "
             "The file must hold one object a line, or one array of objects."
         ) from None
+    except RecursionError:
+        raise UserError(f"{path}, line {number}: the JSON is nested too deeply.") from None
 
 
 def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
@@ -92,6 +101,8 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
         reader = csv.reader(
             chain([first], file), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
         )
+        is_tsv = delimiter == "\t" or ".tsv" in path.name.lower()  # they are seldom quoted
+        doubts_quotes, has_warned = is_tsv and reading.unquoted is None, False
         line = skipped + 1
         try:
             header = next(reader)
@@ -102,15 +113,22 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
                 if "".join(row).strip():
                     if not width <= len(row) <= len(header) or "".join(row[width:]).strip():
                         raise csv.Error(f"{len(row)} cells, where the header has {width}")
-                    if delimiter == "\t" and reading.unquoted is None and any("\t" in c and "\n" in c for c in row):
+                    several_lines = [cell for cell in row if "\n" in cell] if doubts_quotes else []
+                    if any("\t" in cell for cell in several_lines):
                         raise csv.Error("a quote seems to swallow the next rows; if not, set data.unquoted=false")
+                    if several_lines and not has_warned:
+                        has_warned = True
+                        log.warning(
+                            f"{path}, line {line}: a quote makes one cell of several lines. If quotes are plain text "
+                            "in this file, set data.unquoted=true, and if not, data.unquoted=false."
+                        )
                     yield f"{path}, line {line}", [row[i] for i in wanted]
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
-            raise Misread(
+            raise UserError(
                 f'{path}, line {line}: broken row ({error}). Put "quotes" around a cell that holds a separator, '
-                "a quote or a line break, and double the quotes inside it.",
-                "If quotes are plain text in this file, set data.unquoted=true.",
+                "a quote or a line break, and double the quotes inside it. "
+                "If quotes are plain text in this file, set data.unquoted=true."
             ) from None
 
 

@@ -1,20 +1,26 @@
 """Finding the data that an evaluation is to use."""
 
+import logging
 import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
 from ..config.data import DataConfig, Reading
 from ..config.fields import listed, subset
 from ..config.inference import Judging
-from ..data.corpora import Located, locate, training_corpora, validation_corpora
+from ..data.corpora import Located, data_files, locate, validation_corpora
+from ..data.overlap import sources
 from ..errors import UserError
-from ..tokens.prepare import named_stores
+from ..system.logs import quiet
+from ..tokens.prepare import Corpora, named_stores
 from ..tokens.store import Store
 from ..tokens.tokenizers import tolerant
 
+log = logging.getLogger(__name__)
 # Keys that name a part of the run's own corpus, and so say nothing of another.
 OWN: dict[str, Any] = dict.fromkeys(
     ("config", "revision", "split", "valid_split", "max_documents", "max_tokens", "min_length", "max_length")
@@ -26,6 +32,7 @@ class DataSet:
     name: str
     store: Store
     description: dict[str, Any]
+    files: tuple[Path, ...]
 
 
 def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
@@ -34,29 +41,64 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
     usable = data.cache_dir if data.cache_dir and os.access(data.cache_dir, os.W_OK) else None
     data = replace(data, cache_dir=config.cache_dir or usable)
     stated = subset(Reading, config)
+    caps = Reading(max_documents=stated.max_documents, max_tokens=stated.max_tokens)
     if config.data:
-        data = replace(data, valid=None, **OWN)
-        corpora = [locate(name, data, "valid", stated) for name in listed(config.data)]
-    elif stated != Reading():
+        as_new = replace(data, valid=None, reading_rules=DataConfig.reading_rules, **OWN)
+        corpora = [locate(name, as_new, "valid", stated) for name in listed(config.data)]
+        _warn_of_what_is_inherited(corpora, stated, data)
+        _warn_if_trained_on(corpora, data, checkpoint)
+        data, caps = as_new, Reading()
+    elif stated != caps:
         raise UserError("Keys that say how data is read need data= as well.")
     else:
         corpora = _validation_data(data, checkpoint)
-    stores = named_stores(corpora, tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown), data)
-    return [
-        DataSet(name, store, _describe(corpus, store))
-        for corpus, (name, store) in zip(corpora, stores.items(), strict=True)
-    ]
+
+    tokenizer = tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown)
+    sets = []
+    for corpus, (name, store) in zip(corpora, named_stores(corpora, tokenizer, data).items(), strict=True):
+        if caps != Reading():
+            store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
+        sets.append(DataSet(name, store, _describe(corpus, store), corpus.files))
+    return sets
+
+
+def _warn_of_what_is_inherited(corpora: list[Located], stated: Reading, data: DataConfig) -> None:
+    """These keys change a file's text without any error, and another file need not be like the run's."""
+    for key in ("encoding", "clean"):
+        value = getattr(data, key)
+        if value and not getattr(stated, key) and any(getattr(corpus.reading, key) == value for corpus in corpora):
+            log.warning(f"data is read with {key}={value}, as the run's was. If it is another kind of file, set {key}.")
+
+
+def _warn_if_trained_on(corpora: list[Located], data: DataConfig, checkpoint: Checkpoint) -> None:
+    trained_on = set()
+    with suppress(UserError, OSError), quiet():
+        sizes = {file.stat().st_size for corpus in corpora for file in corpus.files}
+        may_overlap = any(file.stat().st_size in sizes for file in data_files(data))  # else hashing is not worth it
+        if checkpoint.data and may_overlap:
+            trained_on = {source for corpus in Corpora.find(data).train for source in sources(corpus)}
+    for corpus in corpora:
+        if corpus.holdout is None and trained_on.intersection(sources(corpus)):
+            log.warning(f"The model was trained on text of {corpus.path}, so its figures there flatter it.")
 
 
 def _validation_data(data: DataConfig, checkpoint: Checkpoint) -> list[Located]:
     advice = "Say what to evaluate on, with data=PATH."
     if checkpoint.blueprint.pretrained and not checkpoint.data:
         raise UserError(f"A pretrained model has no validation data of its own. {advice}")
-    with suppress(UserError):
-        corpora = validation_corpora(data) or training_corpora(data)
-        role = "valid" if data.valid else "train"
-        if not checkpoint.data or [corpus.fingerprint for corpus in corpora] == checkpoint.data[role]:
-            return corpora
+    role = "valid" if data.valid else "train"
+
+    def with_the_training_data() -> list[Located]:
+        """It decides what is held out. It is hashed only if need be, and may be gone."""
+        found = Corpora.find(data)
+        return found.valid or found.train
+
+    for find in (partial(validation_corpora, data), with_the_training_data):
+        with suppress(UserError):
+            corpora = find()
+            fingerprints = [corpus.fingerprint for corpus in corpora]
+            if corpora and (not checkpoint.data or fingerprints == checkpoint.data[role]):
+                return corpora
     where = ", ".join(listed(data.valid or data.train))
     raise UserError(f"The run's validation data, from {where}, is gone or has changed. {advice}")
 
@@ -66,6 +108,8 @@ def _describe(corpus: Located, store: Store) -> dict[str, Any]:
         "path": corpus.path,
         "split": f"held out ({corpus.holdout:g})" if corpus.holdout else corpus.reading.split or "all",
         "reading": {name: value for name, value in asdict(corpus.reading).items() if value is not None},
+        "reading_rules": corpus.rules,
+        "lossy_tokenizer": store.summary["lossy"],
         "documents": len(store.documents),
         "bytes": store.summary["bytes"],
         "tokens_sha256": store.summary["sha256"],

@@ -3,18 +3,18 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.records import run_folder
 from ..config.inference import EvalConfig
-from ..errors import extra
+from ..errors import UserError, extra
 from ..reports.tables import bound_table, quality_table
+from ..rows.layout import Layout
 from ..rows.scoring import ScoredRows
-from ..system.atomic import check_writable, write_text
+from ..system.atomic import write_text
 from ..system.console import print_table
 from .job import Evaluation, evaluating
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until
@@ -27,15 +27,13 @@ def evaluate(config: EvalConfig) -> None:
     metrics = config.wanted
     if "mauve" in metrics:
         extra("mauve", "mauve")
-    with evaluating(config) as job:
+    with evaluating(config, {"output": config.output, "scores": config.scores}) as job:
         # Whatever can be refused is set up before the long work starts.
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None
-        for name in filter(None, (config.output, config.scores)):
-            job.ranks.on_first(partial(check_writable, Path(name).expanduser()))
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
         if "elbo" in metrics:
             for data in job.sets:
-                likelihood = _bounds(job, config, ScoredRows.of(data.store, job.model.layout), data.name)
+                likelihood = _bounds(job, config, ScoredRows.of(data.store, _layout(job, config)), data.name)
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]
             result = {name: first[name] for name in job.model.path.bounds if name in first} | result
@@ -53,10 +51,26 @@ def evaluate(config: EvalConfig) -> None:
             _save(result, config)
 
 
-def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str) -> Likelihood:
+def _layout(job: Evaluation, config: EvalConfig) -> Layout:
+    if config.score_frame is None:
+        return job.model.layout
+    if job.model.layout.rows != "wrapped":
+        raise UserError("score_frame has no effect unless the model's rows are wrapped.")
+    return replace(job.model.layout, score_frame=config.score_frame)
+
+
+def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, each_alone: bool = False) -> Likelihood:
     def turn(draws: int, number: int) -> Likelihood:
         return measure(
-            job.model, rows, draws, config.seed, config.batch_size, job.ranks, title=f"Scoring {name}", turn=number
+            job.model,
+            rows,
+            draws,
+            config.seed,
+            config.batch_size,
+            job.ranks,
+            title=f"Scoring {name}",
+            turn=number,
+            each_alone=each_alone,
         )
 
     if not config.target_stderr:
@@ -69,11 +83,11 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str) ->
 
 def _write_scores(job: Evaluation, config: EvalConfig, path: Path) -> None:
     """Each document is scored in rows of its own, as `Run.score` does."""
-    layout = job.model.layout
+    layout = _layout(job, config)
     lines: list[str] = []
     for data in job.sets:
         rows = ScoredRows.by_document(data.store, layout, ends=layout.rows == "document")
-        scores = _bounds(job, config, rows, f"the documents of {data.name}").scores()
+        scores = _bounds(job, config, rows, f"the documents of {data.name}", each_alone=True).scores()
         lines += (
             json.dumps({"data": data.name, "document": i} | asdict(score)) + "\n" for i, score in enumerate(scores)
         )

@@ -1,7 +1,7 @@
 """The frontier: generative perplexity against entropy and against cost, over samplers, steps and temperatures."""
 
+import io
 import json
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ..config.inference import SAMPLER_KEYS, FrontierConfig
 from ..errors import UserError
 from ..reports.tables import QUALITY_HEADER, quality_cells
 from ..sampling.choice import takes
-from ..system.atomic import check_writable, write_text
+from ..system.atomic import write_bytes, write_text
 from ..system.console import print_table
 from .job import evaluating
 from .quality import Judge
@@ -37,8 +37,8 @@ def _points(config: FrontierConfig) -> list[dict[str, Any]]:
 
 def frontier(config: FrontierConfig) -> None:
     points, output = _points(config), Path(config.output).expanduser()
-    with evaluating(config) as job:
-        job.ranks.on_first(partial(check_writable, output))
+    points_file = output.with_suffix(".points.json")
+    with evaluating(config, {"output": config.output, "output's .points.json": str(points_file)}) as job:
         samplings = [job.sampling(**point) for point in points]
         judge = Judge(config.judge, config.judge_batch_size)
         results = [point | job.judged(sampling, judge)[1] for point, sampling in zip(points, samplings, strict=True)]
@@ -48,8 +48,9 @@ def frontier(config: FrontierConfig) -> None:
             header = ["sampler", "steps", "temperature", f"generative perplexity ({config.judge})", *QUALITY_HEADER]
             print_table(header, [*rows, ["real text", "", "", *quality_cells(real)]])
             record = {"points": results, "real": real, "data": job.sets[0].description} | job.record()
-            write_text(output.with_suffix(".points.json"), json.dumps(record, indent=2) + "\n")
-            _plot(results, real, config.judge).savefig(output, dpi=110)
+            write_text(points_file, json.dumps(record, indent=2) + "\n")
+            _plot(results, real, config.judge).savefig(picture := io.BytesIO(), format=output.suffix[1:], dpi=110)
+            write_bytes(output, picture.getvalue())
 
 
 def _plot(results: list[dict[str, Any]], real: dict[str, Any], judge: str) -> Figure:

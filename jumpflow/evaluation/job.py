@@ -6,8 +6,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..checkpoints.loading import load_checkpoint
+from ..checkpoints.outputs import check_outputs, named_files
 from ..config.fields import subset
 from ..config.inference import Judging, SampleOptions
+from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, prompts_like
@@ -26,6 +28,7 @@ class Evaluation:
 
     config: Judging
     model: Model
+    weights_hash: str
     sets: list[DataSet]
     ranks: Ranks
 
@@ -36,6 +39,7 @@ class Evaluation:
             "path": self.config.work_dir,
             "step": self.model.step,
             "weights": self.model.weights,
+            "weights_hash": self.weights_hash,
             "dtype": str(self.model.dtype).removeprefix("torch."),
             "flow_path": trained.flow.path,
             "source": self.model.blueprint.parts.source_name,
@@ -70,16 +74,22 @@ class Evaluation:
 
     def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
         """The same for real text, from the first set, in runs as long as what is drawn."""
-        length = max(int(canvas.free.sum()) for canvas in sampling.canvases)
+        length = max(int(canvas.row.free.sum()) for canvas in sampling.canvases)
         real = real_samples(self.sets[0].store, self.model, self.config.num_samples, length)
         return real, quality(real, self.model, judge, self.ranks)
 
 
 @contextmanager
-def evaluating(config: Judging) -> Iterator[Evaluation]:
+def evaluating(config: Judging, outputs: dict[str, str | None]) -> Iterator[Evaluation]:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     sets = find_data(config, checkpoint)  # before the ranks join, as in training
+    inputs: list[Any] = [
+        *named_files(asdict(config)),
+        *data_files(model.config.data),
+        *(file for s in sets for file in s.files),
+    ]
+    check_outputs(outputs, inputs)
     with joined(model.device) as ranks, memory_advice("batch_size or judge_batch_size"):
-        yield Evaluation(config, model, sets, ranks)
+        yield Evaluation(config, model, checkpoint.weights_hash(config.weights), sets, ranks)

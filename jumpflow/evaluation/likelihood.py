@@ -50,8 +50,9 @@ class Likelihood:
         return self.summary()[self.first]["stderr"]
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        tokens, bytes_per_token = int(self.rows.counts.sum()), self.rows.bytes_per_token
-        to_bits = 1 / bytes_per_token / math.log(2) if bytes_per_token else None
+        text_tokens = int(self.rows.counts.sum())
+        tokens, text_bytes = text_tokens + self.rows.frame_tokens, text_tokens * self.rows.bytes_per_token
+        to_bits = tokens / text_bytes / math.log(2) if text_bytes else None
         result = {}
         for name, nats in self.bounds.items():
             mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
@@ -79,7 +80,7 @@ class Likelihood:
         totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)
         counts = np.bincount(owner, self.rows.counts, len(documents)).astype(int).tolist()
         scores = []
-        for replicates, tokens, text_bytes in zip(totals.T, counts, documents["bytes"].tolist(), strict=True):
+        for replicates, tokens, text_bytes in zip(totals.T, counts, self.rows.store.text_bytes().tolist(), strict=True):
             mean, stderr = mean_and_stderr(replicates)
             bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
             scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte))
@@ -96,8 +97,12 @@ def measure(
     *,
     title: str | None = None,
     turn: int = 0,
+    each_alone: bool = False,
 ) -> Likelihood:
-    """`draws` network passes over each row. Each `turn` of one seed is independent of the others."""
+    """`draws` network passes over each row. Each `turn` of one seed is independent of the others.
+
+    With `each_alone`, a row's noise follows from its own tokens and the seed, and not from its place among the others.
+    """
     if not model.path.bounds:
         raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood.")
     exact = model.blueprint.is_exact
@@ -115,6 +120,7 @@ def measure(
             batch_size=batch_size,
             share=(ranks.rank, ranks.size),
             on_batch=bar.advance,
+            row_seeds=rows.seeds() if each_alone else None,
         )
     names = {integrand: name for name, integrand in reversed(list(model.path.bounds.items()))}  # each one's first
     bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name in names.values()}

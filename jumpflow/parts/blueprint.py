@@ -51,7 +51,8 @@ class Blueprint:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.config.data.rows or "packed", self.config.model.length, self.tokenizer, self.labels)
+        data = self.config.data
+        return Layout(data.rows or "packed", self.config.model.length, self.tokenizer, self.labels, data.score_frame)
 
     @cached_property
     def path(self) -> Path:

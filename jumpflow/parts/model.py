@@ -5,15 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..system.hardware import autocast, compile_each
+from ..system.hardware import attention_kernels, autocast, compile_each
 from .blueprint import Blueprint
 from .checks import require_blocks
 from .weights import State
-
-# Not cuDNN's, which makes a plan for every new shape: in inference the shapes change from call to call.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Model:
@@ -41,5 +37,5 @@ class Model:
     @contextmanager
     def running(self) -> Iterator[None]:
         """What every use of the network is wrapped in."""
-        with autocast(self.device, self.dtype), sdpa_kernel(ATTENTION_KERNELS):
+        with autocast(self.device, self.dtype), attention_kernels():
             yield

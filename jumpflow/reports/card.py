@@ -2,15 +2,16 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from ..checkpoints.format import Checkpoint
-from ..checkpoints.records import read_metrics, read_results, run_folder
+from ..checkpoints.records import read_lines, read_metrics, read_results, run_folder
 from ..config.fields import listed
 from ..config.inference import ExportConfig
 from ..config.parts import is_users
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
-from ..system.console import printable
+from ..system.logs import printable
 from .tables import Table, bound_name, bound_table, figure, quality_table
 
 CARD = """---
@@ -70,7 +71,7 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     code = checkpoint.blueprint.code
     if files := [f"{FOLDER}/{key}/{name}" for key, own in code.items() for name in own.files]:
         facts.append(["code, to read before trusting it", ", ".join(files)])
-    results = _results(run_folder(export.work_dir or ""), checkpoint.step, which, bound_name(flow.path))
+    results = _results(run_folder(export.work_dir or ""), checkpoint, which)
     return CARD.format(
         consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
         name=_text(Path(export.output or "").resolve().name),
@@ -80,13 +81,28 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     )
 
 
-def _results(folder: Path | None, step: int, weights: str, validated: str) -> list[str]:
+def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[str]:
     if folder is None:
         return []
-    results = [r for r in read_results(folder) if (r["model"]["step"], r["model"]["weights"]) == (step, weights)]
-    parts = [_markdown(table) for r in results for table in (bound_table(r), quality_table(r)) if table]
-    for line in read_metrics(folder):
-        if line["step"] == step and weights == "ema" and "valid/nats_per_token" in line:
-            bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
-            parts.append(f"In training, on a sample of the validation data, the {validated} was {bound} nats a token.")
+    own_hash = checkpoint.weights_hash(weights)
+    last_start = max((start["time"] for start in read_lines(folder / "environment.jsonl", "time")), default="")
+
+    def is_of_these_weights(result: dict[str, Any]) -> bool:
+        model = result["model"]
+        if "weights_hash" in model:
+            return model["weights_hash"] == own_hash
+        # A result from before there were hashes counts if no training has started since.
+        is_at_step = (model["step"], model["weights"]) == (checkpoint.step, weights)
+        return is_at_step and result["environment"]["time"] >= last_start
+
+    results = filter(is_of_these_weights, read_results(folder))
+    parts = [_markdown(table) for result in results for table in (bound_table(result), quality_table(result)) if table]
+
+    validations = {line["step"]: line for line in read_metrics(folder) if "valid/nats_per_token" in line}
+    its_best = (checkpoint.training or {}).get("history", {}).get("best")
+    wrote_this_log = any(line["valid/nats_per_token"] == its_best for line in validations.values())
+    if wrote_this_log and weights == "ema" and (line := validations.get(checkpoint.step)):
+        name = bound_name(checkpoint.blueprint.config.flow.path)
+        bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
+        parts.append(f"In training, on a sample of the validation data, the {name} was {bound} nats a token.")
     return parts

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ..checkpoints.records import best_validation, read_config, read_lines, read_metrics, read_results
 from ..config.fields import flatten
 from ..errors import UserError
-from ..system.console import printable
+from ..system.logs import printable
 from .tables import Table, bound_name, bound_table, figure, quality_table
 
 MOST_POINTS = 500  # on a curve; more are averaged
@@ -130,7 +130,8 @@ def _plots(runs: Sequence[_Run]) -> str:
 
 def _results(run: _Run) -> str:
     return "".join(
-        f"<h3>{_text(run.name)}, step {result['model']['step']:,}, {_text(result['model']['weights'])} weights</h3>"
+        f"<h3>{_text(run.name)}, step {result['model']['step']:,}, {_text(result['model']['weights'])} weights"
+        f" {_text(result['model'].get('weights_hash', ''))}</h3>"
         + _table(bound_table(result))
         + _table(quality_table(result))
         for result in read_results(run.folder)
@@ -141,5 +142,5 @@ def _samples(run: _Run) -> str:
     latest = max(run.folder.glob("samples/step_*.jsonl"), key=lambda file: (len(file.name), file.name), default=None)
     if latest is None:
         return ""
-    texts = "".join(f"<pre>\n{_text(sample['text'])}</pre>" for sample in read_lines(latest))
+    texts = "".join(f"<pre>\n{_text(sample['text'])}</pre>" for sample in read_lines(latest, "text"))
     return f"<h3>{_text(run.name)}, step {_text(latest.stem.removeprefix('step_').lstrip('0') or 0)}</h3>{texts}"

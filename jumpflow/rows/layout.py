@@ -48,6 +48,8 @@ class Layout:
     length: int
     tokenizer: Tokenizer
     labels: Sequence[str] = ()
+    score_frame: bool = False
+    """The BOS and EOS of a wrapped row are free too. In sampling they are always given."""
 
     @property
     def blank(self) -> int:
@@ -65,7 +67,7 @@ class Layout:
 
     def head(self, label: str | None) -> list[int]:
         if label is not None and label not in self.labels:
-            known = f"It knows {', '.join(self.labels)}." if self.labels else "It was trained without labels."
+            known = f"It knows {', '.join(self.labels[:50])}." if self.labels else "It was trained without labels."
             raise UserError(f"The model has no label {label!r}. {known}")
         if self.labels:
             return [self.blank if label is None else self.blank + 1 + self.labels.index(label)]
@@ -79,7 +81,11 @@ class Layout:
         """`text` is free, and `prompt` given. The two must fit in `width`."""
         spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill else 0
         return Row.join(
-            (self.head(label), False), (prompt, False), (text, True), (self.eos * spare, True), (self.tail, False)
+            (self.head(label), self.score_frame),
+            (prompt, False),
+            (text, True),
+            (self.eos * spare, True),
+            (self.tail, self.score_frame),
         )
 
     def cropped_prompt(self, prompt: np.ndarray, text_length: int) -> np.ndarray:

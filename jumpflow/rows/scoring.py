@@ -9,6 +9,7 @@ import numpy as np
 from ..flow import Sequences
 from ..tokens.store import Store
 from .layout import Layout, collate
+from .order import keyed_hash
 
 # A run of a store's tokens that is scored in one row, and its document (−1 if the row packs several).
 SPAN = np.dtype([("document", "<i8"), ("start", "<i8"), ("end", "<i8")])
@@ -43,7 +44,8 @@ class ScoredRows:
         starts = evenly(math.ceil(len(store.tokens) / layout.width), most) * layout.width
         spans = np.full(len(starts), -1, SPAN)
         spans["start"], spans["end"] = starts, np.minimum(starts + layout.width, len(store.tokens))
-        return cls(store, layout, spans, store.summary["bytes"] / len(store.tokens))
+        text_bytes = 0 if store.summary.get("lossy") else store.summary["bytes"]
+        return cls(store, layout, spans, text_bytes / len(store.tokens))
 
     @classmethod
     def by_document(
@@ -59,13 +61,23 @@ class ScoredRows:
             if layout.rows == "document" and ends and end - start == room + 1:
                 end -= 1  # a text that fills its row exactly has no EOS, in training either
             spans += [(index, first, min(first + room, end)) for first in range(start, end, room)]
-        ratio = int(store.documents["bytes"][chosen].sum()) / max(1, sum(end - start for _, start, end in spans))
+        ratio = int(store.text_bytes(chosen).sum()) / max(1, sum(end - start for _, start, end in spans))
         return cls(store, layout, np.array(spans, SPAN), ratio, fill=ends)
 
     @property
     def counts(self) -> np.ndarray:
         """The tokens of text that each row scores. The fill is scored too, but not counted."""
         return self.spans["end"] - self.spans["start"]
+
+    @property
+    def frame_tokens(self) -> int:
+        """The BOS and EOS around all the rows, if they are scored. They count as tokens, and have no bytes."""
+        return len(self) * (self.layout.length - self.layout.width) if self.layout.score_frame else 0
+
+    def seeds(self) -> list[int]:
+        """A number for each row that its contents alone decide."""
+        rows = (self[[number]] for number in range(len(self)))
+        return [keyed_hash(*row.tokens[0].tolist(), int(row.free.sum())) for row in rows]
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -75,9 +87,6 @@ class ScoredRows:
         for document, start, end in self.spans[list(rows)].tolist():
             text = self.store.tokens[start:end]
             prompt, _, label = self.store.document(document) if document >= 0 else (text[:0], None, None)
-            built.append(
-                self.layout.row(
-                    text, prompt[max(0, len(prompt) - self.layout.width + len(text)) :], label, fill=self.fill
-                )
-            )
+            too_many = max(0, len(prompt) + len(text) - self.layout.width)
+            built.append(self.layout.row(text, prompt[too_many:], label, fill=self.fill))
         return collate(built)

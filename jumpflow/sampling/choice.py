@@ -1,6 +1,7 @@
 """From a sampler's name and the user's options to a sampler that is ready to run."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from ..config.fields import CONFIGS
 from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError, brief
-from ..flow import Sampler, Schedule
+from ..flow import Sampler, Schedule, Shaping
+from ..flow.samplers.ending import end_first
 from ..parts.checks import check_needs, check_schedule
 from ..parts.code import Code
 from ..parts.model import Model
@@ -28,6 +30,8 @@ class _Entry:
     """As FILE.py:NAME or package.module:NAME."""
     sources: list[str] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    end_first: bool = False
+    """In a document's row, draw its end before the sampler starts."""
 
 
 def _entry(name: str) -> _Entry:
@@ -46,7 +50,7 @@ def _entry(name: str) -> _Entry:
             function = str(file.parent / function)
         if not is_users(function):
             raise ValueError(f"it has {function}")
-        return _Entry(function, entry.get("sources"), dict(entry.get("options") or {}))
+        return _Entry(function, entry.get("sources"), dict(entry.get("options") or {}), bool(entry.get("end_first")))
     except (yaml.YAMLError, LookupError, AttributeError, TypeError, ValueError) as error:
         raise UserError(f"{file} must name a sampler, as `function: file.py:name`: {brief(error)}") from None
 
@@ -105,4 +109,8 @@ def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
             check_schedule(own_schedule, schedule)
         steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (flow.block_size or 0) or length
         offers["kappas"] = schedule.grid(steps)
-    return sampler.bind(offers, arguments)
+    bound = sampler.bind(offers, arguments)
+    if entry.end_first and model.layout.rows == "document" and model.tokenizer.eos is not None:
+        shaping = Shaping(options.temperature, options.top_k, options.top_p)
+        return partial(end_first, sampler=bound, eos=model.tokenizer.eos, shaping=shaping)
+    return bound

@@ -17,7 +17,7 @@ from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
-from .prompts import Prompt, canvas
+from .prompts import Canvas, Prompt, canvas
 from .windows import Window, check_order, end_of, windows
 
 # Gets the numbers of a batch's samples, and their tokens and free positions as they stand, after every network call.
@@ -33,9 +33,13 @@ class Sample:
     label: str | None = None
     generated: list[int] = field(default_factory=list, repr=False)
     """The tokens that were drawn, not given."""
+    response: str = ""
+    """Their text. That of several gaps is joined."""
+    calls: int = 0
+    """The network passes that it took. With guidance, each call takes two."""
 
     def record(self) -> dict[str, Any]:
-        values = {"text": self.text, "tokens": self.tokens, "prompt": self.prompt, "label": self.label}
+        values = {name: getattr(self, name) for name in ("text", "tokens", "prompt", "label", "response", "calls")}
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -47,6 +51,19 @@ class Cost:
     rows: int = 0
     tokens: int = 0
     seconds: float = 0.0
+
+
+@dataclass
+class _Draft:
+    """A sample while it is drawn."""
+
+    number: int
+    prompt: Prompt
+    canvas: Canvas
+    row: Row
+    pending: Iterator[Window]
+    rng: Generator
+    calls: int = 0
 
 
 class Sampling:
@@ -65,8 +82,8 @@ class Sampling:
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
         self._check_conditions()
         if block_size := model.path.block_size:
-            for row, head in zip(self.canvases, self.heads, strict=True):
-                check_order(row, head, self.layout, block_size)
+            for own, head in zip(self.canvases, self.heads, strict=True):
+                check_order(own.row, head, self.layout, block_size)
         stops = self.layout.rows == "document" if options.stop_at_eos is None else options.stop_at_eos
         if stops and model.tokenizer.eos is None:
             raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
@@ -81,7 +98,7 @@ class Sampling:
                 "This model was trained with data.condition_dropout=0, so it needs label= and takes no guidance."
             )
         pairs = zip(self.prompts, self.canvases, strict=True)
-        has_no_condition = any(prompt.label is None and row.free.all() for prompt, row in pairs)
+        has_no_condition = any(prompt.label is None and own.row.free.all() for prompt, own in pairs)
         if guided and has_no_condition:
             raise UserError("Guidance steers towards a prompt or a label. Give one of them.")
         had_conditions = data.paired or self.layout.labels or data.prefix_rate or data.span_rate
@@ -112,59 +129,61 @@ class Sampling:
         return Cost(calls, rows, tokens, self.cost.seconds)
 
     def _batch(self, numbers: list[int]) -> list[Sample]:
-        prompts = [number // self.options.num_samples for number in numbers]
-        rngs = [np.random.default_rng([self.options.seed, number]) for number in numbers]
-        rows = [Row(self.canvases[prompt].tokens.copy(), self.canvases[prompt].free) for prompt in prompts]
-        pending = [
-            windows(row, self.heads[prompt], self.layout, self.model.path.block_size)
-            for row, prompt in zip(rows, prompts, strict=True)
-        ]
-        while unfinished := self._next_windows(rows, pending):
-            places = [rows[i].tokens[part] for i, (_, part) in unfinished.items()]
-            starts = [start for start, _ in unfinished.values()]
-            self._fill(starts, places, [rngs[i] for i in unfinished], numbers, rows)
-        samples = [self._finished(row, self.prompts[prompt]) for row, prompt in zip(rows, prompts, strict=True)]
+        drafts = [self._draft(number) for number in numbers]
+        while unfinished := self._next_windows(drafts):
+            self._fill(unfinished, drafts)
+        samples = [self._finished(draft) for draft in drafts]
+        self.cost.rows += sum(sample.calls for sample in samples)
         self.cost.tokens += sum(len(sample.generated) for sample in samples)
         return samples
 
-    def _next_windows(self, rows: list[Row], pending: Sequence[Iterator[Window]]) -> dict[int, Window]:
-        """The next window of each canvas that has one, and that has not ended."""
-        unfinished = {}
-        for i, row in enumerate(rows):
-            has_ended = self._end(row) is not None
-            if not has_ended and (window := next(pending[i], None)):
-                unfinished[i] = window
+    def _draft(self, number: int) -> _Draft:
+        prompt = number // self.options.num_samples
+        start = self.canvases[prompt]
+        row = Row(start.row.tokens.copy(), start.row.free)
+        pending = windows(row, self.heads[prompt], self.layout, self.model.path.block_size)
+        rng = np.random.default_rng([self.options.seed, number])
+        return _Draft(number, self.prompts[prompt], start, row, pending, rng)
+
+    def _next_windows(self, drafts: list[_Draft]) -> list[tuple[_Draft, Window]]:
+        """The next window of each sample that has one, and that has not ended."""
+        unfinished = []
+        for draft in drafts:
+            has_ended = self._end(draft.row) is not None
+            if not has_ended and (window := next(draft.pending, None)):
+                unfinished.append((draft, window))
         return unfinished
 
-    def _fill(
-        self, starts: list[Row], places: list[np.ndarray], rngs: list[Generator], numbers: list[int], rows: list[Row]
-    ) -> None:
-        """Draw one window of each canvas, into its place there."""
+    def _fill(self, unfinished: list[tuple[_Draft, Window]], batch: list[_Draft]) -> None:
+        """Draw one window of each of these samples, into its place there."""
+        drafts = [draft for draft, _ in unfinished]
 
         def copy_back(tokens: Tensor) -> None:
-            for drawn, place in zip(tokens.numpy()[:, len(self.heads[0]) :], places, strict=True):
-                place[:] = drawn[: len(place)]
+            for drawn, (draft, (_, part)) in zip(tokens.numpy()[:, len(self.heads[0]) :], unfinished, strict=True):
+                draft.row.tokens[part] = drawn[: part.stop - part.start]
 
         def on_step(tokens: Tensor, asked: list[int]) -> None:
             self.cost.calls += bool(asked)
-            self.cost.rows += len(asked) * (1 if self.options.guidance == 1 else 2)
+            for row in asked:
+                drafts[row].calls += 1 if self.options.guidance == 1 else 2
             if self.watchers:
                 copy_back(tokens)
             for watch in self.watchers:
-                watch(numbers, rows)
+                watch([draft.number for draft in batch], [draft.row for draft in batch])
 
-        start = collate(starts)
+        start = collate([row for _, (row, _) in unfinished])
         with self.model.running():
             tokens = flow.sample(
                 self.model.network,
                 self.model.path,
                 self.sampler,
                 start,
-                rngs,
+                [draft.rng for draft in drafts],
                 shaping=self.shaping,
                 guidance=self.options.guidance,
                 until=self.until,
                 on_step=on_step,
+                banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
             )
         self._check_drawn(start, tokens)
         copy_back(tokens)
@@ -180,10 +199,19 @@ class Sampling:
     def _end(self, row: Row) -> int | None:
         return None if self.until is None else end_of(row, self.until)
 
-    def _finished(self, row: Row, prompt: Prompt) -> Sample:
-        tokenizer, keep = self.model.tokenizer, np.zeros_like(row.free)
-        keep[: self._end(row)] = True
-        if isinstance(tokenizer, Identity):
-            keep &= row.tokens < tokenizer.size  # an EOS of our own is not in the user's vocabulary
-        tokens = row.tokens[keep].tolist()
-        return Sample(tokenizer.decode(tokens), tokens, prompt.text, prompt.label, row.tokens[keep & row.free].tolist())
+    def _finished(self, draft: _Draft) -> Sample:
+        tokenizer, end = self.model.tokenizer, self._end(draft.row)
+        tokens, is_drawn = draft.row.tokens[:end], draft.row.free[:end]
+        text, response = draft.canvas.written_out(tokens.tolist(), tokenizer)
+        if isinstance(tokenizer, Identity):  # an EOS of our own is not in the user's vocabulary
+            is_theirs = tokens < tokenizer.size
+            tokens, is_drawn = tokens[is_theirs], is_drawn[is_theirs]
+        return Sample(
+            text=text,
+            tokens=tokens.tolist(),
+            prompt=draft.prompt.text,
+            label=draft.prompt.label,
+            generated=tokens[is_drawn].tolist(),
+            response=response,
+            calls=draft.calls,
+        )

@@ -3,13 +3,17 @@
 import json
 import logging
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ..checkpoints.loading import load_checkpoint
+from ..checkpoints.outputs import check_outputs, named_files
 from ..config.inference import SampleConfig
-from ..system.console import printable, progress, stderr
+from ..data.corpora import data_files
+from ..system.console import progress, stderr
 from ..system.hardware import keep_freed_memory, memory_advice
+from ..system.logs import printable
 from ..system.ranks import joined
 from .generate import Sampling
 from .prompts import Prompt, read_prompts
@@ -21,10 +25,12 @@ log = logging.getLogger(__name__)
 def sample(config: SampleConfig) -> None:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
+    inputs: list[Any] = [*named_files(asdict(config)), *data_files(checkpoint.blueprint.config.data)]
+    check_outputs({"output": config.output, "replay": config.replay}, inputs)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     prompts = [Prompt(config.prompt, config.label)]
     if config.prompt_file:
-        prompts = read_prompts(Path(config.prompt_file).expanduser(), config.label, bool(model.layout.labels))
+        prompts = read_prompts(Path(config.prompt_file).expanduser(), config, bool(model.layout.labels))
     with joined(model.device) as ranks, memory_advice("batch_size"):
         sampling = Sampling(model, config, prompts, ranks)
         if ranks.is_first:

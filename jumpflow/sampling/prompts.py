@@ -1,19 +1,25 @@
-"""Prompts: reading them, and turning each into given tokens and gaps."""
+"""Prompts: reading them, turning each into given tokens and gaps, and putting what was drawn back into its text."""
 
+import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from os.path import commonprefix
 from pathlib import Path
 
-import numpy as np
-
 from ..config.data import Reading
+from ..config.inference import SampleConfig
 from ..data.files import format_of, open_text
+from ..data.labels import label_of
 from ..data.tables import READERS
-from ..errors import Misread, UserError
+from ..errors import UserError
 from ..rows.layout import Layout, Row
 from ..tokens.store import Store
+from ..tokens.tokenizers import Tokenizer
 
+log = logging.getLogger(__name__)
 GAP = re.compile(r"<mask:([^<>]*)>")
+ALMOST_A_GAP = re.compile(r"< ?mask(?: ?[:=_ ]? ?\d+)? ?/?>|\[mask(?::\d+)?\]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,57 +30,118 @@ class Prompt:
     """Tokens to continue, in place of `text`. No gap is looked for in them, and nothing is added."""
 
 
-def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Row:
-    """The sample's tokens before any is drawn. A prompt with gaps has its own length; one without is continued.
+@dataclass(frozen=True)
+class Canvas:
+    """A sample's tokens before any is drawn: given texts, each followed by a gap, which may be empty at the end."""
 
-    A model that is `paired` was trained on prompts and responses, with an EOS between the two.
+    row: Row
+    texts: Sequence[str]
+    """As they were typed."""
+    sizes: Sequence[tuple[int, int]]
+    """How many tokens each text has, and its gap."""
+    has_gaps: bool
+    """The prompt said how long they are. One that did not is continued, as far as the model likes."""
+
+    def written_out(self, tokens: list[int], tokenizer: Tokenizer) -> tuple[str, str]:
+        """The whole text of a sample that may have ended early, and its drawn parts alone.
+
+        Given text stays as it was typed, whatever the tokenizer makes of it. Words that are tokens apart stay apart.
+        """
+        text, response, decoded, end = "", "", "", 0
+        for typed, (given, gap) in zip(self.texts, self.sizes, strict=True):
+            for size, is_drawn in ((given, False), (gap, True)):
+                before, end = decoded, end + size
+                decoded = tokenizer.decode(tokens[:end])
+                new = decoded[len(commonprefix([before, decoded])) :]  # noqa: RUF071
+                if not is_drawn:
+                    lacks_space = text and new.startswith(" ") and not typed[:1].isspace()
+                    text += f" {typed}" if lacks_space else typed
+                    continue
+                if text[-1:].isspace() and not before[-1:].isspace():  # the typed space stands for the token's own
+                    new = new.removeprefix(" ")
+                text, response = text + new, response + new
+        return text, response
+
+
+def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Canvas:
+    """A prompt with gaps has its own length; one without is continued.
+
+    A model that is `paired` was trained on prompts and responses with an EOS between, which goes before the first gap.
     """
-    texts = GAP.split(prompt.text or "")
-    if bad := [size for size in texts[1::2] if not re.fullmatch(r"[1-9]\d{0,8}", size)]:
-        raise UserError(f"<mask:{bad[0]}> is no gap. Write <mask:N>, with N a whole number of tokens from 1 up.")
-    gaps = [int(size) for size in texts[1::2]]
-    try:
-        (prompt.text or "").encode()
-        given = [layout.tokenizer.encode(text) for text in texts[::2]]
-    except (UserError, UnicodeError) as error:
-        raise UserError(f"In the prompt {(prompt.text or '')[:40]!r}: {error}") from None
-    if prompt.ids is not None:
-        given = [list(prompt.ids)]
-    elif paired and not gaps:
-        if prompt.text is None:
+    shown = repr((prompt.text or "")[:40])
+    if prompt.ids is None:
+        texts, gaps = _split(prompt.text or "")
+        try:
+            (prompt.text or "").encode()
+            given = [layout.tokenizer.encode(text) for text in texts]
+        except (UserError, UnicodeError) as error:
+            raise UserError(f"In the prompt {shown}: {error}") from None
+        if paired and prompt.text is None:
             raise UserError("This model was trained to respond to prompts. Give one, with prompt= or prompt_file=.")
-        given[0] += layout.eos
-    gaps = gaps or [max(1, length - len(given[0]))]
-    if (size := sum(map(len, given)) + sum(gaps)) > length:
+        if paired:
+            given[0] += layout.eos
+            texts[0] += layout.tokenizer.decode(layout.eos)
+    else:
+        texts, gaps, given = [layout.tokenizer.decode(prompt.ids)], [], [list(prompt.ids)]
+
+    lengths = [*gaps, 0] if gaps else [max(1, length - len(given[0]))]
+    if (size := sum(map(len, given)) + sum(lengths)) > length:
         raise UserError(
-            f"The prompt {(prompt.text or '')[:40]!r} needs {size:,} tokens, with what is to be drawn, "
+            f"The prompt {shown} needs {size:,} tokens, with what is to be drawn, "
             f"and the length is {length:,}. Shorten it, or set a larger length."
         )
-    runs = zip(given, [*gaps, 0], strict=False)
-    return Row.join(*(part for ids, gap in runs for part in ((ids, False), (np.full(gap, layout.blank), True))))
+    parts = []
+    for ids, gap in zip(given, lengths, strict=True):
+        parts += [(ids, False), ([layout.blank] * gap, True)]
+    return Canvas(Row.join(*parts), texts, list(zip(map(len, given), lengths, strict=True)), has_gaps=bool(gaps))
 
 
-def read_prompts(path: Path, label: str | None, has_labels: bool) -> list[Prompt]:
-    """A text file's lines, or a table's `prompt` column, with its `label` column if the model needs one."""
+def _split(text: str) -> tuple[list[str], list[int]]:
+    """The texts around the gaps, and the gaps' sizes."""
+    parts = GAP.split(text)
+    texts, sizes = parts[::2], parts[1::2]
+    if bad := [size for size in sizes if not re.fullmatch(r"[1-9]\d{0,8}", size)]:
+        raise UserError(f"<mask:{bad[0]}> is no gap. Write <mask:N>, with N a whole number of tokens from 1 up.")
+    if almost := ALMOST_A_GAP.search("\n".join(texts)):
+        log.warning(f"{almost[0]} in a prompt is taken as text. A gap of N tokens is written <mask:N>.")
+    return texts, [int(size) for size in sizes]
+
+
+def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Prompt]:
+    """A text file's lines, or a table's prompt column, with its label column if the model needs one."""
     if not path.is_file():
-        raise UserError(f"There is no prompt_file at {path}.")
-    columns = {"the column's name to prompt": "prompt"}
-    if has_labels and label is None:
-        columns["label=, or add that column"] = "label"
-    prompts = []
+        raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
+    reading = Reading(prompt_column=config.prompt_column, encoding=config.encoding, unquoted=config.unquoted)
+    if config.label_column and (config.label is not None or not has_labels):
+        raise UserError("label_column has no effect beside label=, or for a model that has no labels.")
     try:
-        if (form := format_of(path)) in READERS:
-            for where, (text, *own) in READERS[form](path, columns, Reading()):
-                if not isinstance(text, str):
-                    raise UserError(f"{where}: the prompt is not text.")
-                prompts.append(Prompt(text, str(own[0]).strip() if own and own[0] not in (None, "") else label))
+        if (form := format_of(path, reading)) in READERS:
+            prompts = _from_table(path, form, reading, config, has_labels and config.label is None)
+        elif config.prompt_column or config.label_column:
+            raise UserError(f"{path} has no columns. Use JSON Lines, CSV or Parquet.")
         else:
-            with open_text(path, None) as file:
-                prompts = [Prompt(line.removesuffix("\n"), label) for line in file if not line.isspace()]
-    except Misread as error:
-        raise UserError(error.cause) from None
+            with open_text(path, config.encoding) as file:
+                prompts = [Prompt(line.removesuffix("\n"), config.label) for line in file if not line.isspace()]
+    except UserError as error:  # here the keys have no prefix
+        raise UserError(re.sub(r"\bdata\.(?=encoding|unquoted)", "", str(error))) from None
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
+    return prompts
+
+
+def _from_table(path: Path, form: str, reading: Reading, config: SampleConfig, with_labels: bool) -> list[Prompt]:
+    columns = {"prompt_column": config.prompt_column or "prompt"}
+    if with_labels:
+        columns["label_column, or label="] = config.label_column or "label"
+    prompts, unlabelled = [], []
+    for where, cells in READERS[form](path, columns, reading):
+        if not isinstance(cells[0], str):
+            raise UserError(f"{where}: the prompt is not text.")
+        prompts.append(Prompt(cells[0], label_of(cells[1]) if with_labels else config.label))
+        if with_labels and prompts[-1].label is None:
+            unlabelled.append(where)
+    if unlabelled:
+        log.warning(f"{unlabelled[0]}: the label is missing. {len(unlabelled):,} prompt(s) are sampled with none.")
     return prompts
 
 

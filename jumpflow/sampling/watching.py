@@ -15,7 +15,8 @@ from rich.text import Text
 
 from ..rows.layout import Row
 from ..system.atomic import write_text
-from ..system.console import printable, stderr
+from ..system.console import stderr
+from ..system.logs import printable
 from ..tokens.tokenizers import Tokenizer
 from .generate import Sample
 

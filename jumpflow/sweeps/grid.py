@@ -1,5 +1,6 @@
 """A sweep file, and the points that it stands for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -16,12 +17,13 @@ from ..errors import UserError
 from ..system.cache import digest
 
 VERSION = 1
+MOST_POINTS = 10_000
 
 
 @dataclass
 class Resources:
-    ranks: int = key(1, "Processes on each node.", at_least=1)
-    nodes: int = key(1, "Nodes, on Slurm.", at_least=1)
+    ranks: int = key(1, "Processes on each node.", at_least=1, at_most=4096)
+    nodes: int = key(1, "Nodes, on Slurm.", at_least=1, at_most=10**5)
     slurm: dict[str, Any] = key({}, "Options for sbatch, as submitit names them.")
 
     def __post_init__(self) -> None:
@@ -55,6 +57,8 @@ def read_points(file: Path, root: Path) -> list[Point]:
         ]
         for axis, bundles in _mapping(sweep.get("grid"), f"{file}: grid").items()
     ]
+    if (count := math.prod(map(len, axes))) > MOST_POINTS:
+        raise UserError(f"{file} has {count:,} points, and a sweep has at most {MOST_POINTS:,}.")
     base = _bundle(sweep.get("base"), f"{file}: base")
     points: dict[str, Point] = {}
     for choice in product(*axes):

@@ -1,7 +1,7 @@
 """Writing a file so that a kill or a full disk leaves either the old one or the new one."""
 
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,14 +29,43 @@ def replacing(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
+@contextmanager
+def creating_folder(path: Path) -> Iterator[Path]:
+    """As `replacing`, for a folder that is new or empty. What a killed process left aside goes at the next try."""
+    path = Path(os.path.realpath(path))
+    aside = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        for file in aside.rglob("*"):
+            sync(file)
+        aside.rename(path)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def is_stream(path: Path) -> bool:
+    """A pipe, a device or an open descriptor, which is written to and never replaced."""
+    is_descriptor = str(path) in ("/dev/stdout", "/dev/stderr") or str(path).startswith(("/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
+
+
+def write_bytes(path: Path, contents: bytes) -> None:
+    """It writes through a symbolic link, and a file that it replaces keeps its permissions."""
+    if is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(contents)
+        return
+    target = Path(os.path.realpath(path))
+    try:
+        with replacing(target) as aside:
+            aside.write_bytes(contents)
+            if target.exists():
+                shutil.copymode(target, aside)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None  # a failed write names no file
+
+
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as aside:
-        aside.write_text(text, encoding="utf-8")
-
-
-def check_writable(path: Path) -> None:
-    """Fail now, before the work whose result is to go there."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
-    tempfile.TemporaryFile(dir=path.parent).close()
+    write_bytes(path, text.encode(errors="backslashreplace"))

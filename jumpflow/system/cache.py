@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -11,12 +12,21 @@ from typing import Any
 from filelock import FileLock
 
 from .atomic import sync
+from .logs import recording
 
-VERSION = 1  # raise it when the same files would give other tokens
+log = logging.getLogger(__name__)
+VERSION = 2  # raise it when the same files would give other tokens
+MANIFEST = ".manifest.json"
+ALWAYS_HASHED = 1 << 28  # bytes. A larger file is read again only if it was touched.
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def file_hash(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def cache_root(stated: str | None) -> Path:
@@ -24,19 +34,56 @@ def cache_root(stated: str | None) -> Path:
 
 
 def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """`folder`, made by `fill` if it is not there. Other processes wait on a lock, which has no timeout."""
-    if not folder.exists():
+    """`folder`, made by `fill` if it is not there or not whole. Other processes wait on a lock, which has no timeout.
+
+    What `fill` warned of is said again at every later use.
+    """
+    manifest = _checked_manifest(folder)
+    if manifest is None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
-            if not folder.exists():
-                partial = Path(f"{folder}.partial")
-                shutil.rmtree(partial, ignore_errors=True)  # left by a killed process
-                partial.mkdir()
-                try:
-                    fill(partial)
-                    for file in partial.rglob("*"):
-                        sync(file)
-                    partial.rename(folder)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+            manifest = _checked_manifest(folder)
+            if manifest is None:
+                _build(folder, fill)
+                return folder
+    for warning in manifest["warnings"]:
+        log.warning(warning)
     return folder
+
+
+def _checked_manifest(folder: Path) -> dict[str, Any] | None:
+    """None unless every file is as it was written."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text())
+        for name, (size, modified, sha256) in manifest["files"].items():
+            status = (folder / name).stat()
+            is_trusted = size > ALWAYS_HASHED and status.st_mtime_ns == modified
+            if status.st_size != size or not (is_trusted or file_hash(folder / name) == sha256):
+                return None
+        return manifest if isinstance(manifest["warnings"], list) else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _build(folder: Path, fill: Callable[[Path], None]) -> None:
+    if folder.exists():
+        log.warning(f"The cache in {folder} is damaged, and is built anew.")
+        shutil.rmtree(folder)
+    partial = Path(f"{folder}.partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a killed process
+    partial.mkdir()
+    try:
+        with recording() as records:
+            fill(partial)
+        files = {
+            str(file.relative_to(partial)): (file.stat().st_size, file.stat().st_mtime_ns, file_hash(file))
+            for file in partial.rglob("*")
+            if file.is_file()
+        }
+        warnings = dict.fromkeys(record.getMessage() for record in records if record.levelno >= logging.WARNING)
+        (partial / MANIFEST).write_text(json.dumps({"files": files, "warnings": list(warnings)}))
+        for file in partial.rglob("*"):
+            sync(file)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,29 +14,26 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-log = logging.getLogger("jumpflow")
+from .logs import OnceEach, as_line, log, printable
+
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-# Control characters but tab and line feed, and the marks that reverse the direction of text.
-UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 SECONDS_BETWEEN_LINES = 15
-
-
-def printable(text: str) -> str:
-    """`text` with whatever a terminal would obey written out as an escape."""
-    return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage()))
+        stderr.print(as_line(record))
 
 
 def enable() -> None:
     """Show messages, on the first rank only."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot write
-    log.handlers, log.propagate = [_Handler()], False
-    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    is_first = os.environ.get("RANK", "0") == "0"
+    handler = _Handler(logging.INFO if is_first else logging.ERROR)
+    handler.addFilter(OnceEach())
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO if is_first else logging.WARNING)  # any rank may fill the cache, which keeps warnings
     logging.raiseExceptions = False  # a full disk is reported once, by whoever cannot go on
 
 
@@ -74,9 +70,14 @@ def progress(title: str, total: int | None, unit: str, done: int = 0, shown: boo
         yield bar
 
 
+def print_path(path: object) -> None:
+    """A result, on standard output. A script gets it as it is."""
+    print(printable(str(path)) if sys.stdout.isatty() else path)
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A table on standard output. Cells are text, never markup, and are not cut to fit the terminal."""
-    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(*map(printable, header), box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, emoji=False, width=1000).print(table)

@@ -4,10 +4,12 @@ import ctypes
 import logging
 import os
 import platform
+import resource
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import UserError, brief
 
@@ -51,6 +53,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
 
 
+def attention_kernels() -> AbstractContextManager[None]:
+    """Not cuDNN's, which makes a plan for every new shape: the last layer's shapes change from call to call."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
 def compile_each(blocks: Iterable[torch.nn.Module], device: torch.device) -> None:
     """One block's graph serves them all, so compiling takes as long for any depth."""
     try:
@@ -70,13 +77,22 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, size)
 
 
+def memory_limit() -> int:
+    """The bytes of main memory that this process could have at most."""
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return machine if cap == resource.RLIM_INFINITY else min(machine, cap)
+
+
 @contextmanager
-def memory_advice(key: str) -> Iterator[None]:
-    """Turn running out of memory into advice to lower `key`."""
+def memory_advice(key: str, sizes: str = "length") -> Iterator[None]:
+    """Turn running out of memory into advice to lower `key`, or else the sizes that change the results."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         signs = ("out of memory", "can't allocate memory", "bad_alloc")
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
-            raise UserError(f"Out of memory. Set a lower {key}: it does not change the results.") from None
+            raise UserError(
+                f"Out of memory. Set a lower {key}: it does not change the results. Or else lower {sizes}."
+            ) from None
         raise

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ..config.data import DataConfig
 from ..data.corpora import Located, training_corpora, validation_corpora
-from ..data.holdout import TRAIN, split_documents
+from ..data.holdout import TRAIN, VALID, split_documents
+from ..data.overlap import kept_apart
+from ..data.tables import READERS
 from ..errors import UserError
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
@@ -35,7 +37,11 @@ class Corpora:
 
     @classmethod
     def find(cls, data: DataConfig) -> "Corpora":
-        return cls(training_corpora(data), validation_corpora(data))
+        train, valid = training_corpora(data), validation_corpora(data)
+        has_columns = any(corpus.kind != "files" or set(corpus.formats) & set(READERS) for corpus in (*train, *valid))
+        if data.text_column and not has_columns:
+            log.warning("data.text_column has no effect, as no file has columns. A table is known by its suffix.")
+        return cls(*kept_apart(train, valid)) if data.reading_rules > 1 else cls(train, valid)
 
     def fingerprints(self) -> dict[str, list[str]]:
         return {"train": [c.fingerprint for c in self.train], "valid": [c.fingerprint for c in self.valid]}
@@ -55,21 +61,30 @@ def prepare(data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = No
         os.environ["RAYON_NUM_THREADS"] = str(data.num_workers)
     tokenizer = tokenizer or _tokenizer(data, corpora)
     train = [stores(corpus, tokenizer, data)[TRAIN] for corpus in corpora.train]
-    return Prepared(
-        tokenizer, train, named_stores(corpora.valid or corpora.train, tokenizer, data), corpora.fingerprints()
-    )
+    valid = named_stores(corpora.valid or corpora.train, tokenizer, data)
+    return Prepared(tokenizer, train, valid, corpora.fingerprints())
 
 
 def named_stores(corpora: Sequence[Located], tokenizer: Tokenizer, data: DataConfig) -> dict[str, Store]:
     """Validation sets by name: each corpus, or the part that is held out of it."""
     names = [corpus.name for corpus in corpora]
     unique = [name if names.count(name) == 1 else f"{name}-{i + 1}" for i, name in enumerate(names)]
-    return {name: stores(corpus, tokenizer, data)[-1] for name, corpus in zip(unique, corpora, strict=True)}
+    return {
+        name: stores(corpus, tokenizer, data, to_train=False)[-1] for name, corpus in zip(unique, corpora, strict=True)
+    }
 
 
-def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig) -> list[Store]:
-    """The corpus's store, followed by that of its held-out part, if it has one."""
-    sides = ["all"] if corpus.holdout is None else ["train", "valid"]
+def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig, to_train: bool = True) -> list[Store]:
+    """The corpus's store, followed by that of its held-out part, if it has one.
+
+    Unless it is `to_train`, or both are cached already, only the held-out part is tokenized and returned.
+    """
+    options = (data.min_length, data.max_length, corpus.holdout and _divisible(data))
+    folder = cache_root(data.cache_dir) / "tokens" / digest(VERSION, corpus.fingerprint, tokenizer.spec, options)
+    sides, caps = ["all"] if corpus.holdout is None else ["train", "valid"], _caps(corpus)
+    held_out_only = corpus.holdout is not None and not to_train and not folder.exists()
+    if held_out_only:
+        folder, sides, caps = Path(f"{folder}-held-out"), ["valid"], [caps[VALID]]
 
     def fill(folder: Path) -> None:
         with ExitStack() as stack, progress(f"Tokenizing {corpus.name}", None, "tokens") as bar:
@@ -77,18 +92,22 @@ def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig) -> list[Stor
                 stack.enter_context(closing(StoreWriter(folder / side, tokenizer, data.min_length, data.max_length)))
                 for side in sides
             ]
-            Pipeline(tokenizer, writers, _caps(corpus), bar.advance).run(split_documents(corpus, _divisible(data)))
+            stream = split_documents(corpus, _divisible(data))
+            if held_out_only:
+                stream = ((0, document) for side, document in stream if side == VALID)
+            Pipeline(tokenizer, writers, caps, bar.advance).run(stream)
+            corpus.check_unchanged()
             for writer in writers:
                 if writer.summary["longest"] <= bool(writer.eos):
                     raise UserError(_why_empty(corpus, writers))
                 writer.finish()
 
-    options = (data.min_length, data.max_length, corpus.holdout and _divisible(data))
-    name = digest(VERSION, corpus.fingerprint, tokenizer.spec, options)
-    folder = cached(cache_root(data.cache_dir) / "tokens" / name, fill)
+    cached(folder, fill)
     opened = [Store.open(folder / side) for side in sides]
     if filtered := sum(store.summary["filtered"] for store in opened):
         log.info(f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents.")
+    if opened[-1].summary["lossy"]:
+        log.warning(f"The tokenizer loses some of the text of {corpus.name}, so there are no bits a byte for it.")
     return opened
 
 
@@ -161,3 +180,4 @@ def _texts(corpora: Sequence[Located], data: DataConfig, limit: float, held_out:
                     break
                 room[side] -= len(piece)
                 yield piece.encode(errors="ignore").decode()  # a lone surrogate is reported when it is tokenized
+        corpus.check_unchanged()

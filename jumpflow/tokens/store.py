@@ -10,7 +10,7 @@ import hashlib
 import json
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ class Store:
     labels: list[str]
     counts: np.ndarray
     summary: dict[str, Any]
-    """`bytes` of text (0 for data that came as ids), the `longest` document, how many were `filtered`, `sha256`."""
+    """`bytes` of text (0 for data that came as ids), the `longest` document, how many were `filtered`, `sha256`,
+    and whether the tokenizer was `lossy` on it."""
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -57,10 +58,33 @@ class Store:
         summary = {"bytes": sum(sizes or ()), "longest": max(map(len, whole)), "prompted": any(map(len, prompts))}
         return cls(np.concatenate(whole), documents, names, np.empty(0), summary)
 
+    def text_bytes(self, documents: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """What each document's bits are divided by. It is 0 where the tokens do not say all of the text."""
+        sizes = self.documents["bytes"][documents]
+        return np.zeros_like(sizes) if self.summary.get("lossy") else sizes
+
+    def first(self, tokenizer: Tokenizer, documents: int | None, tokens: int | None) -> "Store":
+        """Its start: at most so many documents, and so many tokens. The last text is cut there, but no prompt."""
+        records = self.documents[:documents]
+        records = records[: np.searchsorted(records["end"], tokens or np.inf) + 1].copy()
+        text_start = self.document_start(len(records) - 1) + int(records["given"][-1])
+        end = min(int(records["end"][-1]), max(tokens or len(self.tokens), text_start + 1))
+        ids = self.tokens[:end]
+        if end < records["end"][-1]:
+            if records["bytes"][-1]:
+                records["bytes"][-1] = len(tokenizer.decode(ids[text_start:].tolist()).encode())
+            ids = ids if tokenizer.eos is None else np.append(ids, ids.dtype.type(tokenizer.eos))
+            records["end"][-1] = len(ids)
+        changed = {"bytes": int(records["bytes"].sum()), "sha256": hashlib.sha256(ids.tobytes()).hexdigest()}
+        return replace(self, tokens=ids, documents=records, summary=self.summary | changed)
+
+    def document_start(self, index: int) -> int:
+        return int(self.documents[index - 1]["end"]) if index else 0
+
     def document(self, index: int) -> tuple[np.ndarray, np.ndarray, str | None]:
         """The prompt, the text and the label of one document."""
         end, given, label, _ = self.documents[index].item()
-        tokens = self.tokens[self.documents[index - 1]["end"] if index else 0 : end]
+        tokens = self.tokens[self.document_start(index) : end]
         return tokens[:given], tokens[given:], None if label < 0 else self.labels[label]
 
 
@@ -77,7 +101,7 @@ class StoreWriter:
         self.tokens, self.index = (folder / "tokens.bin").open("wb"), (folder / "documents.bin").open("wb")
         self.labels: dict[str, int] = {}
         self.size = self.start = self.given = self.text_bytes = 0
-        self.summary = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False}
+        self.summary = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False, "lossy": False}
 
     def add(self, ids: Ids, text_bytes: int) -> None:
         self.tokens.write(ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids))

@@ -36,6 +36,10 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         return list(map(int, self.encode_batch([text])[0]))
 
+    def loses(self, text: str, ids: Ids) -> bool:
+        """Whether `ids` say less than `text`: its case, spacing or unknown characters. Bits a byte then flatter."""
+        return False
+
     def decode(self, ids: Iterable[int]) -> str:
         """The end of a document is shown as a line break."""
         runs = groupby((i for i in ids if i != self.bos or i == self.eos), key=lambda i: i == self.eos)
@@ -88,9 +92,13 @@ class Subwords(Tokenizer):
         backend.no_padding()
         backend.encode_special_tokens = True  # "<|endoftext|>" in a user's text is text
         self.vocab_size, self.eos, self.bos = max(backend.get_vocab().values()) + 1, eos, bos
+        described = loads(json)
+        is_byte_level = (described["pre_tokenizer"] or {}).get("type") == "ByteLevel"
+        has_all_bytes = set(tokenizers.pre_tokenizers.ByteLevel.alphabet()) <= backend.get_vocab().keys()
+        self._keeps_all = is_byte_level and has_all_bytes and not described["normalizer"]
         self._unknown = None
         if not allow_unknown:
-            model = loads(json)["model"]
+            model = described["model"]
             self._unknown = backend.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
             if isinstance(backend.model, tokenizers.models.BPE) and self._unknown is None:
                 backend.model.unk_token = UNKNOWN  # it then fails where it would drop a character
@@ -103,6 +111,10 @@ class Subwords(Tokenizer):
             culprit = next((part for part in chain(characters, words) if self._known([part]) is None), texts[0])
             raise Unrepresentable(culprit[:40], "Set data.allow_unknown=true to accept the loss.")
         return ids
+
+    def loses(self, text: str, ids: Ids) -> bool:
+        """Some tokenizers put a space before every text, and take one off in decoding."""
+        return not self._keeps_all and self._decode(list(ids)).lstrip(" ") != text.lstrip(" ")
 
     def _known(self, texts: Sequence[str]) -> list[list[int]] | None:
         try:

@@ -73,6 +73,8 @@ class Pipeline:
                 continue
             writer = self.writers[side]
             writer.add(ids, len(piece.encode()) if has_text and isinstance(piece, str) else 0)
+            if isinstance(piece, str) and ends != "prompt" and not writer.summary["lossy"]:
+                writer.summary["lossy"] = self.tokenizer.loses(piece, ids)
             if ends == "prompt":
                 writer.end_prompt()
             elif ends or writer.size >= self.caps[side]:

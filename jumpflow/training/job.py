@@ -4,14 +4,15 @@ import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 
 from ..config.arguments import Request
 from ..errors import UserError
+from ..system.console import print_path
 from ..system.hardware import keep_freed_memory, memory_advice, pick_device
+from ..system.logs import logging_to, recording
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
 from .learner import micro_batches
@@ -28,6 +29,8 @@ def train(request: Request) -> None:
     path = Path(stated).expanduser() if stated else earlier_folder(request)
     folder = WorkDir(path) if path else None
     with ExitStack() as stack:
+        planning = stack.enter_context(ExitStack())
+        messages = planning.enter_context(recording())  # for train.log, which is opened once the plan stands
         if folder and folder.lock_file.exists() and os.environ.get("RANK", "0") == "0":
             stack.callback(folder.release)
             folder.hold()
@@ -43,13 +46,15 @@ def train(request: Request) -> None:
         folder = folder or WorkDir(ranks.on_first(lambda: new_folder(request)))
         config.work_dir = str(folder.path.absolute())
         stack.callback(folder.release)
-        with memory_advice("training.micro_batch_size"):
-            signalled = _run(Training(plan, folder, device, ranks), request)
+        with memory_advice("training.micro_batch_size", "model.length, model.hidden_size or model.n_blocks"):
+            training = Training(plan, folder, device, ranks)
+            planning.close()
+            signalled = _run(training, request, messages)
     if signalled:
         sys.exit(128 + signalled)
 
 
-def _run(training: Training, request: Request) -> int:
+def _run(training: Training, request: Request, messages: list[logging.LogRecord]) -> int:
     """Returns the number of the signal that cut the training short, or 0."""
     plan, config, folder = training.plan, training.config, training.folder
     ranks, learner = training.ranks, training.learner
@@ -59,7 +64,8 @@ def _run(training: Training, request: Request) -> int:
         if ranks.is_first:
             folder.record(asdict(config), request, environment(learner.device, ranks.size))
             folder.keep_code(plan.blueprint.code, afresh=not plan.resumed)
-            stack.enter_context(_logging_to(folder.path / "train.log"))
+            folder.separate_links()
+            stack.enter_context(logging_to(folder.path / "train.log", messages))
             resumed_step = plan.resumed.step if plan.resumed else None
             metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
         log.info(_sizes(training))
@@ -75,7 +81,7 @@ def _run(training: Training, request: Request) -> int:
         else:
             log.info(f"Finished at step {training.step:,}.")
     if ranks.is_first:
-        print(folder.path)
+        print_path(folder.path)
     return 0 if training.finished else signalled
 
 
@@ -85,8 +91,9 @@ def _sizes(training: Training) -> str:
     frozen = sum(parameter.numel() for parameter in learner.network.parameters()) - trained
     parameters = f"{trained:,} parameters" + (f" and {frozen:,} frozen ones" if frozen else "")
     tokens = sum(len(store.tokens) for store in data.train)
+    labels = f"{count:,} labels, " if (count := len(training.plan.blueprint.labels)) else ""
     hardware = f"{training.ranks.size} × {learner.device.type} in {str(learner.dtype).removeprefix('torch.')}"
-    return f"{parameters}, {data.tokenizer.vocab_size:,} ids, {tokens:,} training tokens; {hardware}."
+    return f"{parameters}, {data.tokenizer.vocab_size:,} ids, {labels}{tokens:,} training tokens; {hardware}."
 
 
 def _resume_command(folder: Path, ranks: Ranks, has_code: bool) -> str:
@@ -98,19 +105,3 @@ def _resume_command(folder: Path, ranks: Ranks, has_code: bool) -> str:
     launcher = ["python"] if ranks.size == 1 else ["torchrun", *nodes, f"--nproc_per_node={local}"]
     consent = ["trust_code=true"] if has_code else []
     return shlex.join([*launcher, *program, f"work_dir={folder}", *consent])
-
-
-@contextmanager
-def _logging_to(file: Path) -> Iterator[None]:
-    handler = logging.FileHandler(file, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-    logging.getLogger("jumpflow").addHandler(handler)
-    try:
-        yield
-    except Exception as error:
-        handler.emit(logging.makeLogRecord({"msg": f"Error: {error}"}))
-        raise
-    finally:
-        logging.getLogger("jumpflow").removeHandler(handler)
-        with suppress(OSError):
-            handler.close()

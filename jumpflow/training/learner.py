@@ -19,7 +19,7 @@ from ..parts.weights import State, restore, tensors_of
 from ..rows.examples import Examples
 from ..rows.layout import collate
 from ..rows.order import keyed_hash
-from ..system.hardware import autocast, pick_dtype
+from ..system.hardware import attention_kernels, autocast, pick_dtype
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
@@ -97,7 +97,7 @@ class Learner:
         tally, batches = Tally(), self._batches(step)
         for batch in batches:
             is_last = batch is batches[-1]
-            with self.parallel.accumulating(more_to_come=not is_last):
+            with self.parallel.accumulating(more_to_come=not is_last), attention_kernels():
                 with autocast(self.device, self.dtype):
                     total, loss = self.parallel.loss(batch)
                 tally.add("loss", total, loss.count)

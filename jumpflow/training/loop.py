@@ -10,8 +10,11 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.loading import load_checkpoint
+from ..checkpoints.records import MEASURED_ANEW
 from ..config.train import TrainConfig
 from ..errors import UserError
+from ..parts.model import Model
 from ..rows.examples import Examples
 from ..system.console import progress
 from ..system.ranks import Ranks
@@ -66,6 +69,8 @@ class Training:
         with stop_requests(self.ranks) as stop_requested, progress("Training", n_iters, "steps", self.step) as bar:
             if self.config.init_from and not self.plan.resumed and training.eval_freq:
                 self._conclude(self._validate(), metrics, save=True)
+            elif self._measure_has_changed():
+                self._measure_best_anew(metrics)
             while not (self.finished or signalled or self.step >= stop_at):
                 self.step += 1
                 self.on_device.append(self.learner.step(self.step))
@@ -123,6 +128,25 @@ class Training:
         if line["valid/nats_per_token"] < self.history.best:
             self.history.best, self.history.validations_since_best = line["valid/nats_per_token"], 0
         return line
+
+    def _measure_has_changed(self) -> bool:
+        """Whether a resume validates otherwise than the best so far was validated."""
+        if not self.plan.resumed or self.history.best == math.inf:
+            return False
+        then, now = self.plan.resumed.blueprint.config.training, self.config.training
+        return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws", "precision"))
+
+    def _measure_best_anew(self, metrics: MetricsLog | None) -> None:
+        self.history.best = math.inf
+        if not self.folder.best.exists():
+            return
+        best = load_checkpoint(self.folder.best)
+        model = Model(self.plan.blueprint, best.weights("ema")[1], self.learner.device, self.learner.dtype)
+        log.info("Validation has changed, so the best checkpoint is measured anew.")
+        figures = self.validation.bounds(model, best.step)
+        self.history.best = figures["valid/nats_per_token"]
+        if metrics:
+            metrics.revise(best.step, figures | {MEASURED_ANEW: self.step})
 
     def _conclude(self, line: dict[str, Any], metrics: MetricsLog | None, save: bool) -> None:
         """Write the step's line, and then its checkpoint: a resume drops the lines past the checkpoint."""

@@ -35,6 +35,11 @@ class MetricsLog:
             with self._optional():
                 self.wandb.log(line)
 
+    def revise(self, step: int, figures: dict[str, Any]) -> None:
+        """Replace figures in the line of an earlier step."""
+        lines = [line | figures if line["step"] == step else line for line in read_metrics(self.file.parent)]
+        write_text(self.file, "".join(json.dumps(line) + "\n" for line in lines))
+
     def sync(self) -> None:
         sync(self.file)
 

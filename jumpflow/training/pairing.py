@@ -10,10 +10,12 @@ from ..parts.blueprint import Blueprint
 from ..parts.checks import check_needs, require_blocks
 from ..parts.selection import NETWORK, OBJECTIVE, PATH
 from ..parts.weights import State, tensors_of
+from ..system.hardware import memory_limit
 from .optim import muon_matrices
 from .parallel import trainable
 
 log = logging.getLogger(__name__)
+BYTES_A_PARAMETER = 12  # at least
 SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_conditioning")
 
 
@@ -24,6 +26,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
         raise UserError(f"{parts[NETWORK]} takes no labels: it has no argument input_size, which counts their ids.")
     network = blueprint.skeleton() if weights is None else blueprint.network(weights)
     _check_network(blueprint, network)
+    _check_size(blueprint, network)
     _warn_of_idle_keys(blueprint, network, stated)
 
     check_needs(parts[OBJECTIVE], config.flow.options, path, network, parts)
@@ -54,6 +57,19 @@ def _check_network(blueprint: Blueprint, network: nn.Module) -> None:
             require_blocks(network, f"model.{key}")
     if model.predicts_posterior and not network.predicts_posterior:
         raise UserError(f"model.predicts_posterior would have no effect: {part} sets it for itself.")
+
+
+def _check_size(blueprint: Blueprint, network: nn.Module) -> None:
+    """A checkpoint passes through main memory whole, on any device: the weights, their EMA and the optimizers'."""
+    count = sum(parameter.numel() for parameter in trainable(network).values())
+    needed, there = count * BYTES_A_PARAMETER, memory_limit()
+    if needed > there:
+        model = blueprint.config.model
+        raise UserError(
+            f"model.hidden_size={model.hidden_size}, model.n_blocks={model.n_blocks}, model.cond_dim={model.cond_dim} "
+            f"and {blueprint.tokenizer.vocab_size:,} ids (data.vocab_size) give {count:,} parameters. "
+            f"They need {needed / 1e9:,.0f} GB of memory, and there are {there / 1e9:,.0f}."
+        )
 
 
 def _warn_of_idle_keys(blueprint: Blueprint, network: nn.Module, stated: Collection[str]) -> None:

@@ -11,6 +11,7 @@ import torch
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
+from ..data.labels import warn_of_odd_labels
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
@@ -100,7 +101,10 @@ def _with_new_labels(weights: State, old: Blueprint, new: Blueprint) -> State:
 
 
 def _labels(data: Prepared) -> tuple[str, ...]:
-    return tuple(sorted({label for store in (*data.train, *data.valid.values()) for label in store.labels}))
+    stores = (*data.train, *data.valid.values())
+    labels = tuple(sorted({label for store in stores for label in store.labels}))
+    warn_of_odd_labels(labels, sum(len(store.documents) for store in stores))
+    return labels
 
 
 def _token_counts(selection: Selection, data: Prepared) -> torch.Tensor | None:

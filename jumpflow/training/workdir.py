@@ -3,7 +3,9 @@
 import fcntl
 import json
 import logging
+import math
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,10 +17,11 @@ from typing import Any
 import torch
 import yaml
 
-from ..checkpoints.format import FORMAT, Checkpoint, Damaged, migrated, read_file
+from ..checkpoints.format import FORMAT, Checkpoint, Damaged, migrated, read_file, well_formed
 from ..checkpoints.loading import LATEST, files_in, from_contents
-from ..checkpoints.records import read_config
+from ..checkpoints.records import read_config, read_metrics
 from ..config.arguments import Request
+from ..config.fields import flatten
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.selection import BUILT_IN
@@ -27,6 +30,7 @@ from ..system.cache import digest
 
 log = logging.getLogger(__name__)
 RUNS = Path("runs")
+SAID_AFTER_A_SAVE = re.compile(rb" (Saved and stopped at|Stopped early at|Finished at|Resuming from) step ")
 
 
 def _job_tag(request: Request) -> str:
@@ -58,6 +62,7 @@ class WorkDir:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
         self.latest, self.lock_file = path / LATEST, path / ".lock"
+        self.best = self.checkpoints / "best.pth"
         self._lock: int | None = None
 
     def hold(self) -> None:
@@ -101,7 +106,8 @@ class WorkDir:
             raise UserError(
                 f"{self.path} is another program's run. To go on from it, use init_from and a new work_dir."
             )
-        return migrated({"jumpflow_format": stored.pop("jumpflow_format"), "config": stored, "code": {}})["config"]
+        with well_formed(self.path / ".hydra/config.yaml"):
+            return migrated({"jumpflow_format": stored.pop("jumpflow_format"), "config": stored, "code": {}})["config"]
 
     def stored_code(self) -> dict[str, code.Code]:
         return {key: code.Code.lying_in(self.path / code.FOLDER / key) for key in BUILT_IN}
@@ -124,18 +130,23 @@ class WorkDir:
         with (self.path / "environment.jsonl").open("a") as file:
             file.write(json.dumps(environment) + "\n")
 
+    def separate_links(self) -> None:
+        """Format 1 kept the latest and the best as hard links to numbered files."""
+        for file in (self.latest, self.best):
+            if file.exists() and file.stat().st_nlink > 1:
+                with replacing(file) as aside:
+                    shutil.copyfile(file, aside)
+
     def numbered(self) -> list[Path]:
         """Oldest first."""
         return sorted(self.checkpoints.glob("step_[0-9]*[0-9].pth"), key=lambda file: (len(file.name), file.name))
 
     def resumable(self) -> Checkpoint | None:
         """The latest checkpoint that is whole."""
-        files = [
-            file for file in (self.latest, *reversed(self.numbered()), self.checkpoints / "best.pth") if file.exists()
-        ]
+        files = [file for file in (self.latest, *reversed(self.numbered()), self.best) if file.exists()]
         for file in files:
             try:
-                contents = read_file(file, verify=True)
+                contents = read_file(file, for_resuming=True)
             except Damaged:
                 continue
             if "jumpflow_format" not in contents:
@@ -148,7 +159,26 @@ class WorkDir:
             raise UserError(
                 f"Every checkpoint in {self.checkpoints} is damaged. Restore one, or choose a new work_dir."
             )
+        self._check_nothing_is_lost()
         return None
+
+    def _check_nothing_is_lost(self) -> None:
+        """With no checkpoint, a run starts at step 0 and writes its metrics anew. That is for one that never saved."""
+        config = flatten(self.stored_config() or {})
+        if not config:
+            if theirs := [name for name in ("metrics.jsonl", ".hydra/overrides.yaml") if (self.path / name).exists()]:
+                raise UserError(f"{self.path} holds a {theirs[0]}, but no run that can go on. Choose a new work_dir.")
+            return
+        first_save = min(config.get("training.snapshot", 1), config.get("training.eval_freq") or math.inf)
+        went_past_it = any(line["step"] > first_save for line in read_metrics(self.path))
+        has_results = any(self.path.glob("samples/step_*")) or any(self.path.glob("evals/*"))
+        log_file = self.path / "train.log"
+        said_so = log_file.exists() and SAID_AFTER_A_SAVE.search(log_file.read_bytes())
+        if went_past_it or has_results or said_so:
+            raise UserError(
+                f"The checkpoints of the run in {self.path} are gone, and starting it again would wipe its metrics.\n"
+                "Restore them, or choose a new work_dir, or delete that folder."
+            )
 
     def save(self, checkpoint: Checkpoint, best: bool, keep: int) -> None:
         """The latest is replaced last, and old files go only then. So a kill at any point leaves a whole run."""
@@ -160,10 +190,7 @@ class WorkDir:
             _write(contents, file)
             for name in ["best.pth", self.latest.name] if best else [self.latest.name]:
                 with replacing(self.checkpoints / name) as aside:
-                    try:
-                        aside.hardlink_to(file)
-                    except OSError:  # not every file system has hard links
-                        shutil.copyfile(file, aside)
+                    shutil.copyfile(file, aside)  # with a link, writing over one name would change the others
             sync(self.checkpoints)
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error

@@ -73,7 +73,7 @@ def config_keys():
 
 
 def behaviour(location):
-    """A few posteriors, samples and scores of a stored model."""
+    """A few posteriors and samples of a stored model."""
     run = jumpflow.load(location, device="cpu")
     x_t = torch.arange(16).view(2, 8)
     if run.config.flow.source_distribution == "mask":
@@ -81,7 +81,6 @@ def behaviour(location):
     return {
         "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist(),
         "samples": [sample.tokens for sample in run.sample(prompt="the", num_samples=2)],
-        "nats": run.score(["a dog sees"], draws=2)[0].nats,
     }
 
 

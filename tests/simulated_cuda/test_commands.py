@@ -1,0 +1,58 @@
+"""The commands on the simulated device, and the host's waits for it. ../test_simulated_cuda.py runs this."""
+
+from unittest.mock import patch
+
+import pytest
+import simcuda
+from support import ROOT, assert_same_run, saved, write_jsonl
+
+import jumpflow
+
+ON_CUDA = ["training.device=cuda", "training.precision=null", "optim.n_iters=4"]
+OWN = ROOT / "tests/own_parts.py"
+KINDS = {
+    "documents": ["data.train=a.jsonl", "data.label_column=kind", "model.dropout=0.1"],
+    "unigram": ["flow.source_distribution=unigram", "flow.block_size=4", "model.predicts_posterior=true"],
+    "own": [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses"],
+    "examples": [
+        f"flow.path={ROOT}/examples/path.py:FrequentFirst",
+        f"flow.loss_function={ROOT}/examples/learned_weights.py:LearnedWeights",
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
+    write_jsonl("a.jsonl", [{"text": "a dog"[: 2 + i % 4], "kind": "xy"[i % 2]} for i in range(30)])
+    keys, trust = [*ON_CUDA, *KINDS[kind], "training.eval_tokens=32", "training.num_samples=0"], "trust_code=true"
+    cli.train("whole", *keys)
+    cli.train("parts", *keys, "training.stop_at=2")
+    assert "1 × cuda in bfloat16" in cli("train", "work_dir=parts", trust).err
+    assert_same_run("whole", "parts")
+    assert all(weights.is_cpu for weights in saved("parts")["ema"].values())
+
+    options = ["sampler=confidence", "label=x", "guidance=2", "top_p=0.9"] if kind == "documents" else []
+    assert len(cli.sample("parts", trust, "steps=2", "num_samples=2", *options)) == 2
+    on_cuda, on_cpu = (
+        cli.evaluate("parts", trust, "draws=2", "max_tokens=64", key) for key in ("seed=0", "device=cpu")
+    )
+    assert on_cuda["model"]["dtype"] == "bfloat16"
+    assert on_cuda["elbo"]["nats_per_token"] == pytest.approx(on_cpu["elbo"]["nats_per_token"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ([], {"greedy_last": True, "prompt": ["a<mask:3>", "the<mask:6>"], "guidance": 2}),
+        ([], {"sampler": "entropy_bounded", "gamma": 30, "temperature": 0.5, "top_k": 9, "top_p": 0.9}),
+        (["flow.source_distribution=uniform"], {"steps": 4}),
+        (["flow.block_size=8"], {"steps": 2, "num_samples": 1}),
+    ],
+    ids=["gaps", "entropy", "uniform", "blocks"],
+)
+def test_a_sampling_step_waits_once(cli, keys, options):
+    run = jumpflow.load(cli.train("run", *keys, "training.eval_freq=0"))
+    answer = jumpflow.flow.sampling.answer
+    with simcuda.count_syncs() as waits, patch("jumpflow.flow.sampling.answer", wraps=answer) as steps:
+        run.sample(**options)
+    assert run.device.type == "cuda" and waits.total() == steps.call_count > 1, waits
