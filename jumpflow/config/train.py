@@ -75,7 +75,7 @@ class FlowConfig:
 class TrainingConfig:
     BINDS: ClassVar = Binds.RESULT
 
-    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, at_most=2**22, binds=Binds.RUN)
+    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, at_most=2**20, binds=Binds.RUN)
     micro_batch_size: int | None = key(
         None, "Rows on a device at once (default: its whole share).", at_least=1, at_most=UNLIMITED, binds=Binds.NOTHING
     )
