@@ -96,7 +96,8 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     """Line ends become \\n, and a UTF-8 byte order mark is dropped."""
     name = codecs.lookup(encoding or "utf-8").name
     with open_bytes(path, encoding) as stream:
-        if name == "utf-8" and b"\0" in stream.read(4096):  # UTF-16 and binary files can pass for UTF-8
+        start = stream.read(4096)
+        if name == "utf-8" and start.count(b"\0") > len(start) / 4:  # UTF-16 can pass for UTF-8
             raise UnicodeError
     with open_bytes(path, encoding) as stream:
         yield io.TextIOWrapper(stream, encoding="utf-8-sig" if name == "utf-8" else name)
