@@ -1,6 +1,6 @@
 """Discrete flow matching on text and other token sequences.
 
-Public: `load` and what it returns, `UserError`, and the names that `jumpflow.flow` and `jumpflow.model` export.
+Public: `train`, `load`, what they return, `UserError`, and what `jumpflow.flow` and `jumpflow.model` export.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -9,13 +9,18 @@ from .errors import UserError
 
 if TYPE_CHECKING:
     from .run import Run, Sample, Score, load
+    from .training.api import train
 
-__all__ = ["Run", "Sample", "Score", "UserError", "load"]
+__all__ = ["Run", "Sample", "Score", "UserError", "load", "train"]
 __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
     """torch is imported on first use, so that `--help` and config errors do not wait for it."""
+    if name == "train":
+        from .training.api import train
+
+        return train
     if name in __all__:
         from . import run
 

@@ -21,7 +21,7 @@ COMMANDS = {
     "prepare": "Tokenize a training job's data ahead of it.",
     "frontier": "Plot sample quality against entropy and cost, over samplers, steps and temperatures.",
     "export": "Write a model as safetensors with a model card, ready to upload.",
-    "report": "Write an HTML page about one or several runs.",
+    "report": "Write a page, a table or curves about runs and sweeps.",
     "sweep": "Run a grid of experiments, locally or on Slurm.",
 }
 

@@ -1,6 +1,7 @@
 """The Python interface: `jumpflow.load`, and the `Run` that it returns."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from . import flow
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build, check
 from .config.inference import EvalConfig, SampleOptions
-from .data.labels import label_of
+from .data.labels import stated_label
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
 from .parts.model import Model
@@ -23,6 +24,7 @@ from .tokens.store import Store
 from .tokens.tokenizers import Identity
 
 __all__ = ["Run", "Sample", "Score", "load"]
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def load(
@@ -61,7 +63,7 @@ class Run:
         texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
         if not all(text is None or isinstance(text, str) for text in texts):
             raise UserError("prompt is a string, or a list of strings.")
-        prompts = [Prompt(text, label_of(label)) for text in texts]
+        prompts = [Prompt(text, stated_label(label)) for text in texts]
         return list(Sampling(self._model, build(SampleOptions, options), prompts))
 
     def score(
@@ -83,8 +85,10 @@ class Run:
         lists = [part for part in (texts, prompts, labels) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts and labels.")
-        if not all(isinstance(text, str) for text in (*texts, *(prompts or ()))):
-            raise UserError("score takes texts and prompts that are all strings.")
+        prompts = None if prompts is None else list(prompts)
+        names = None if labels is None else [stated_label(label) for label in labels]
+        if not all(isinstance(text, str) and not SURROGATE.search(text) for text in (*texts, *(prompts or ()))):
+            raise UserError("score takes texts and prompts that are all strings of Unicode characters.")
         keys = check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": batch_size})
         model, layout = self._model, self._model.layout
         between = layout.eos if self.config.data.paired else []
@@ -93,9 +97,7 @@ class Run:
         sizes = [self._text_bytes(text, own) for text, own in zip(texts, ids, strict=True)]
         if not ids:
             return []
-        store = Store.in_memory(
-            [own + layout.eos for own in ids], given, labels and [label_of(each) for each in labels], sizes
-        )
+        store = Store.in_memory([own + layout.eos for own in ids], given, names, sizes)
         if whole is None:
             whole = layout.rows == "document"
         rows = ScoredRows.by_document(store, layout, ends=whole)

@@ -1,4 +1,4 @@
-"""The docs, held against the code. `python tests/test_docs.py` writes the reference anew."""
+"""The docs, held against the code. `python tests/test_docs.py` writes the reference and train.yaml anew."""
 
 import importlib
 import re
@@ -7,11 +7,14 @@ import shlex
 from pathlib import Path
 
 import pytest
+import yaml
 from support import losses
 
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
-from jumpflow.config.reference import entries
+from jumpflow.config.fields import defaults_of, flatten
+from jumpflow.config.reference import as_config_file, entries
+from jumpflow.config.train import TrainConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -86,5 +89,19 @@ def test_the_network_that_was_documented_first_trains_as_a_part(cli):
     assert losses(run)[-1]["valid/nats_per_token"] < 2.6
 
 
+def train_yaml():
+    head = (ROOT / "configs/train.yaml").read_text().partition("\n\n")[0]
+    return f"{head}\n\n{as_config_file(TrainConfig)}"
+
+
+def test_the_config_file_shows_the_declared_defaults():
+    text = (ROOT / "configs/train.yaml").read_text()
+    written = {key: value for key, value in flatten(yaml.safe_load(text)).items() if key != "defaults"}
+    assert text == train_yaml() and written == {
+        key: value for key, value in defaults_of(TrainConfig).items() if "." in key
+    }
+
+
 if __name__ == "__main__":
+    (ROOT / "configs/train.yaml").write_text(train_yaml())
     (ROOT / "docs/reference.md").write_text(reference())

@@ -216,3 +216,11 @@ def test_the_report_is_self_contained_and_its_samples_stay_text(cli, trained):
     images = re.findall(r'src="([^"]*)"', page)
     assert len(images) == 4 and all(b"<svg" in base64.b64decode(image.split(",")[1]) for image in images)
     assert "is no work directory" in cli.error("report", "nowhere")
+
+
+def test_the_frontier_draws_several_runs_and_says_if_they_do_not_compare(cli, trained, judge):
+    keys = [f"judge={judge}", "steps=[1,2]", "temperature=1", "num_samples=2"]
+    output = cli("frontier", trained(), cli.train("other"), *keys, "output=both.svg")
+    points = json.loads(Path("both.points.json").read_text())["points"]
+    assert [(point["run"], point["steps"]) for point in points] == [("run", 1), ("run", 2), ("other", 1), ("other", 2)]
+    assert "differ in their tokenizer" in output.err and "run other: flow" in Path("both.svg").read_text()

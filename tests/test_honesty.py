@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import losses, read_jsonl, saved, write_jsonl
+from support import losses, read_jsonl, saved, write_corpus, write_jsonl
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from torch import nn
 
@@ -52,6 +52,26 @@ def test_what_is_held_out_is_not_trained_on_through_a_copy_or_another_corpus(fil
     for train, valid in ((["data", "link.txt"], None), ("link.txt", "data")):
         with pytest.raises(jumpflow.UserError, match=r"data\.train"):
             sides(train, valid)
+
+
+def test_text_that_recurs_in_another_file_gets_a_warning(cli, corpus):
+    Path("end.txt").write_bytes(corpus.read_bytes()[-1000:].replace(b"\n", b"\r\n"))
+    assert "validation flatters" in cli("prepare", *cli.small, "data.valid=end.txt").err
+    assert "validation flatters" in cli("prepare", *cli.small, f"data.valid={corpus}", "data.reading_rules=1").err
+    assert "Warning" not in cli("prepare", *cli.small, f"data.valid={write_corpus(Path('b.txt'), seed=1)}").err
+
+
+def test_a_label_is_the_same_as_any_kind_of_number_and_in_a_run_of_format_1(cli):
+    write_jsonl("a.jsonl", [{"text": "ab"[i % 2] * 3, "kind": float(i % 2)} for i in range(30)])
+    for rules in (1, 2):
+        keys = ["data.train=a.jsonl", "data.label_column=kind"]
+        run = jumpflow.load(cli.train(f"run{rules}", *keys, f"data.reading_rules={rules}"))
+        assert len({run.score(["bbb"], labels=labels)[0].nats for labels in ([1], [1.0], np.array([1]))}) == 1
+        assert run.sample(label=torch.tensor(1)) == run.sample(label=1)
+        cli("train", f"init_from=run{rules}", *keys, f"work_dir=tuned{rules}", "optim.n_iters=1")
+        assert jumpflow.load(f"tuned{rules}").labels == run.labels
+    with pytest.raises(jumpflow.UserError, match="one text or one number"):
+        run.sample(label=["a"])
 
 
 def test_a_run_of_format_1_keeps_its_data_as_it_was(files):

@@ -125,17 +125,17 @@ def test_evaluating_tokenizes_only_the_part_that_is_held_out(cli, monkeypatch):
 
 
 def test_no_output_replaces_an_input_a_file_of_a_model_or_another_output(cli):
-    cli.train("run", f"data.train={write_corpus(Path('own.txt'))}")
+    cli.train("run", f"data.train={write_corpus(Path('own.html'))}")
     cli("export", "work_dir=run", "output=export")
     Path("folder").mkdir()
     for name in ("in.txt", "folder/a.txt"):
         write_corpus(Path(name), seed=3)
     shutil.copy("run/checkpoints/best.pth", "copy")
     shutil.copy(ROOT / "examples/sampler.py", ".")
-    Path("link").symlink_to("in.txt"), Path("hard").hardlink_to("in.txt"), Path("plot.png").symlink_to("own.txt")
+    Path("link").symlink_to("in.txt"), Path("hard").hardlink_to("in.txt"), Path("plot.png").symlink_to("own.html")
     before = snapshot(".")
     of_models = [
-        "own.txt",
+        "own.html",
         "run/metrics.jsonl",
         "run/checkpoints/best.pth",
         "run/.hydra/config.yaml",
@@ -154,11 +154,12 @@ def test_no_output_replaces_an_input_a_file_of_a_model_or_another_output(cli):
         *(
             [*command, f"output={name}"]
             for name in of_models
-            for command in (["sample", "work_dir=run"], ["eval", "work_dir=run"], ["report", "run"])
+            for command in (["sample", "work_dir=run"], ["eval", "work_dir=run"])
         ),
     ]
     for command in commands:
         assert "would be overwritten" in cli.error(*command), command
+    assert "would be overwritten" in cli.error("report", "run", "output=own.html")
     assert "same file" in cli.error("eval", "work_dir=run", "output=same", "scores=folder/../same")
     assert "same file" in cli.error("sample", "work_dir=run", "output=same", "replay=same")
     assert snapshot(".") == before
@@ -212,6 +213,9 @@ def test_a_broken_file_of_a_run_or_an_export_is_named(cli):
     cli.train("run"), Path("run/evals").mkdir(), Path("run/evals/x.json").write_text("{")
     assert "x.json is broken" in cli("report", "run").err
     assert "x.json is broken" in cli("export", "work_dir=run", "output=export").err
+    description = Path("export/config.json")
+    description.write_text(description.read_text().replace('"n_heads": 2', '"n_heads": 4'))
+    assert "has been changed" in cli.error("sample", "work_dir=export")
     for contents in ("[]", '{"jumpflow_format": 2}'):
         Path("export/config.json").write_text(contents)
         assert "config.json" in cli.error("sample", "work_dir=export")

@@ -22,7 +22,7 @@ import jumpflow
 from jumpflow import flow
 
 OWN = ROOT / "tests/own_parts.py"
-EXAMPLES = sorted(ROOT.glob("examples/*.py"))
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/from_python.py"})
 AWKWARD = [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses", "optim.weight_decay=0.1"]
 TRUST = "trust_code=true"
 

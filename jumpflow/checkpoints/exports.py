@@ -11,9 +11,11 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from ..config.fields import flatten
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.weights import State
+from ..system.cache import digest
 from .format import Checkpoint, Damaged, hash_of, migrated
 
 
@@ -30,7 +32,7 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
-    contents |= {"weights": which, "weights_hash": hash_of(weights)}
+    contents |= {"weights": which, "weights_hash": _checksum(weights, contents)}
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
     if contents["token_counts"] is not None:
         contents["token_counts"] = contents["token_counts"].tolist()
@@ -52,10 +54,17 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkp
     if contents["token_counts"] is not None:
         contents["token_counts"] = torch.tensor(contents["token_counts"])
     weights = read_weights(file := need("model.safetensors"))
-    if "weights_hash" in contents and contents["weights_hash"] != hash_of(weights):  # format 1 has none
-        raise Damaged(f"{file} is damaged, or is not the one that its config.json came with. Copy it again.")
+    if "weights_hash" in contents and contents["weights_hash"] != _checksum(weights, contents):  # format 1 has none
+        raise Damaged(f"{file} is damaged, or its config.json has been changed. Copy it again.")
     contents["ema" if contents["weights"] == "ema" else "model"] = weights
     return Checkpoint.from_contents(contents, _read_code(contents["code"], need), frozen={})
+
+
+def _checksum(weights: State, contents: dict[str, Any]) -> str:
+    """It also covers what says how to read the weights, and cannot be told from their shapes."""
+    keys = flatten(contents["config"])
+    meaning = [keys[name] for name in ("model.n_heads", "model.time_conditioning", "model.predicts_posterior")]
+    return digest(hash_of(weights), meaning, keys["flow.source_distribution"], contents["labels"])
 
 
 def _read_code(names: dict[str, list[str]], need: Callable[[str], Path]) -> dict[str, code.Code]:

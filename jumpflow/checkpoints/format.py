@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from ..config.fields import build
+from ..config.showing import from_tree
 from ..config.train import TrainConfig
 from ..errors import UserError, brief
 from ..parts.blueprint import Blueprint
@@ -132,6 +133,12 @@ def migrated(contents: dict[str, Any]) -> dict[str, Any]:
     if strange := set(contents["code"]) - set(BUILT_IN):  # they become the names of folders
         raise UserError(f"The stored code is damaged: {strange.pop()} is no key that names a part.")
     return contents
+
+
+def stored_keys(tree: dict[str, Any]) -> dict[str, Any]:
+    """The dotted keys of a work directory's config.yaml, of any released format."""
+    config = {name: value for name, value in tree.items() if name != "jumpflow_format"}
+    return from_tree(migrated({"jumpflow_format": tree["jumpflow_format"], "config": config, "code": {}})["config"])
 
 
 def hash_of(state: State) -> str:

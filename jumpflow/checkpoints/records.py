@@ -53,8 +53,11 @@ def read_results(folder: Path) -> list[dict[str, Any]]:
         except ValueError as error:
             log.warning(f"{file} is broken ({brief(error)}), and is left out.")
             continue
-        if isinstance(result, dict) and result.keys() >= {"datasets", "model"}:  # a frontier may lie there too
-            results.append(result)
+        match result:  # a frontier's points may lie there too
+            case {"datasets": dict(), "model": {"step": int(), "weights": str()}, "environment": {"time": str()}}:
+                results.append(result)
+            case {"datasets": _}:
+                log.warning(f"{file} is not a whole result, and is left out.")
     return results
 
 

@@ -7,7 +7,7 @@ from ..config.fields import build
 from ..config.inference import FrontierConfig
 from ..errors import UserError
 
-KEYS = FrontierConfig
+KEYS, OPERAND = FrontierConfig, "work_dir"
 
 
 def run(request: Request) -> None:

@@ -1,19 +1,26 @@
 """`jumpflow report`."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..config.arguments import Request
 from ..config.fields import build, key, listed
+from ..config.train import TrainConfig
 from ..errors import UserError
-from ..system.atomic import write_text
+from ..system.atomic import is_stream, write_bytes
 from ..system.console import print_path
+
+log = logging.getLogger(__name__)
+TABLES, PICTURES = (".html", ".htm", ".csv", ".md", ".tex"), (".pdf", ".svg", ".png")
 
 
 @dataclass
 class ReportConfig:
-    runs: str | list[str] | None = key(None, "The work directories to show. They can also be given bare.")
-    output: str = key("report.html", "The page to write.")
+    runs: str | list[str] | None = key(None, "Work directories, or folders of sweeps. They can also be given bare.")
+    output: str | list[str] = key(
+        "report.html", "A page (.html), a table (.csv, .md, .tex) or the curves (.pdf, .svg, .png); or a [list]."
+    )
 
 
 KEYS, OPERAND = ReportConfig, "runs"
@@ -23,13 +30,26 @@ def run(request: Request) -> None:
     config = build(ReportConfig, request.stated)
     if not config.runs:
         raise UserError("Say which runs to show: jumpflow report RUN...")
+    outputs = [Path(name).expanduser() for name in listed(config.output)]
+    for output in outputs:
+        if output.suffix.lower() not in (*TABLES, *PICTURES) and not is_stream(output):
+            raise UserError(f"output={output} must end in one of {', '.join((*TABLES, *PICTURES))}.")
 
-    from ..checkpoints.outputs import check_outputs, named_files
-    from ..checkpoints.records import read_config
+    from ..checkpoints.outputs import check_outputs
+    from ..data.corpora import data_files
+    from ..reports import paper
+    from ..reports.curves import curves
     from ..reports.page import page
+    from ..reports.study import Study
 
-    folders, output = [Path(run).expanduser() for run in listed(config.runs)], Path(config.output).expanduser()
-    inputs = [file for folder in folders for file in named_files(read_config(folder) or {})]
-    check_outputs({"output": config.output}, inputs)
-    write_text(output, page(folders))
-    print_path(output)
+    study = Study([Path(folder).expanduser() for folder in listed(config.runs)])
+    inputs = [file for each in study.runs for file in data_files(build(TrainConfig, each.config).data)]
+    for output in outputs:
+        check_outputs({"output": str(output)}, inputs)
+    for warning in study.warnings():
+        log.warning(warning)
+    writers = {".csv": paper.as_csv, ".md": paper.as_md, ".tex": paper.as_tex}
+    for output in outputs:
+        suffix = output.suffix.lower()
+        write_bytes(output, curves(study, suffix) if suffix in PICTURES else writers.get(suffix, page)(study).encode())
+        print_path(output)

@@ -1,7 +1,11 @@
 """`jumpflow train`."""
 
+import os
+import sys
+
 from ..config.arguments import Request
 from ..config.train import TrainConfig
+from ..system.console import print_path
 
 KEYS = TrainConfig
 
@@ -9,4 +13,8 @@ KEYS = TrainConfig
 def run(request: Request) -> None:
     from ..training.job import train
 
-    train(request)
+    folder, signalled = train(request)
+    if os.environ.get("RANK", "0") == "0":
+        print_path(folder)
+    if signalled:
+        sys.exit(128 + signalled)

@@ -1,34 +1,30 @@
-"""From a command line to the keys that the user stated. Hydra composes groups and sweeps, and stops here.
+"""From a command line to the keys that the user stated.
 
 Only stated keys come out, not defaults, so a caller can lay them over a stored config. Values of text keys bypass
 Hydra's grammar and arrive as typed, except under `--multirun`, where commas must keep their meaning.
 """
 
 import csv
+import logging
 import os
-import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import NoneType
 from typing import Any
-from unittest.mock import patch
 
 from ..errors import UserError, brief
-from .fields import CONFIGS, alternatives, check, declared, flatten
+from .composing import compose, group_overrides
+from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, nearest_key
+from .interpolation import ALWAYS_TEXT, resolved
 from .parts import is_users
+from .showing import shown
 
-ALWAYS_TEXT = ("prompt", "label")  # for other keys, `null` and the empty string mean "unset"
-FLAGS = ("--multirun", "-m", "--resolve", "--hydra-help")  # these and the next are Hydra's
-FLAGS_WITH_VALUE = ("--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp", "--cfg", "-c", "--info")
-# Hydra would write its files and logs on every rank, and before a resume can be refused.
-QUIET = (
-    "hydra.output_subdir=null",
-    "hydra.run.dir=.",
-    "hydra/job_logging=none",
-    "hydra/hydra_logging=none",
-    "hydra.sweep.dir='runs/${now:%Y%m%d-%H%M%S}-multirun'",
-)
+log = logging.getLogger(__name__)
+FLAGS = ("--multirun", "-m", "--hydra-help")  # these and the next are passed on to Hydra
+CONFIG_NAME = ("--config-name", "-cn")
+FLAGS_WITH_VALUE = ("--config-dir", "-cd", *CONFIG_NAME, "--config-path", "-cp", "--info")
+SHOWING = {"--cfg": "cfg", "-c": "cfg", "--package": "package", "-p": "package"}
 
 
 @dataclass(frozen=True)
@@ -41,96 +37,135 @@ class Request:
     hydra: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass
+class Arguments:
+    """A command line, sorted by who reads each part of it."""
+
+    flags: list[str] = field(default_factory=list)
+    groups: dict[str, str] = field(default_factory=dict)
+    overrides: list[str] = field(default_factory=list)
+    """For Hydra's grammar."""
+    verbatim: dict[str, Any] = field(default_factory=dict)
+    """Values that bypass it."""
+    reset: list[str] = field(default_factory=list)
+    """Keys that go back to their defaults."""
+    showing: dict[str, str] = field(default_factory=dict)
+    """`cfg`, `package` and `resolve`, if the config is only to be printed."""
+
+    @property
+    def multirun(self) -> bool:
+        return "-m" in self.flags or "--multirun" in self.flags
+
+
 def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None], operand: str | None = None) -> None:
     """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
-    multirun = bool({"-m", "--multirun"} & set(argv))
-    bare = [argument for argument in argv if operand and ("=" not in argument or os.path.exists(argument))]
-    flags, overrides, verbatim = _sort_arguments(schema, [word for word in argv if word not in bare], multirun)
-    if operand and bare:
-        verbatim[operand] = bare
-    primary = "train" if hasattr(schema, "GROUPS") else None
-
-    def request(values: dict[str, Any], settings: dict[str, Any]) -> Request:
-        if missing := [name for name, value in values.items() if value == "???" and name not in verbatim]:
-            raise UserError(f"This experiment needs {' and '.join(f'{name}=...' for name in missing)}")
-        typed = settings["overrides"]["task"] if multirun else argv
-        return Request(check(schema, values | verbatim), typed, {"hydra": settings})
-
-    jobs: list[Any] = []  # a single job runs once Hydra has returned, so that its errors are not dressed as Hydra's
+    arguments = _sorted(schema, argv, operand)
+    jobs = []  # they run once Hydra has returned, so that their errors are not dressed as Hydra's
 
     def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
-        if multirun:
-            run(request(values, settings))
+        typed = settings["overrides"]["task"] if arguments.multirun else argv
+        jobs.append(Request(stated_keys(schema, values, arguments, settings), typed, {"hydra": settings}))
+
+    compose(schema, arguments.flags, [*group_overrides(arguments), *arguments.overrides], use)
+    if arguments.showing:
+        for job in jobs:
+            print(shown(schema, job.stated, job.hydra, arguments.showing), end="")
+    elif arguments.multirun:
+        _run_all(jobs, run)
+    else:
+        for job in jobs:
+            run(job)
+
+
+def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hydra: dict[str, Any]) -> dict[str, Any]:
+    """The keys of the config files and of the arguments together: resolved, and checked one by one."""
+    values = composed | arguments.verbatim
+    for key in arguments.reset:
+        values = {name: value for name, value in values.items() if not f"{name}.".startswith(f"{key}.")}
+        if hasattr(schema, "GROUPS"):  # a resume would otherwise keep the stored value
+            values |= {name: value for name, value in defaults_of(schema).items() if f"{name}.".startswith(f"{key}.")}
+    if missing := [name for name, value in values.items() if value == "???" and name not in arguments.verbatim]:
+        raise UserError(f"This experiment needs {' and '.join(f'{name}=...' for name in missing)}")
+    values = resolved(schema, values, typed_as_text=arguments.verbatim)
+    if hasattr(schema, "GROUPS") and arguments.multirun:  # each point gets a folder of its own
+        values["work_dir"] = os.path.join(values.get("work_dir") or hydra["sweep"]["dir"], hydra["sweep"]["subdir"])
+    return check(schema, values)
+
+
+def _run_all(jobs: list[Request], run: Callable[[Request], None]) -> None:
+    """A point that fails does not stop the others."""
+    failures = []
+    for number, job in enumerate(jobs):
+        try:
+            run(job)
+        except Exception as error:
+            if not isinstance(error, UserError):
+                traceback.print_exc()
+            log.error(f"Point {number} failed: {error}")
+            failures.append(f"point {number} ({brief(error)})")
+    if failures:
+        raise UserError(f"{len(failures)} of {len(jobs)} points failed: {'; '.join(failures)}")
+
+
+def _sorted(schema: Any, argv: Sequence[str], operand: str | None) -> Arguments:
+    arguments, words = Arguments(), iter(argv)
+    keys, bare = [], []
+    for word in words:
+        name, equals, value = word.partition("=")
+        if name in FLAGS:
+            arguments.flags.append(word)
+        elif name in FLAGS_WITH_VALUE:
+            arguments.flags += [name, *filter(None, [value if equals else next(words, "")])]
+        elif name in SHOWING:
+            arguments.showing[SHOWING[name]] = value if equals else next(words, "")
+        elif name == "--resolve":
+            arguments.showing["resolve"] = "always"
+        elif operand and not word.startswith("-") and (not equals or os.path.exists(word)):
+            bare.append(word)
         else:
-            jobs.append((values, settings))
-
-    _compose(primary, [*flags, *QUIET, *overrides], use)
-    for job in jobs:
-        run(request(*job))
-
-
-def _compose(primary: str | None, argv: list[str], use: Callable[[dict[str, Any], dict[str, Any]], None]) -> None:
-    """Have Hydra call `use` with each job's dotted keys and with its own settings."""
-    import hydra
-    from hydra.core.hydra_config import HydraConfig
-    from hydra.errors import HydraException
-    from hydra.types import RunMode
-    from omegaconf import DictConfig, OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-    from yaml import YAMLError
-
-    def job(composed: DictConfig) -> None:
-        values: Any = OmegaConf.to_container(composed, resolve=True)
-        settings: Any = HydraConfig.get()
-        if primary and settings.mode == RunMode.MULTIRUN:  # each point gets a folder of its own
-            values["work_dir"] = str(Path(values.get("work_dir") or settings.sweep.dir, settings.sweep.subdir))
-        use(flatten(values), OmegaConf.to_container(settings, enum_to_str=True))  # type: ignore[arg-type]
-
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, where it would print them
-    try:
-        with patch.object(sys, "argv", ["jumpflow", *argv]):
-            hydra.main(primary and str(CONFIGS), primary, version_base="1.3")(job)()
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        choices = " ".join(str(error).partition("Available options")[2].partition("Config search path")[0].split()[2:])
-        raise UserError(brief(error) + (f". The choices are: {choices}" if choices else "")) from None
+            keys.append(word)
+    for word in keys:
+        _sort_key(schema, word, arguments)
+    if operand and bare:
+        arguments.verbatim[operand] = bare
+    return arguments
 
 
-def _sort_arguments(schema: Any, argv: Sequence[str], multirun: bool) -> tuple[list[str], list[str], dict[str, Any]]:
-    """Hydra's flags, Hydra's overrides, and the text values that bypass it."""
-    flags, overrides = [], []
-    verbatim: dict[str, Any] = {}
-    for before, argument in zip(["", *argv], argv, strict=False):
-        name, equals, value = argument.lstrip("+").partition("=")
-        verbatim.pop(name, None)  # the last value of a key wins
-        if name in (*FLAGS, *FLAGS_WITH_VALUE) or before in FLAGS_WITH_VALUE:
-            flags.append(argument)
-        elif argument.startswith("-"):
-            raise UserError(f"There is no flag {name}. Keys take no dashes: write KEY=VALUE. --help lists them.")
-        elif not equals:
-            raise UserError(
-                f"Expected KEY=VALUE, not {argument!r}. --help lists the keys. A value with spaces needs quotes."
-            )
-        elif name == "hydra.run.dir":
-            raise UserError("hydra.run.dir is not a key here: use work_dir.")
-        elif name.startswith(("hydra.", "hydra/")):
-            overrides.append(argument)
-        elif name in getattr(schema, "GROUPS", ()):
-            overrides.append(f"{name}={value}")
-        elif _is_text(schema, name, value) and not multirun:
-            verbatim[name] = _text(name, value, alternatives(declared(schema, name).kind))
-        else:
-            overrides.append(f"++{name}={value}")
-    return flags, overrides, verbatim
+def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
+    name, equals, value = word.lstrip("+~").partition("=")
+    if word.startswith("-"):
+        raise UserError(f"There is no flag {name}. Keys take no dashes: write KEY=VALUE. --help lists them.")
+    if not equals and not word.startswith("~"):
+        raise UserError(f"Expected KEY=VALUE, not {word!r}. --help lists the keys. A value with spaces needs quotes.")
+    if name == "hydra.run.dir":
+        raise UserError("hydra.run.dir is not a key here: use work_dir.")
+    if name.startswith(("hydra.", "hydra/")):
+        arguments.overrides.append(word)
+        return
+    if name in getattr(schema, "GROUPS", ()):
+        arguments.groups[name] = "" if word.startswith("~") else value
+        return
+    if word.startswith("+") and is_key(schema, ADDED) and not is_key(schema, name):
+        if near := nearest_key(schema, name, cutoff=0.9):
+            log.warning(f"+{name} adds a key of your own, which nothing reads. To set {near}, write that.")
+        name = f"{ADDED}.{name}"
 
-
-def _is_text(schema: Any, name: str, value: str) -> bool:
-    """The name of a built-in part is a choice, which other keys may interpolate. A path to a user's is text."""
     declaration = declared(schema, name)
-    return is_users(value) if declaration.parts else str in alternatives(declaration.kind)
+    arguments.verbatim.pop(name, None)  # the last word on a key wins
+    arguments.reset = [key for key in arguments.reset if key != name]
+    # The name of a built-in part is a choice, not text. A path to a user's part is text.
+    is_text = is_users(value) if declaration.parts else str in alternatives(declaration.kind)
+    if word.startswith("~"):
+        arguments.reset.append(name)
+    elif is_text and not arguments.multirun:
+        arguments.verbatim[name] = _text(name, value, alternatives(declaration.kind))
+    else:
+        arguments.overrides.append(f"++{name}={value}")
 
 
 def _text(name: str, value: str, kinds: Sequence[Any]) -> str | list[str] | None:
     """`[a, b]` is a list, for a key that takes one. An item with a comma in it goes in double quotes."""
     if list[str] in kinds and value.startswith("[") and value.endswith("]") and not os.path.exists(value):
         return [item.strip() for row in csv.reader([value[1:-1]], skipinitialspace=True) for item in row]
-    return None if value in ("", "null") and NoneType in kinds and name not in ALWAYS_TEXT else value
+    is_unset = value in ("", "null") and NoneType in kinds and name not in ALWAYS_TEXT
+    return None if is_unset else value

@@ -18,6 +18,7 @@ T = TypeVar("T")
 CONFIGS = (Path(__file__).parents[1] / "configs").resolve()
 LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 UNLIMITED = 10**18  # the limit of a count that costs nothing by being large. It fits in 64 bits.
+ADDED = "added"  # the mapping that +KEY=VALUE adds to
 MOST_SEED = 2**64 - 1
 KINDS = {
     int: "a whole number",
@@ -110,10 +111,45 @@ def _unknown(schema: Any, name: str) -> UserError:
     for old, advice in getattr(schema, "REPLACED", {}).items():
         if name == old or name.startswith(f"{old}."):
             return UserError(f"{name} is not a key here: {advice}.")
+    near = nearest_key(schema, name)
+    return UserError(f"Unknown key {name}. " + (f"Did you mean {near}?" if near else "--help lists the keys."))
+
+
+def is_key(schema: Any, name: str) -> bool:
+    try:
+        declared(schema, name)
+    except UserError:
+        return False
+    return True
+
+
+def nearest_key(schema: Any, name: str, cutoff: float = 0.6) -> str | None:
     names = [known for known, _, _ in leaves(schema)]
     same_ending = [known for known in names if known.split(".")[-1] == name.split(".")[-1]]
-    near = same_ending or difflib.get_close_matches(name, names, n=1)
-    return UserError(f"Unknown key {name}. " + (f"Did you mean {near[0]}?" if near else "--help lists the keys."))
+    return next(iter(same_ending or difflib.get_close_matches(name, names, n=1, cutoff=cutoff)), None)
+
+
+def defaults_of(schema: Any) -> dict[str, Any]:
+    """Each key's default, as it is declared. A mapping is empty by default, and so has no keys."""
+    return flatten({name: default_of(field) for name, _, field in leaves(schema)})
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def nested(values: Mapping[str, Any], into: dict[str, Any] | None = None) -> dict[str, Any]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    tree = {} if into is None else into
+    for name, value in values.items():
+        *groups, last = name.split(".")
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+            if not isinstance(node, dict):
+                raise UserError(f"{name} cannot be set, since {group} has a value and so no keys.")
+        node[last] = value
+    return tree
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -187,14 +223,7 @@ def describe(kind: Any) -> str:
 
 def build(schema: type[T], values: Mapping[str, Any]) -> T:
     """An instance of `schema`: its defaults, overlaid with `values`, whose keys are dotted or nested."""
-    nested: dict[str, Any] = {}
-    for name, value in check(schema, flatten(values)).items():
-        *groups, last = name.split(".")
-        node = nested
-        for group in groups:
-            node = node.setdefault(group, {})
-        node[last] = value
-    return _instance(schema, nested)
+    return _instance(schema, nested(check(schema, flatten(values))))
 
 
 def _instance(kind: Any, value: Any) -> Any:

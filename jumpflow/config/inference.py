@@ -115,6 +115,7 @@ class EvalConfig(Judging):
 
 @dataclass
 class FrontierConfig(Judging):
+    work_dir: str | list[str] | None = key(None, "The model, or a [list] of them. They can also be given bare.")  # type: ignore[assignment]
     sampler: str | list[str] = key("flow", "The samplers to compare.")  # type: ignore[assignment]
     steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1, at_most=10**7)  # type: ignore[assignment]
     temperature: float | list[float] = key([0.7, 0.85, 1.0], "The temperatures.", at_least=0)  # type: ignore[assignment]

@@ -1,13 +1,14 @@
 """The list of a command's keys, for `--help` and for the docs."""
 
-import dataclasses
 import json
 import shutil
 import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from .fields import CONFIGS, UNLIMITED, alternatives, leaves
+import yaml
+
+from .fields import CONFIGS, UNLIMITED, alternatives, default_of, leaves
 
 
 def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
@@ -16,7 +17,6 @@ def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
         names = sorted(file.stem for file in (CONFIGS / group).glob("*.yaml"))
         yield group, "", f"A bundle of keys. One of: {', '.join(names)}."
     for name, kind, field in leaves(schema):
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         choices = [word for option in alternatives(kind) if get_origin(option) is Literal for word in get_args(option)]
         if parts := field.metadata["parts"]:
             choices = [*parts, "FILE.py:NAME"]
@@ -26,7 +26,7 @@ def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
         most = field.metadata["limits"].get("at_most", UNLIMITED)
         if 2 < most < UNLIMITED:
             meaning += f" At most {most:,}."
-        yield name, _as_typed(default), meaning
+        yield name, _as_typed(default_of(field)), meaning
 
 
 def _as_typed(default: Any) -> str:
@@ -41,3 +41,17 @@ def help_text(schema: Any) -> str:
         textwrap.fill(f"  {name}={default}".ljust(len(indent) - 2) + f"  {meaning}", width, subsequent_indent=indent)
         for name, default, meaning in entries(schema)
     )
+
+
+def as_config_file(schema: Any) -> str:
+    """Every key with its default and its meaning, as YAML."""
+    lines, group = [], ""
+    for name, _, field in leaves(schema):
+        own_group, _, key = name.rpartition(".")
+        if own_group != group:
+            lines += ["", f"{own_group}:"] if own_group else [""]
+            group = own_group
+        value = yaml.safe_dump([default_of(field)], default_flow_style=True).strip()[1:-1]
+        setting = f"  {key}: {value}" if group else f"# {key}: {value}"  # a live one would hide an experiment's ???
+        lines.append(f"{setting:38}  # {field.metadata['meaning']}")
+    return "\n".join(lines) + "\n"

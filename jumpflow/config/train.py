@@ -174,6 +174,7 @@ class TrainConfig:
     optim: OptimConfig = field(default_factory=OptimConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     trust_code: bool = key(False, TRUST_CODE, binds=Binds.COMMAND)
+    added: dict[str, Any] = key({}, "Keys of your own, from +NAME=VALUE. They are only stored.", binds=Binds.RESULT)
 
     GROUPS: ClassVar = ("model", "corpus", "experiment")
     REPLACED: ClassVar = {  # the keys of Meta's flow_matching text example that have no namesake

@@ -65,7 +65,10 @@ def format_of(path: Path, reading: Reading, rules: int = 2) -> str:
 
 def _starts_with_an_object(path: Path) -> bool:
     with open_bytes(path) as stream:
-        line = stream.read(1 << 20).partition(b"\n")[0]
+        start = stream.read(1 << 20)
+    line, ended, _ = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+    if not ended and len(start) == 1 << 20:  # the line is too long to parse here
+        return line.startswith(b'{"')
     try:
         return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):

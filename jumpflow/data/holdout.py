@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from ..config.fields import UNLIMITED
 from ..errors import UserError
 from .corpora import Located
 from .documents import Document, Piece, documents
@@ -26,7 +27,7 @@ def split_documents(corpus: Located, divisible: bool) -> Iterator[tuple[int, Doc
     if share >= 1:
         total = None if corpus.kind == "hub" else sum(1 for _ in documents(corpus))
         return _last(corpus, int(share), total)
-    enough = max(FEW, math.ceil(2 / min(share, 1 - share)))
+    enough = max(FEW, math.ceil(min(2 / min(share, 1 - share), UNLIMITED)))
     sizes = [sum(map(len, document.pieces)) for document in islice(documents(corpus), enough)]
     if len(sizes) == enough:
         # Multiples of the golden ratio never fall into step with a pattern in the file, as every tenth would.

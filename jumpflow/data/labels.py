@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..errors import UserError
+
 log = logging.getLogger(__name__)
 MANY = 100
 FEW_DOCUMENTS_EACH = 5
@@ -20,12 +22,28 @@ def label_of(cell: Any, rules: int = 2) -> str | None:
     return (str(cell).strip() or None) if isinstance(cell, str | int | float) else None
 
 
+def stated_label(value: Any) -> str | None:
+    """A label that is given from Python, where it may be one of NumPy's or torch's numbers."""
+    if value is None:
+        return None
+    if (label := label_of(value.tolist() if hasattr(value, "tolist") else value)) is None:
+        raise UserError(f"A label is one text or one number, not {value!r}.")
+    return label
+
+
+def known_as(label: str, known: Sequence[str]) -> str:
+    """A run of format 1 may know the label 1 as `1.0`."""
+    return f"{label}.0" if label not in known and f"{label}.0" in known else label
+
+
 def warn_of_odd_labels(labels: Sequence[str], documents: int) -> None:
     if len(labels) > MANY and documents < FEW_DOCUMENTS_EACH * len(labels):
         log.warning(
             f"data.label_column has {len(labels):,} classes in {documents:,} documents. "
             "Each value is a class of its own, so a number is better put into a few bins."
         )
+    if missing := next((label for label in labels if label.casefold() in ("nan", "na", "n/a", "null")), None):
+        log.warning(f"data.label_column has {missing!r}, which is taken as a class, and not as a missing label.")
     spellings: dict[Any, str] = {}
     for label in labels:
         meaning: Any = label.casefold()

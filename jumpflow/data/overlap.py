@@ -1,5 +1,6 @@
 """Keeping validation text out of training. Files are compared by their contents, so no spelling of a path hides one."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from .corpora import DEFAULT_HOLDOUT, Located
 from .listing import some_of
 
 log = logging.getLogger(__name__)
+EMPTY = hashlib.sha256().hexdigest()
 
 
 def sources(corpus: Located) -> list[Any]:
@@ -21,6 +23,10 @@ def sources(corpus: Located) -> list[Any]:
     return [(where, reading.split or "train", reading.text_column or "text")]
 
 
+def _texts(corpus: Located) -> set[Any]:
+    return {source for source in sources(corpus) if source[0] != EMPTY}
+
+
 def kept_apart(train: list[Located], valid: list[Located]) -> tuple[list[Located], list[Located]]:
     """The training and validation corpora, changed so that no file or split is read whole by both."""
     if not valid:
@@ -29,10 +35,12 @@ def kept_apart(train: list[Located], valid: list[Located]) -> tuple[list[Located
     for t in range(len(train)):
         for v, checked in enumerate(valid):
             trained = train[t]
-            shared = set(sources(trained)) & set(sources(checked))
+            shared = _texts(trained) & _texts(checked)
             if not shared or _split_alike(trained, checked):
                 continue
-            if set(sources(trained)) == set(sources(checked)):
+            if any(checked.fingerprint == other.fingerprint and other.holdout for other in train[:t]):
+                raise _shared(checked, trained)
+            if _texts(trained) == _texts(checked):
                 train[t] = _without_copies(
                     replace(trained, holdout=trained.holdout or checked.holdout or DEFAULT_HOLDOUT)
                 )
@@ -40,7 +48,7 @@ def kept_apart(train: list[Located], valid: list[Located]) -> tuple[list[Located
                 log.warning(
                     f"data.valid={checked.path} is the training data. A part is held out of it, to validate on."
                 )
-            elif shared == set(sources(trained)):
+            elif shared == _texts(trained):
                 raise UserError(f"All of data.train={trained.path} is in data.valid={checked.path}. Keep them apart.")
             else:
                 train[t] = _only(trained, [source not in shared for source in sources(trained)])
@@ -64,12 +72,16 @@ def _for_holding_out(train: list[Located]) -> list[Located]:
     corpora = [_without_copies(corpus) for corpus in train]
     for number, later in enumerate(corpora):
         for earlier in corpora[:number]:
-            if earlier.fingerprint != later.fingerprint and set(sources(earlier)) & set(sources(later)):
-                raise UserError(
-                    f"{earlier.path} and {later.path} in data.train share text, so one would train on what the other "
-                    "holds out. Name each file once, or set data.valid."
-                )
+            if earlier.fingerprint != later.fingerprint and _texts(earlier) & _texts(later):
+                raise _shared(earlier, later)
     return corpora
+
+
+def _shared(one: Located, other: Located) -> UserError:
+    return UserError(
+        f"{one.path} and {other.path} in data.train share text, so one would train on what the other holds out. "
+        "Name each file once, or set data.valid to other text."
+    )
 
 
 def _without_copies(corpus: Located) -> Located:

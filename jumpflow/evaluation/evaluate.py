@@ -16,7 +16,7 @@ from ..rows.layout import Layout
 from ..rows.scoring import ScoredRows
 from ..system.atomic import write_text
 from ..system.console import print_table
-from .job import Evaluation, evaluating
+from .job import Evaluation, evaluating_each
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until
 from .quality import Judge, mauve_score
 
@@ -27,7 +27,7 @@ def evaluate(config: EvalConfig) -> None:
     metrics = config.wanted
     if "mauve" in metrics:
         extra("mauve", "mauve")
-    with evaluating(config, {"output": config.output, "scores": config.scores}) as job:
+    with evaluating_each([config], {"output": config.output, "scores": config.scores}) as (job,):
         # Whatever can be refused is set up before the long work starts.
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}

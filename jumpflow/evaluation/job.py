@@ -1,6 +1,6 @@
 """What `eval` and `frontier` share: a model with its data and its ranks, and the record that reproduces a result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -80,16 +80,18 @@ class Evaluation:
 
 
 @contextmanager
-def evaluating(config: Judging, outputs: dict[str, str | None]) -> Iterator[Evaluation]:
+def evaluating_each(configs: Sequence[Judging], outputs: Mapping[str, str | None]) -> Iterator[list[Evaluation]]:
+    """An evaluation for each config, on the same ranks. Their data is prepared before those join, as in training."""
     keep_freed_memory()
+    jobs = [_alone(config, outputs) for config in configs]
+    with joined(jobs[0].model.device) as ranks, memory_advice("batch_size or judge_batch_size"):
+        yield [replace(job, ranks=ranks) for job in jobs]
+
+
+def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
-    sets = find_data(config, checkpoint)  # before the ranks join, as in training
-    inputs: list[Any] = [
-        *named_files(asdict(config)),
-        *data_files(model.config.data),
-        *(file for s in sets for file in s.files),
-    ]
-    check_outputs(outputs, inputs)
-    with joined(model.device) as ranks, memory_advice("batch_size or judge_batch_size"):
-        yield Evaluation(config, model, checkpoint.weights_hash(config.weights), sets, ranks)
+    sets = find_data(config, checkpoint)
+    inputs: list[Any] = [*named_files(asdict(config)), *data_files(model.config.data)]
+    check_outputs(outputs, inputs + [file for data in sets for file in data.files])
+    return Evaluation(config, model, checkpoint.weights_hash(config.weights), sets, Ranks())

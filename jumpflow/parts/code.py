@@ -1,17 +1,33 @@
 """A user's Python files: finding those that a part needs, and keeping copies of them."""
 
 import ast
+import inspect
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from types import ModuleType
+from typing import Any
 
 from ..errors import UserError
 from .importing import import_from
 
 FOLDER = "code"  # of a work directory or an export. It has a folder for each key.
+FROM_PYTHON = "(python)"
 NEVER_COPIED = {"jumpflow", *sys.stdlib_module_names}
+
+
+class Given(str):
+    """A loss that was given from Python as the function or the class itself. It reads as its name in a config."""
+
+    target: Callable[..., Any]
+
+    def __new__(cls, target: Callable[..., Any]) -> "Given":
+        name = re.sub(r"\W", "", getattr(target, "__name__", type(target).__name__))
+        given = super().__new__(cls, f"{FROM_PYTHON}:{name}")
+        given.target = target
+        return given
 
 
 @dataclass(frozen=True)
@@ -23,6 +39,8 @@ class Code:
     folder: Path | None = None
     """Where these very files lie, if anywhere."""
     is_trusted: bool = False
+    given: Callable[..., Any] | None = None
+    """The part itself. Its source is kept as a record, and cannot run without the program around it."""
 
     def __post_init__(self) -> None:
         for name in map(PurePosixPath, self.files):
@@ -33,6 +51,8 @@ class Code:
     def named(cls, key: str, name: str) -> "Code":
         """The code of `FILE.py:NAME` or `package.module:NAME`. To name it is to trust it."""
         location = name.rpartition(":")[0]
+        if isinstance(name, Given):
+            return cls(_source_of(name.target), is_trusted=True, given=name.target)
         if location.endswith(".py"):
             file = Path(location).expanduser().absolute()
             if not file.is_file():
@@ -61,6 +81,13 @@ class Code:
         if location.endswith(".py") and Path(location).name not in self.files:
             raise UserError(f"The stored code lacks {Path(location).name}.")
         return import_from(self.files, self.folder or Path("(checkpoint)"), location)
+
+
+def _source_of(target: Callable[..., Any]) -> dict[str, str]:
+    try:
+        return {"source.py": inspect.getsource(target)}
+    except (OSError, TypeError):  # it was typed at a prompt, or is a partial or an instance
+        return {}
 
 
 def read_text(file: Path) -> str:

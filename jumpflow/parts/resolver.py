@@ -12,7 +12,7 @@ from torch import nn
 
 from ..config.parts import is_users
 from ..errors import UserError
-from .code import Code
+from .code import FROM_PYTHON, Code
 
 T = TypeVar("T")
 
@@ -81,6 +81,10 @@ class Part:
 
 def resolve(key: str, name: str, built_in: Mapping[str, str], code: Code | None) -> Callable[..., Any]:
     """What `name` stands for: an entry of `built_in`, or something in the user's `code`."""
+    if code and code.given:
+        return code.given
+    if name.startswith(f"{FROM_PYTHON}:"):
+        raise UserError(f"{key} was given to jumpflow.train as a function, which is not stored. Give it there again.")
     location, _, attribute = (name if is_users(name) else built_in[name]).rpartition(":")
     target: Any = _users_module(key, name, code) if is_users(name) else importlib.import_module(location)
     for word in attribute.split("."):

@@ -9,7 +9,7 @@ from ..config.fields import as_flat, leaves
 from ..config.parts import is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
-from .code import Code
+from .code import FROM_PYTHON, Code
 from .resolver import Part, resolve
 
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
@@ -56,7 +56,9 @@ class Selection:
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
         names = as_flat(self.config)
         code = {key: self.code.get(key, Code()) for key in keys if is_users(names[key])}
-        stored = {key: own for key, own in code.items() if not own.is_trusted}
+        stored = {
+            key: own for key, own in code.items() if not own.is_trusted and not names[key].startswith(FROM_PYTHON)
+        }
         if stored and not trust_code:
             parts = "; ".join(f"{key}={names[key]}, in {_files(key, own)}" for key, own in stored.items())
             raise UserError(

@@ -1,6 +1,5 @@
 """An export's model card. It holds only results that were measured on the exported weights."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,7 @@ from ..config.inference import ExportConfig
 from ..config.parts import is_users
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
-from ..system.logs import printable
-from .tables import Table, bound_name, bound_table, figure, quality_table
+from .tables import as_markdown, bound_name, bound_table, figure, markdown_text, quality_table
 
 CARD = """---
 library_name: jumpflow
@@ -37,15 +35,6 @@ print(run.sample(num_samples=1{condition})[0].text)
 
 {results}
 """
-
-
-def _text(value: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", printable(value).replace("\n", " "))
-
-
-def _markdown(table: Table) -> str:
-    header, *rows = (f"| {' | '.join(map(_text, row))} |" for row in (table[0], *table[1]))
-    return "\n".join([header, "|---" * len(table[0]) + "|", *rows])
 
 
 def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
@@ -74,9 +63,9 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     results = _results(run_folder(export.work_dir or ""), checkpoint, which)
     return CARD.format(
         consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
-        name=_text(Path(export.output or "").resolve().name),
+        name=markdown_text(Path(export.output or "").resolve().name),
         condition=', prompt="..."' if config.data.paired else "",
-        facts=_markdown((["", ""], facts)),
+        facts=as_markdown((["", ""], facts)),
         results="\n\n".join(results) or "None were measured.",
     )
 
@@ -96,7 +85,9 @@ def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[
         return is_at_step and result["environment"]["time"] >= last_start
 
     results = filter(is_of_these_weights, read_results(folder))
-    parts = [_markdown(table) for result in results for table in (bound_table(result), quality_table(result)) if table]
+    parts = [
+        as_markdown(table) for result in results for table in (bound_table(result), quality_table(result)) if table
+    ]
 
     validations = {line["step"]: line for line in read_metrics(folder) if "valid/nats_per_token" in line}
     its_best = (checkpoint.training or {}).get("history", {}).get("best")

@@ -10,10 +10,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..checkpoints.records import best_validation, read_config, read_lines, read_metrics, read_results
-from ..config.fields import flatten
-from ..errors import UserError
+from ..checkpoints.records import best_validation, read_lines, read_results
 from ..system.logs import printable
+from .paper import study_table
+from .study import Study
 from .tables import Table, bound_name, bound_table, figure, quality_table
 
 MOST_POINTS = 500  # on a curve; more are averaged
@@ -50,15 +50,14 @@ class _Run:
         return [float(name.removeprefix(NOISE)) for name in names], [last[name] for name in names]
 
 
-def page(folders: Sequence[Path]) -> str:
-    runs, names = [], [folder.resolve().name for folder in folders]
-    for number, (folder, name) in enumerate(zip(folders, names, strict=True)):
-        if not (config := read_config(folder)) or not (folder / "metrics.jsonl").exists():
-            raise UserError(f"{folder} is no work directory: it lacks .hydra/config.yaml or metrics.jsonl.")
-        name = name if names.count(name) == 1 else str(folder)
-        runs.append(_Run(name, COLOURS[number % len(COLOURS)], folder, flatten(config), read_metrics(folder)))
+def page(study: Study) -> str:
+    runs, names = [], [record.folder.resolve().name for record in study.runs]
+    for number, (record, name) in enumerate(zip(study.runs, names, strict=True)):
+        name = name if names.count(name) == 1 else str(record.folder)
+        runs.append(_Run(name, COLOURS[number % len(COLOURS)], record.folder, record.config, record.metrics))
     legend = " &ensp; ".join(f'<span style="color: {run.colour}">■</span> {_text(run.name)}' for run in runs)
     sections = {
+        "Summary": _table(study_table(study)) + "".join(f"<p>{_text(note)}</p>" for note in study.notes()),
         "Runs": _table(_overview(runs)),
         "Curves": f'<p>{legend}</p><div class="plots">{_plots(runs)}</div>',
         "Config keys that differ": _table(_differences(runs)),

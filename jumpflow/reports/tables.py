@@ -1,10 +1,12 @@
 """An evaluation's results as tables of text, for the terminal, the report and the model card."""
 
+import re
 from dataclasses import asdict
 from typing import Any
 
 from ..config.inference import SampleOptions
 from ..config.parts import is_users
+from ..system.logs import printable
 
 Table = tuple[list[str], list[list[str]]]
 BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
@@ -13,6 +15,15 @@ QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
 
 def figure(value: float | None, digits: int, error: float | None = None) -> str:
     return "–" if value is None else f"{value:,.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
+
+
+def markdown_text(value: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", printable(value).replace("\n", " "))
+
+
+def as_markdown(table: Table) -> str:
+    header, *rows = (f"| {' | '.join(map(markdown_text, row))} |" for row in (table[0], *table[1]))
+    return "\n".join([header, "|---" * len(table[0]) + "|", *rows])
 
 
 def bound_name(path: str | None) -> str:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..data.labels import known_as
 from ..errors import UserError
 from ..flow import Sequences
 from ..tokens.tokenizers import Ids, Tokenizer
@@ -66,6 +67,7 @@ class Layout:
         return self.length - len(self.head(None)) - len(self.tail)
 
     def head(self, label: str | None) -> list[int]:
+        label = None if label is None else known_as(label, self.labels)
         if label is not None and label not in self.labels:
             known = f"It knows {', '.join(self.labels[:50])}." if self.labels else "It was trained without labels."
             raise UserError(f"The model has no label {label!r}. {known}")

@@ -11,6 +11,7 @@ from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.inference import SampleConfig
 from ..data.corpora import data_files
+from ..system.atomic import is_stream
 from ..system.console import progress, stderr
 from ..system.hardware import keep_freed_memory, memory_advice
 from ..system.logs import printable
@@ -63,7 +64,8 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
         for number, drawn in enumerate(sampling):
             live.display.stop()
             if config.output:  # it is opened only now, so that a job that fails at once spares an earlier file
-                output = output or stack.enter_context(Path(config.output).expanduser().open("w", buffering=1))
+                file = Path(config.output).expanduser()
+                output = output or stack.enter_context(file.open("a" if is_stream(file) else "w", buffering=1))
                 output.write(json.dumps(drawn.record()) + "\n")
             else:
                 print((f"── sample {number + 1} ──\n" if len(sampling) > 1 else "") + printable(drawn.text), flush=True)

@@ -1,4 +1,4 @@
-"""Progress and messages, on standard error. Commands turn them on; as a library, jumpflow shows only warnings."""
+"""Progress and messages, on standard error. Outside the commands and `train`, only warnings are shown."""
 
 import io
 import logging
@@ -29,12 +29,28 @@ def enable() -> None:
     """Show messages, on the first rank only."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot write
+    _show_messages()
+    logging.raiseExceptions = False  # a full disk is reported once, by whoever cannot go on
+
+
+@contextmanager
+def shown() -> Iterator[None]:
+    """Show messages meanwhile, and then leave the logger as it was."""
+    handlers, propagate, level = log.handlers, log.propagate, log.level
+    _show_messages()
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(level)
+
+
+def _show_messages() -> None:
     is_first = os.environ.get("RANK", "0") == "0"
     handler = _Handler(logging.INFO if is_first else logging.ERROR)
     handler.addFilter(OnceEach())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO if is_first else logging.WARNING)  # any rank may fill the cache, which keeps warnings
-    logging.raiseExceptions = False  # a full disk is reported once, by whoever cannot go on
 
 
 class Bar:

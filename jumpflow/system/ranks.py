@@ -17,6 +17,7 @@ from torch import Tensor
 from ..errors import UserError
 
 T = TypeVar("T")
+_left_behind: list[Any] = []  # groups that ended in an error. A traceback keeps DDP, which must not hold one last.
 TIMEOUT = timedelta(hours=1)
 
 
@@ -65,14 +66,23 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield Ranks()
         return
+    if dist.is_initialized():  # by the program that calls us, which also ends it
+        yield Ranks(dist.get_rank(), dist.get_world_size())
+        return
     store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
     own = dist.PrefixStore(_attempt(store, rank, size), store)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=TIMEOUT)
-    yield Ranks(rank, size)
+    try:
+        yield Ranks(rank, size)
+    except BaseException:
+        if device.type != "cuda":  # under NCCL it would wait for ranks that wait for this one
+            _left_behind.append(dist.group.WORLD)
+            dist.destroy_process_group()
+        raise
     # DDP must go first. If it held the group last, it would keep the GIL while it waits for threads that need it.
     gc.collect()
-    dist.destroy_process_group()  # not after an error: under NCCL it would wait for ranks that wait for this one
+    dist.destroy_process_group()
 
 
 def _attempt(store: dist.Store, rank: int, size: int) -> str:

@@ -17,6 +17,7 @@ from ..data.tables import READERS
 from ..errors import UserError
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
+from .leaks import warn_of_leaks
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .store import Store, StoreWriter
 from .tokenizers import Bytes, Characters, Identity, Tokenizer, train_bpe
@@ -62,6 +63,7 @@ def prepare(data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = No
     tokenizer = tokenizer or _tokenizer(data, corpora)
     train = [stores(corpus, tokenizer, data)[TRAIN] for corpus in corpora.train]
     valid = named_stores(corpora.valid or corpora.train, tokenizer, data)
+    warn_of_leaks(train, valid)
     return Prepared(tokenizer, train, valid, corpora.fingerprints())
 
 

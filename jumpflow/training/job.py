@@ -4,19 +4,19 @@ import logging
 import os
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
 
 from ..config.arguments import Request
+from ..config.showing import as_tree
 from ..errors import UserError
-from ..system.console import print_path
 from ..system.hardware import keep_freed_memory, memory_advice, pick_device
 from ..system.logs import logging_to, recording
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
 from .learner import micro_batches
-from .loop import Training
+from .loop import Callback, Training
 from .metrics import MetricsLog
 from .plan import make_plan
 from .workdir import WorkDir, earlier_folder, new_folder
@@ -24,7 +24,8 @@ from .workdir import WorkDir, earlier_folder, new_folder
 log = logging.getLogger(__name__)
 
 
-def train(request: Request) -> None:
+def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, int]:
+    """Returns the run's folder, and the number of the signal that cut the training short, or 0."""
     stated = request.stated.get("work_dir")
     path = Path(stated).expanduser() if stated else earlier_folder(request)
     folder = WorkDir(path) if path else None
@@ -47,22 +48,21 @@ def train(request: Request) -> None:
         config.work_dir = str(folder.path.absolute())
         stack.callback(folder.release)
         with memory_advice("training.micro_batch_size", "model.length, model.hidden_size or model.n_blocks"):
-            training = Training(plan, folder, device, ranks)
+            training = Training(plan, folder, device, ranks, callbacks)
             planning.close()
             signalled = _run(training, request, messages)
-    if signalled:
-        sys.exit(128 + signalled)
+            del training  # DDP must be gone before the ranks part
+    return folder.path, signalled
 
 
 def _run(training: Training, request: Request, messages: list[logging.LogRecord]) -> int:
-    """Returns the number of the signal that cut the training short, or 0."""
     plan, config, folder = training.plan, training.config, training.folder
     ranks, learner = training.ranks, training.learner
     ranks.on_first(folder.hold)
     with ExitStack() as stack:
         metrics = None
         if ranks.is_first:
-            folder.record(asdict(config), request, environment(learner.device, ranks.size))
+            folder.record(as_tree(config), request, environment(learner.device, ranks.size))
             folder.keep_code(plan.blueprint.code, afresh=not plan.resumed)
             folder.separate_links()
             stack.enter_context(logging_to(folder.path / "train.log", messages))
@@ -70,6 +70,8 @@ def _run(training: Training, request: Request, messages: list[logging.LogRecord]
             metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
         log.info(_sizes(training))
         resume = _resume_command(folder.path, ranks, has_code=bool(plan.blueprint.code))
+        if any(own.given for own in plan.blueprint.code.values()):
+            resume = f"jumpflow.train, as before, with work_dir={folder.path}"
         log.info(f"Resuming from step {training.step:,}." if plan.resumed else f"To resume this run: {resume}")
         signalled = training.run(metrics)
         if not training.finished:
@@ -80,8 +82,6 @@ def _run(training: Training, request: Request, messages: list[logging.LogRecord]
             )
         else:
             log.info(f"Finished at step {training.step:,}.")
-    if ranks.is_first:
-        print_path(folder.path)
     return 0 if training.finished else signalled
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -27,6 +27,7 @@ from .validation import Validation
 from .workdir import WorkDir
 
 log = logging.getLogger(__name__)
+Callback = Callable[[dict[str, Any]], object]
 
 
 @dataclass
@@ -44,12 +45,15 @@ class History:
 
 
 class Training:
-    def __init__(self, plan: Plan, folder: WorkDir, device: torch.device, ranks: Ranks) -> None:
+    def __init__(
+        self, plan: Plan, folder: WorkDir, device: torch.device, ranks: Ranks, callbacks: Sequence[Callback] = ()
+    ) -> None:
         self.plan, self.config, self.folder, self.ranks = plan, plan.blueprint.config, folder, ranks
         examples = Examples(plan.data.train, plan.blueprint.layout, self.config.data, self.config.training.seed)
         self.learner = Learner(plan.blueprint, examples, plan.weights, device, ranks)
         rows_at_once = self.config.training.micro_batch_size or math.ceil(self.config.training.batch_size / ranks.size)
         self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, rows_at_once)
+        self.callbacks = callbacks
         self.step, self.history = 0, History()
         if resumed := plan.resumed:
             assert resumed.ema is not None and resumed.training is not None
@@ -131,35 +135,53 @@ class Training:
 
     def _measure_has_changed(self) -> bool:
         """Whether a resume validates otherwise than the best so far was validated."""
-        if not self.plan.resumed or self.history.best == math.inf:
+        if not self.plan.resumed or self.history.best == math.inf or self.finished:
             return False
         then, now = self.plan.resumed.blueprint.config.training, self.config.training
         return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws", "precision"))
 
     def _measure_best_anew(self, metrics: MetricsLog | None) -> None:
         self.history.best = math.inf
-        if not self.folder.best.exists():
+        try:
+            best = load_checkpoint(self.folder.best)
+        except UserError as error:
+            log.warning(f"The best so far cannot be measured anew, and is forgotten: {error}")
             return
-        best = load_checkpoint(self.folder.best)
         model = Model(self.plan.blueprint, best.weights("ema")[1], self.learner.device, self.learner.dtype)
         log.info("Validation has changed, so the best checkpoint is measured anew.")
         figures = self.validation.bounds(model, best.step)
         self.history.best = figures["valid/nats_per_token"]
         if metrics:
             metrics.revise(best.step, figures | {MEASURED_ANEW: self.step})
+        self._save(False, metrics)  # so that the checkpoint's config is the one that the metrics now follow
 
     def _conclude(self, line: dict[str, Any], metrics: MetricsLog | None, save: bool) -> None:
         """Write the step's line, and then its checkpoint: a resume drops the lines past the checkpoint."""
         if line and metrics:
             metrics.write({"step": self.step} | line)
+        error = self._call_back({"step": self.step} | line) if line and self.callbacks else None
         validated = "valid/nats_per_token" in line
         is_best = validated and self.history.validations_since_best == 0
-        if save or is_best:
+        if save or is_best or error:
             self._save(is_best, metrics)
+        if error:
+            raise error
         if validated:  # last, since they are slow and can be done without
             self.validation.write_samples(self.learner.ema_model(), self.step)
         if line:  # throughput leaves out the time spent validating
             self.clock = (self.step, time.perf_counter())
+
+    def _call_back(self, line: dict[str, Any]) -> BaseException | None:
+        """What a callback raised, if any did. The other ranks learn of it, since all must save."""
+        error = None
+        try:
+            for callback in self.callbacks if self.ranks.is_first else ():
+                callback(dict(line))
+        except BaseException as raised:
+            error = raised
+        if self.ranks.gathered(error is not None)[0]:
+            return error or UserError("A callback failed on the first rank.")
+        return None
 
     def _save(self, is_best: bool, metrics: MetricsLog | None) -> None:
         self._collect()

@@ -11,7 +11,7 @@ import torch
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
-from ..data.labels import warn_of_odd_labels
+from ..data.labels import known_as, warn_of_odd_labels
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
@@ -78,7 +78,7 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
     blueprint = Blueprint(
         config,
         data.tokenizer,
-        labels=(*old.labels, *(label for label in _labels(data) if label not in old.labels)),
+        labels=(*old.labels, *(label for label in _labels(data) if known_as(label, old.labels) not in old.labels)),
         token_counts=_token_counts(selection, data) if old.token_counts is None else old.token_counts,
         pretrained=old.pretrained,
         code=selection.code,

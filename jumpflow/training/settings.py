@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
-from ..config.fields import Binds, as_flat, build, declared
+from ..config.fields import Binds, as_flat, build, declared, defaults_of
 from ..config.locations import anchored
 from ..config.parts import IMPLIED, is_users
 from ..config.train import TrainConfig
@@ -26,12 +26,15 @@ class Stated:
     """The user's keys, with the parts that they imply, and the code that they name."""
 
     def __init__(self, keys: Keys) -> None:
-        if keys.get("optim.optimizer") == "adamw" and any(name.startswith("optim.muon_") for name in keys):
+        defaults = defaults_of(TrainConfig)
+        muon_keys = [name for name in keys if name.startswith("optim.muon_") and keys[name] != defaults[name]]
+        if keys.get("optim.optimizer") == "adamw" and muon_keys:
             raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
         self.keys = dict(keys)
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
         self.code = {key: Code.named(key, keys[key]) for key in BUILT_IN if is_users(keys.get(key, ""))}
+        self.keys |= {key: str(keys[key]) for key in self.code}  # a `Given` is stored as its name
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
         """The parts that are named with other files than the stored ones, for a message."""

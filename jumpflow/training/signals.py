@@ -1,6 +1,7 @@
 """Stopping all ranks at the same step when any of them gets a signal."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -25,9 +26,10 @@ def stop_requests(ranks: Ranks) -> Iterator[Callable[[], int]]:
     def agreed() -> int:
         return next((number for number, seen in zip(SIGNALS, ranks.summed(received), strict=True) if seen), 0)
 
-    previous = [signal.signal(number, note) for number in SIGNALS]
+    caught = SIGNALS if threading.current_thread() is threading.main_thread() else ()  # no other may set a handler
+    previous = [signal.signal(number, note) for number in caught]
     try:
         yield agreed
     finally:
-        for number, handler in zip(SIGNALS, previous, strict=True):
-            signal.signal(number, handler)
+        for number, handler in zip(caught, previous, strict=True):
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
-from ..checkpoints.format import FORMAT, Checkpoint, Damaged, migrated, read_file, well_formed
+from ..checkpoints.format import FORMAT, Checkpoint, Damaged, read_file, stored_keys, well_formed
 from ..checkpoints.loading import LATEST, files_in, from_contents
 from ..checkpoints.records import read_config, read_metrics
 from ..config.arguments import Request
 from ..config.fields import flatten
+from ..config.showing import as_yaml
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.selection import BUILT_IN
@@ -107,7 +107,7 @@ class WorkDir:
                 f"{self.path} is another program's run. To go on from it, use init_from and a new work_dir."
             )
         with well_formed(self.path / ".hydra/config.yaml"):
-            return migrated({"jumpflow_format": stored.pop("jumpflow_format"), "config": stored, "code": {}})["config"]
+            return stored_keys(stored)
 
     def stored_code(self) -> dict[str, code.Code]:
         return {key: code.Code.lying_in(self.path / code.FOLDER / key) for key in BUILT_IN}
@@ -126,7 +126,7 @@ class WorkDir:
             "hydra": request.hydra,
         }
         for name, values in files.items():
-            write_text(self.path / f".hydra/{name}.yaml", yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+            write_text(self.path / f".hydra/{name}.yaml", as_yaml(values))
         with (self.path / "environment.jsonl").open("a") as file:
             file.write(json.dumps(environment) + "\n")
 

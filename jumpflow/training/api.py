@@ -1,0 +1,125 @@
+"""`jumpflow.train`: the training command, from Python."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..config.arguments import Arguments, Request, stated_keys
+from ..config.composing import compose, group_overrides
+from ..config.fields import ADDED, flatten, is_key
+from ..config.train import TrainConfig
+from ..errors import UserError
+from ..parts.code import Given
+from ..parts.selection import BUILT_IN, OBJECTIVE
+from ..run import Run, load
+from ..system import console
+from ..system.cache import cache_root, cached, digest
+from .job import train as run_job
+from .loop import Callback
+
+
+def train(
+    config: Mapping[str, Any] | None = None,
+    *,
+    texts: Iterable[Any] | None = None,
+    callbacks: Sequence[Callback] | Callable[[dict[str, Any]], object] = (),
+) -> Run:
+    """Train or resume a run, as `jumpflow train` does, and return what `load` would.
+
+    `config` has the command's keys, nested or dotted. `flow.loss_function` may be the function or the class itself.
+    `texts` takes the place of `data.train`: strings, dicts with the columns that the keys name, or a
+    `datasets.Dataset`. Each callback gets every new line of `metrics.jsonl`, on the first rank.
+
+    An interrupt, or an error in a callback, is raised once the step that it fell in is saved.
+    """
+    hooks = [callbacks] if callable(callbacks) else list(callbacks)
+    if not all(map(callable, hooks)):
+        raise UserError("callbacks is a list of functions, each of which takes a dict.")
+    with console.shown(), torch.random.fork_rng(devices=[]):
+        folder, signalled = run_job(_request({} if config is None else config, texts), hooks)
+    if signalled == signal.SIGINT:
+        raise KeyboardInterrupt
+    if signalled:
+        sys.exit(128 + signalled)
+    return load(folder.absolute(), trust_code=True)  # training has had consent for all that this runs
+
+
+def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
+    if not isinstance(config, Mapping):
+        raise UserError('config is a dict of keys, as in {"optim.n_iters": 300}.')
+    arguments = Arguments()
+    for typed, value in flatten(config).items():
+        key = typed.lstrip("+")
+        if key in TrainConfig.GROUPS:
+            arguments.groups[key] = str(value or "")
+        else:
+            is_added = key != typed and not is_key(TrainConfig, key)
+            arguments.verbatim[f"{ADDED}.{key}" if is_added else key] = _plain(key, value)
+    overrides = [f"{key}={value}" for key, value in (arguments.groups | arguments.verbatim).items()]
+    if texts is not None:
+        if "data.train" in arguments.verbatim:
+            raise UserError("Give texts or data.train, not both.")
+        arguments.verbatim["data.train"] = "(texts)"
+
+    requests: list[Request] = []
+
+    def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
+        requests.append(Request(stated_keys(TrainConfig, values, arguments, settings), overrides, {"hydra": settings}))
+
+    compose(TrainConfig, [], group_overrides(arguments), use)
+    if texts is not None:
+        requests[0].stated["data.train"] = str(_as_file(texts, requests[0].stated))
+    return requests[0]
+
+
+def _plain(key: str, value: Any) -> Any:
+    """A value as a config file could hold it."""
+    if key in BUILT_IN and callable(value):
+        if key != OBJECTIVE:
+            raise UserError(f"{key} is needed to open the run again, so it must be in a file. Give FILE.py:NAME.")
+        if isinstance(value, torch.nn.Module):
+            raise UserError(f"{key} takes the class, and its arguments as flow.options: a resume makes it anew.")
+        return Given(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is not None and not isinstance(value, str | int | float):
+        raise UserError(f"{key} must be a number, a text or a list, to be stored: not {type(value).__name__}.")
+    return value
+
+
+def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
+    """They go into the cache as JSON Lines, and are then read as any file is."""
+    gives_no_rows = isinstance(texts, str | bytes | Mapping) or hasattr(texts, "columns")  # a data frame gives names
+    if gives_no_rows or not isinstance(texts, Iterable):
+        raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")
+    text_column = stated.get("data.text_column") or "text"
+    named = filter(None, (text_column, stated.get("data.prompt_column"), stated.get("data.label_column")))
+    wanted = {name.strip().casefold() for name in named}
+    lines = []
+    for item in texts:
+        row = item if isinstance(item, Mapping) else {text_column: item}
+        # Other columns keep their names alone, for the reader's message if a wanted one is missing.
+        kept = {name: cell if str(name).strip().casefold() in wanted else None for name, cell in row.items()}
+        lines.append(json.dumps(kept, default=_as_list) + "\n")
+    folder = cache_root(stated.get("data.cache_dir")) / "texts" / digest(lines)
+
+    def fill(aside: Path) -> None:
+        (aside / "texts.jsonl").write_text("".join(lines))
+
+    return cached(folder, fill).absolute() / "texts.jsonl"
+
+
+def _as_list(cell: Any) -> Any:
+    if not hasattr(cell, "tolist"):
+        raise UserError(f"texts holds a {type(cell).__name__}, which is neither text nor token ids.")
+    return cell.tolist()
