@@ -1,9 +1,11 @@
+import gc
 import os
 
 import pytest
 import torch
 from support import Commands, write_corpus
 
+gc.set_threshold(50_000, 20, 20)
 torch.set_num_threads(1)  # the tests run in several processes, on tiny models
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_MODE": "offline"}
 

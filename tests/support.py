@@ -157,7 +157,7 @@ class Commands:
         """A real process, under torchrun if `ranks` is given."""
         torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc_per_node={ranks}"] if ranks else []
         command = [sys.executable, *torchrun, *program, *map(str, arguments)]
-        env = os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/children")])} | (env or {})
         return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
     def finish(self, process, status=0):

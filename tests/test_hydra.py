@@ -86,7 +86,7 @@ def test_a_file_that_is_no_experiment_is_named():
 
 
 def test_a_multirun_runs_every_point_and_ends_with_those_that_failed(cli):
-    message = cli.error("train", "-m", *cli.small, "work_dir=grid${model.length}", "model.n_heads=2,3,4")
-    assert "1 of 3 points failed: point 1 (model.hidden_size" in message
+    message = cli.error("train", "-m", *cli.small, "work_dir=grid${model.length}", "model.n_heads=2,3,4,0")
+    assert "2 of 4 points failed: point 1 (model.hidden_size" in message and "point 3 (model.n_heads" in message
     assert [saved(f"grid16/{i}")["config"]["model"]["n_heads"] for i in (0, 2)] == [2, 4]
     assert cli("train", "-m", "model=tiny,mini", "--cfg", "job", "-p", "model.n_blocks").out.split()[3::4] == ["2", "4"]

@@ -151,10 +151,10 @@ def test_a_full_disk_is_named_and_leaves_the_checkpoints_whole(cli):
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:1000], lambda data: b"", lambda data: data[:60000] + bytes(500) + data[60500:]]
 )
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, damage):
+def test_a_damaged_checkpoint_falls_back_to_its_numbered_copy(cli, damage):
     latest = cli.train("run", "training.snapshot=2", "training.stop_at=6") / "checkpoints/checkpoint.pth"
     latest.write_bytes(damage(latest.read_bytes()))
-    assert "is damaged. Resuming from step_000004.pth" in cli("train", "work_dir=run").err
+    assert "is damaged. Resuming from step_000006.pth" in cli("train", "work_dir=run").err
     assert_same_run("run", cli.train("whole"))
 
 

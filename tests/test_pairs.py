@@ -78,7 +78,7 @@ def commands(cli, corpus):
         return [
             ["train", f"work_dir={folder}", *train],
             ["sample", f"work_dir={folder}", *sample, f"output={folder}/out.jsonl"],
-            ["eval", f"work_dir={folder}", "draws=2", f"output={folder}/out.json"],
+            ["eval", f"work_dir={folder}", "draws=2", "max_tokens=32", f"output={folder}/out.json"],
         ]
 
     return of

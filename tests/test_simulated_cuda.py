@@ -24,7 +24,9 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "tests/test_gpu.py", "test
     reason="the simulated device needs Linux, and a CPU-only build of torch 2.13",
 )
 def test_the_gpu_tests_and_the_commands_pass_on_a_simulated_device():
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests/simulated_cuda")}
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(str(ROOT / "tests" / name) for name in ("simulated_cuda", "children"))
+    }
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, env=env, capture_output=True, text=True)
     if result.returncode == 77:
         pytest.skip(f"the simulated device cannot be built: {result.stdout.strip()[:200]}")

@@ -10,6 +10,7 @@ import os
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import NoneType
 from typing import Any
 
@@ -60,21 +61,27 @@ class Arguments:
 def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None], operand: str | None = None) -> None:
     """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
     arguments = _sorted(schema, argv, operand)
-    jobs = []  # they run once Hydra has returned, so that their errors are not dressed as Hydra's
+    jobs: list[Callable[[], None]] = []  # they run once Hydra has returned, so their errors are not dressed as its own
+
+    def job(values: dict[str, Any], settings: dict[str, Any]) -> None:
+        stated = stated_keys(schema, values, arguments, settings)
+        if arguments.showing:
+            print(shown(schema, stated, {"hydra": settings}, arguments.showing), end="")
+        else:
+            run(Request(stated, settings["overrides"]["task"] if arguments.multirun else argv, {"hydra": settings}))
 
     def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
-        typed = settings["overrides"]["task"] if arguments.multirun else argv
-        jobs.append(Request(stated_keys(schema, values, arguments, settings), typed, {"hydra": settings}))
+        if settings["launcher"]["_target_"].endswith(".BasicLauncher"):
+            jobs.append(partial(job, values, settings))
+        else:  # a launcher of the user's has taken this call to another process
+            job(values, settings)
 
     compose(schema, arguments.flags, [*group_overrides(arguments), *arguments.overrides], use)
-    if arguments.showing:
-        for job in jobs:
-            print(shown(schema, job.stated, job.hydra, arguments.showing), end="")
-    elif arguments.multirun:
-        _run_all(jobs, run)
+    if arguments.multirun:
+        _run_all(jobs)
     else:
-        for job in jobs:
-            run(job)
+        for only in jobs:
+            only()
 
 
 def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hydra: dict[str, Any]) -> dict[str, Any]:
@@ -92,12 +99,12 @@ def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hyd
     return check(schema, values)
 
 
-def _run_all(jobs: list[Request], run: Callable[[Request], None]) -> None:
+def _run_all(jobs: list[Callable[[], None]]) -> None:
     """A point that fails does not stop the others."""
     failures = []
     for number, job in enumerate(jobs):
         try:
-            run(job)
+            job()
         except Exception as error:
             if not isinstance(error, UserError):
                 traceback.print_exc()

@@ -88,7 +88,6 @@ def compose(
             store.store(EMPTY, {}, group=group, package="_global_")
         written = flatten(OmegaConf.to_container(OmegaConf.load(CONFIGS / "train.yaml")))  # type: ignore[arg-type]
         edited = {key: value for key, value in written.items() if key != "defaults" and defaults.get(key) != value}
-    refusals: list[UserError] = []
 
     def job(composed: DictConfig) -> None:
         values: Any = OmegaConf.to_container(composed)
@@ -104,10 +103,7 @@ def compose(
             value = stated.pop(key)
             if key.removeprefix(CHOSEN) not in typed:
                 stated[key.removeprefix(CHOSEN)] = value
-        try:
-            use(stated, settings)
-        except UserError as error:
-            refusals.append(error)
+        use(stated, settings)
 
     try:
         with _on_its_own([*flags, *QUIET, *overrides]):
@@ -116,8 +112,6 @@ def compose(
         listing = str(error).partition("Available options")[2].partition("Config search path")[0].split()[2:]
         choices = " ".join(choice for choice in listing if not choice.startswith("_"))
         raise UserError(brief(error) + (f". The choices are: {choices}" if choices else "")) from None
-    if refusals:
-        raise refusals[0]
 
 
 @contextmanager

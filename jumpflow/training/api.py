@@ -65,17 +65,15 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
     if texts is not None:
         if "data.train" in arguments.verbatim:
             raise UserError("Give texts or data.train, not both.")
-        arguments.verbatim["data.train"] = "(texts)"
+        arguments.verbatim["data.train"] = "(texts)"  # an experiment may ask for it; the file's path follows
 
-    requests: list[Request] = []
-
-    def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
-        requests.append(Request(stated_keys(TrainConfig, values, arguments, settings), overrides, {"hydra": settings}))
-
-    compose(TrainConfig, [], group_overrides(arguments), use)
+    jobs: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    compose(TrainConfig, [], group_overrides(arguments), lambda values, settings: jobs.append((values, settings)))
+    ((values, settings),) = jobs
+    stated = stated_keys(TrainConfig, values, arguments, settings)
     if texts is not None:
-        requests[0].stated["data.train"] = str(_as_file(texts, requests[0].stated))
-    return requests[0]
+        stated["data.train"] = str(_as_file(texts, stated))
+    return Request(stated, overrides, {"hydra": settings})
 
 
 def _plain(key: str, value: Any) -> Any:
