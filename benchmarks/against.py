@@ -84,13 +84,14 @@ def compare(other: Path, keys: list[str], turns: int, scratch: str) -> list[str]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--turns", type=int, default=11)
     parser.add_argument("--serve", nargs="*", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve is not None:
         return serve(options.serve)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = [[name, *compare(options.other, keys, options.turns, scratch)] for name, keys in MODELS.items()]
+        rows = [[name, *compare(options.other, MODELS[name], options.turns, scratch)] for name in options.models]
     print_table(["our time over theirs", "training", "sampling one row", "sampling eight rows"], rows)
 
 

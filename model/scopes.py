@@ -65,7 +65,8 @@ class Scope:
     def _attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         """softmax(q·kᵀ/√d)·v, from three of [B, T, heads, d] to [B, T, D]. `q` is rotated already."""
         k = rotated(k, self.rotary)
-        queries, keys, values = (rearrange(x.to(v.dtype), "b t h d -> b h t d") for x in (q, k, v))
+        # [B, heads, T, d]. These swaps, and the two in `neighbours`, would cost a small sampling call 5% in einops.
+        queries, keys, values = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
         keys, values = self._with_past(keys, values)
         mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
         return rearrange(mixed, "b h t d -> b t (h d)")
@@ -75,9 +76,9 @@ class Scope:
 
     def neighbours(self, h: Tensor, weights: Tensor) -> Tensor:
         """A depthwise convolution with `weights`, [D, 2·REACH + 1]. As a channels-last image, `h` needs no copy."""
-        image = rearrange(self._unpadded(h)[:, None], "b one t d -> b d one t")
+        image = self._unpadded(h)[:, None].permute(0, 3, 1, 2)  # [B, D, 1, T]
         mixed = F.conv2d(image, weights[:, None, None], padding=(0, REACH), groups=len(weights))
-        return rearrange(mixed, "b d one t -> b one t d")[:, 0]
+        return mixed.permute(0, 2, 3, 1).squeeze(1)
 
     def _unpadded(self, h: Tensor) -> Tensor:
         return h if self.present is None else h * self.present[..., None]
