@@ -91,7 +91,7 @@ training:
   patience: null                        # Stop after this many validations with no new best.
   stop_at: null                         # Save and stop at this step, leaving the schedule as it is.
   device: null                          # cpu, cuda or mps (default: the best that is there).
-  precision: null                       # Default: bfloat16 where the hardware has it.
+  precision: null                       # Default: bfloat16 where it is the faster.
   strategy: ddp                         # Replicate the model over the ranks, or shard it.
 
 optim:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from jumpflow.errors import UserError
+from jumpflow.system.products import product
 
 from .denoiser import full_precision
 from .scoring import Scoring, values_of
@@ -82,7 +83,7 @@ class HeadAndLoss(torch.autograd.Function):
                 chunk = scored.chunk
                 total += _value_leaving_gradient(term, scored, scoring.weights[chunk])
                 d_logits = padded.to(dtype)[:, : len(weight)]
-                d_hidden[chunk] = d_logits @ weight
+                d_hidden[chunk] = product(d_logits, weight)
                 if d_bias is not None:
                     d_bias += scored.log_u.sum(0)
                 if d_weight is not None and d_weight.dtype == dtype:

@@ -7,6 +7,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from jumpflow.system import products
+
 from .denoiser import DRAW_BYTES, Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
 from .paths.path import Path
 from .plain import as_denoiser
@@ -31,8 +33,7 @@ def posterior_logits(
     def logits_of(states: Tensor) -> Tensor:
         if linear is None:
             return head_logits(denoiser, states, path.vocab_size)
-        # For a few positions, the product is two to three times as fast on a CPU with the weights on the left.
-        logits = full_precision((linear.weight @ states.to(linear.weight.dtype).T).T.contiguous())
+        logits = full_precision(products.linear(states.to(linear.weight.dtype), linear.weight))
         return logits if linear.bias is None else logits.add_(linear.bias)
 
     for chunk in chunks(len(z), path.vocab_size, hidden.device, DRAW_BYTES):

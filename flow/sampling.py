@@ -6,7 +6,7 @@ nothing, so every row runs on its own clock.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,17 +14,19 @@ from numpy.random import Generator
 from torch import Tensor
 
 from jumpflow.errors import UserError
+from jumpflow.system.products import fixed_weights
 
+from .calls import Calls, CallsAfterBlocks, CallsInWindow
 from .chains import Ask, Chain, Draws, Sampler
-from .denoiser import BlockCache, BlockDenoiser, Denoiser, checked_states, device_of, full_precision, inputs, to_device
+from .denoiser import Denoiser
 from .drawing import Shaping, answer
 from .paths.path import Path
 from .plain import as_denoiser
-from .posterior import posterior_logits
 from .rows import Sequences
 
 
 @torch.no_grad()
+@fixed_weights()
 def sample(
     denoiser: Denoiser,
     path: Path,
@@ -37,14 +39,18 @@ def sample(
     until: int | None = None,
     on_step: Callable[[Tensor, list[int]], None] | None = None,
     banned: Sequence[int | None] | None = None,
+    approximate_cache: int | None = None,
 ) -> Tensor:
     """Fill the free positions of `start`, and return the tokens, [B, L]. Both are on the CPU.
 
     A row's result depends on its own generator alone. With blocks, the sampler runs on each in turn, and a row that has
     drawn `until` after its last given token stops: its later blocks are filled with that token. `on_step` gets the
     tokens and the rows that asked, at the start and after every network call. It must copy the tokens to keep them.
-    `banned` has, for each row, a token that it never draws.
+    `banned` has, for each row, a token that it never draws. `approximate_cache` draws a full-sequence model's rows in
+    blocks of that size too, with one pass over the whole row for each.
     """
+    if approximate_cache:
+        check_approximate_cache(denoiser, path)
     state = replace(start, tokens=start.tokens.clone(), free=start.free.clone())
     for tokens, free, rng in zip(state.tokens.numpy(), state.free.numpy(), rngs, strict=True):
         tokens[free] = path.start(rng, int(free.sum()))
@@ -52,20 +58,30 @@ def sample(
     on_step(state.tokens, [])
 
     length = state.tokens.shape[1]
-    block_size = path.block_size or length
-    network = _Calls(as_denoiser(denoiser, path), path, guidance, state)
+    block_size = path.block_size or approximate_cache or length
+    kind = CallsAfterBlocks if path.block_size else CallsInWindow if approximate_cache else Calls
+    network = kind(as_denoiser(denoiser, path), path, guidance, state)
     for first in range(0, length, block_size):
-        block = state.columns(slice(first, first + block_size))
-        for rows in _fill(network, sampler, block, rngs, shaping, banned or [None] * len(state)):
+        columns = slice(first, first + block_size)
+        network.move_to(columns)
+        for rows in _fill(network, sampler, state.columns(columns), rngs, shaping, banned or [None] * len(state)):
             on_step(state.tokens, rows)
-        network.finish(block)
         if until is not None:
             _stop_rows(state, first + block_size, until)
     return state.tokens
 
 
+def check_approximate_cache(denoiser: Denoiser, path: Path) -> None:
+    if path.block_size:
+        raise UserError("approximate_cache is for full-sequence models. One with flow.block_size has an exact cache.")
+    if not path.masks:
+        raise UserError("approximate_cache needs the mask source: no other is trained on rows that are half done.")
+    if not hasattr(denoiser, "approximate_cache"):
+        raise UserError("approximate_cache needs a network that keeps its keys and values: transformer or dit.")
+
+
 def _fill(
-    network: "_Calls",
+    network: Calls,
     sampler: Sampler,
     x_t: Sequences,
     rngs: Sequence[Generator],
@@ -82,7 +98,7 @@ def _fill(
     asks = _next_asks(running, dict.fromkeys(running))
     while rows := list(asks):
         with_bans = [ask if banned[row] is None else replace(ask, banned=banned[row]) for row, ask in asks.items()]
-        draws = answer(with_bans, [rngs[row] for row in rows], network.logits(x_t, asks), shaping)
+        draws = answer(with_bans, [rngs[row] for row in rows], network.logits(asks), shaping)
         asks = _next_asks(running, dict(zip(rows, draws, strict=True)))
         yield rows
 
@@ -110,70 +126,3 @@ def _stop_rows(state: Sequences, done: int, until: int) -> None:
     ended = is_end[:, :done].any(1)
     state.tokens[ended, done:] = until
     state.free[ended, done:] = False
-
-
-class _Calls:
-    """The denoiser as a sampler meets it: guided, and after the blocks that are finished.
-
-    The null condition of guidance is the same row with the id V at every given position.
-    """
-
-    def __init__(self, denoiser: Denoiser, path: Path, guidance: float, state: Sequences) -> None:
-        self.denoiser, self.path, self.guidance = denoiser, path, guidance
-        self.device = device_of(denoiser)
-        self.cache: BlockCache | None = None
-        if path.block_size is not None:
-            rows, length = self._with_nulls(state).tokens.shape
-            self.cache = cast(BlockDenoiser, denoiser).cache(path.block_size, rows, length)
-
-    def finish(self, block: Sequences) -> None:
-        if self.cache:
-            self.cache.append(to_device(self._with_nulls(block).tokens, self.device))
-
-    def logits(self, x_t: Sequences, asks: dict[int, Ask]) -> Iterator[tuple[slice, Tensor]]:
-        """One network call for all asks, which are by row."""
-        rows, asking = torch.tensor(list(asks)), x_t[list(asks)]
-        length = x_t.tokens.shape[1]
-        positions = _flat_positions(list(asks.values()), length)
-        kappa = np.array([ask.kappa for ask in asks.values()], float)
-        t = torch.from_numpy(self.path.schedule.time(kappa))
-        if self.guidance == 1:
-            hidden, guide = self._hidden(rows, asking, t, positions), None
-        else:
-            both = self._hidden(
-                torch.cat([rows, rows + len(x_t)]),
-                self._with_nulls(asking),
-                t.repeat(2),
-                torch.cat([positions, positions + asking.tokens.numel()]),
-            )
-            hidden, null = full_precision(both).tensor_split(2)
-            guide = (null, self.guidance)
-        z = asking.tokens.flatten()[positions]
-        return posterior_logits(
-            self.denoiser, self.path, hidden, z, torch.from_numpy(kappa)[positions // length], guide
-        )
-
-    def _hidden(self, rows: Tensor, x_t: Sequences, t: Tensor, positions: Tensor) -> Tensor:
-        arguments = inputs(self.denoiser, x_t, t, positions)
-        if self.cache:
-            return checked_states(self.cache.encode(to_device(rows, self.device), *arguments), positions)
-        return checked_states(self.denoiser.encode(*arguments), positions)
-
-    def _with_nulls(self, x: Sequences) -> Sequences:
-        if self.guidance == 1:
-            return x
-        both = x[[*range(len(x))] * 2]
-        both.tokens[len(x) :][~x.free] = self.path.vocab_size
-        return both
-
-
-def _flat_positions(asks: Sequence[Ask], length: int) -> Tensor:
-    """The asks' positions, as indices into their flattened rows."""
-    own = [np.asarray(ask.at) for ask in asks]
-    if any(each.ndim != 1 or each.dtype.kind not in "iu" for each in own):
-        raise UserError("The sampler must ask at an array of indices, [n]: not at one number, nor at a mask.")
-    positions = np.concatenate(own).astype(np.int64)
-    if len(positions) and not 0 <= positions.min() <= positions.max() < length:
-        raise UserError(f"The sampler must ask at indices from 0 to {length - 1}.")
-    starts = np.repeat(np.arange(len(asks)) * length, [len(each) for each in own])
-    return torch.from_numpy(positions + starts)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from jumpflow.system.products import product
+
 from .denoiser import Denoiser, check_shape, chunks, full_precision, head_logits, to_device
 from .paths.path import Path
 from .rows import Noised
@@ -56,7 +58,7 @@ class Scoring:
         for chunk in self.chunks:
             padded = buffer[: len(self.x[chunk])]
             padded[:, vocab_size:] = -torch.inf
-            torch.mm(hidden[chunk], weight.T, out=padded[:, :vocab_size])
+            product(hidden[chunk], weight.T, out=padded[:, :vocab_size])
             padded = full_precision(padded)
             logits = padded[:, :vocab_size]
             if bias is not None:

@@ -49,7 +49,7 @@ class JumpflowLM(LM):
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
         device = None if device == "cuda:0" else device
-        self.model = load_checkpoint(work_dir).ready(weights, device, dtype, trust_code=trust_code)
+        self.model = load_checkpoint(work_dir).ready(weights, device, dtype or "float32", trust_code=trust_code)
         self.run = Run(self.model)
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import TIME_FEATURES, time_features, zeroed
+from jumpflow.system.products import Linear
+
+from .layers import TIME_FEATURES, normal, time_features, zeroed
 from .network import ScopedNetwork, Shape
 from .scopes import Scope, picked
 
@@ -27,11 +29,11 @@ class DiTBlock(nn.Module):
         size = shape.hidden_size
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 6 * size))
         self.attention_gain = nn.Parameter(torch.ones(size))
-        self.qkv = nn.Linear(size, 3 * size, bias=False)
-        self.out = nn.Linear(size, size, bias=False)
+        self.qkv = Linear(size, 3 * size, bias=False)
+        self.out = Linear(size, size, bias=False)
         self.mlp_gain = nn.Parameter(torch.ones(size))
-        self.up = nn.Linear(size, 4 * size)
-        self.down = nn.Linear(4 * size, size)
+        self.up = Linear(size, 4 * size)
+        self.down = Linear(4 * size, size)
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, h: Tensor, c: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
@@ -56,7 +58,7 @@ class DiT(ScopedNetwork):
         self.head_size = size // shape.n_heads
         self.time_conditioning = shape.time_conditioning
         self.predicts_posterior = shape.predicts_posterior
-        self.embedding = nn.Embedding(shape.input_size, size)
+        self.embedding = nn.Embedding.from_pretrained(normal(shape.input_size, size), freeze=False)
         self.time = nn.Sequential(
             nn.Linear(TIME_FEATURES, shape.cond_dim), nn.SiLU(), nn.Linear(shape.cond_dim, shape.cond_dim), nn.SiLU()
         )

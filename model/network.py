@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from .scopes import REACH, BlockScope, Memory, Scope, rotary_angles
+from .block_scopes import TrainingScope
+from .caches import ApproximateCache, Cache
+from .pointwise import rotary_angles
+from .scopes import Scope
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class ScopedNetwork(Network):
     """A network that links positions through a `Scope` alone. That makes it a `jumpflow.flow.BlockDenoiser` too."""
 
     head_size: int
+    fits_a_graph = True
+    """`encode` launches the same kernels for any input of one shape, and never waits for the device."""
 
     def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
         """Hidden states [n, D] at the indices `at` of the flattened `tokens`, with a scope for each layer.
@@ -74,12 +78,14 @@ class ScopedNetwork(Network):
         free: Tensor,
         present: Tensor | None,
     ) -> Tensor:
-        row = range(tokens.shape[1])
-        scope = BlockScope(block_size, row, row, self._rotary, None if present is None else present.repeat(1, 2))
+        scope = TrainingScope(block_size, tokens.shape[1], self._rotary, present)
         return self._after(clean, tokens, t, at, free, [scope] * len(self.blocks))
 
-    def cache(self, block_size: int, rows: int, length: int) -> "Cache":
+    def cache(self, block_size: int, rows: int, length: int) -> Cache:
         return Cache(self, block_size, rows, length)
+
+    def approximate_cache(self, window: range) -> ApproximateCache:
+        return ApproximateCache(self, window)
 
     def _after(
         self, clean: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]
@@ -102,46 +108,3 @@ class ScopedNetwork(Network):
 
     def _rotary(self, positions: range) -> Tensor:
         return rotary_angles(positions, self.head_size, self._stream_dtype, self.head.weight.device)
-
-
-class Cache:
-    """The finished blocks of a batch, as every layer sees them. They never change, so it is exact.
-
-    A finished block waits, and goes through the network beside the next noisy one: it costs no call of its own.
-    """
-
-    def __init__(self, network: ScopedNetwork, block_size: int, rows: int, length: int) -> None:
-        self.network, self.block_size, self.length = network, block_size, 0
-        like, width = network.head.weight, network.head.in_features
-        shape = (rows, width // network.head_size, length, network.head_size)
-        edge = like.new_zeros(rows, REACH, width, dtype=network._stream_dtype)
-        self.memories = [Memory(like.new_empty(shape), like.new_empty(shape), edge.clone()) for _ in network.blocks]
-        self.waiting = like.new_empty(rows, 0, dtype=torch.long)
-        # The calls for one block share a scope, unless they have padding: a tensor is equal to itself alone.
-        self._scope = lru_cache(maxsize=1)(partial(BlockScope, block_size, rotary=network._rotary))
-
-    def append(self, tokens: Tensor) -> None:
-        self.waiting = torch.cat([self.waiting, tokens], dim=1)
-
-    def encode(
-        self, rows: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None
-    ) -> Tensor:
-        if len(rows) == len(self.waiting):
-            return self._run(self.memories, tokens, t, at, free, present)
-        if self.waiting.numel():  # the rows that sit this call out must move on too
-            nothing = self.waiting[:, :0]
-            self._run(self.memories, nothing, t.new_ones(len(nothing)), at[:0], nothing.bool(), None)
-        end = self.length + tokens.shape[1]
-        return self._run([memory.of(rows, end) for memory in self.memories], tokens, t, at, free, present)
-
-    def _run(
-        self, memories: list[Memory], tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None
-    ) -> Tensor:
-        clean, start = self.waiting[: len(tokens)], self.length
-        self.waiting = self.waiting[:, :0]
-        self.length += clean.shape[1]
-        present = None if present is None else F.pad(present, (clean.shape[1], 0), value=True)
-        noisy = range(self.length, self.length + tokens.shape[1])
-        scope = self._scope(range(start, self.length), noisy, present=present)
-        scopes = [scope.remembering(memory) for memory in memories]
-        return self.network._after(clean, tokens, t[:, None], at, free, scopes)

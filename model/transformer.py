@@ -1,35 +1,20 @@
 """The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .layers import TIME_FEATURES, time_features, zeroed
+from jumpflow.system.products import Linear
+
+from .layers import TIME_FEATURES, normal, time_features, zeroed
 from .network import ScopedNetwork, Shape
+from .pointwise import norm, squared_relu
 from .scopes import REACH, Scope, picked
 
 TIME_SCALE = 30  # radians that the fastest feature turns from t = 0 to 1
 TIME_GAIN = 0.05  # unscaled, the time's vector soon drowns the tokens', and learning stalls
-
-
-def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
-
-
-class SquaredReLU(torch.autograd.Function):
-    """relu(x)², whose gradient is 2·relu(x). Autograd would take three more passes over the widest tensor."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(positive := x.relu())
-        return positive * positive
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return (gradient * ctx.saved_tensors[0]).mul_(2)
 
 
 class Block(nn.Module):
@@ -38,11 +23,11 @@ class Block(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
-        self.mix = nn.Parameter(torch.randn(size, 2 * REACH + 1) * 0.3)
-        self.qkv = nn.Linear(size, 3 * size, bias=False)
-        self.out = zeroed(nn.Linear(size, size, bias=False))
-        self.up = nn.Linear(size, 4 * size, bias=False)
-        self.down = zeroed(nn.Linear(4 * size, size, bias=False))
+        self.mix = nn.Parameter(normal(size, 2 * REACH + 1, std=0.3))
+        self.qkv = Linear(size, 3 * size, bias=False)
+        self.out = zeroed(Linear(size, size, bias=False))
+        self.up = Linear(size, 4 * size, bias=False)
+        self.down = zeroed(Linear(4 * size, size, bias=False))
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, h: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
@@ -52,7 +37,7 @@ class Block(nn.Module):
         if at is not None:
             h = picked(h, at)
         h = h + self.dropout(self.out(mixed))
-        wide = SquaredReLU.apply(self.up(norm(h)))
+        wide = squared_relu(self.up(norm(h)))
         return h + self.dropout(self.down(wide))
 
 
@@ -64,8 +49,9 @@ class Transformer(ScopedNetwork):
         size = shape.hidden_size
         self.head_size = size // shape.n_heads
         self.predicts_posterior = shape.predicts_posterior
-        self.embedding = nn.Embedding(shape.input_size, size)
-        self.embedding.weight.data[shape.vocab_size] *= 0.1  # a quiet mask lets its neighbours be heard
+        std = torch.ones(shape.input_size, 1, device="cpu")
+        std[shape.vocab_size] = 0.1  # a quiet mask lets its neighbours be heard
+        self.embedding = nn.Embedding.from_pretrained(normal(shape.input_size, size, std=std), freeze=False)
         self.time: nn.Module | None = None
         if shape.time_conditioning:
             self.time = nn.Sequential(

@@ -58,6 +58,18 @@ def test_padding_changes_no_real_position(network):
     torch.testing.assert_close(padded[:, :6], states(network, 4, clean[:, :6], noisy[:, :6], t[:, :2]))
 
 
+@pytest.mark.parametrize("size", [1, 3, 4])
+def test_attention_in_tiles_changes_no_state_and_no_gradient(network, size, monkeypatch):
+    clean, noisy, t = random_tokens(0, 2, 17), random_tokens(1, 2, 17), torch.rand(2, 17)
+    present, results = torch.arange(17) < torch.tensor([[17], [6]]), []
+    network.requires_grad_(True)
+    for tile in (256, 4):
+        monkeypatch.setattr("jumpflow.model.block_scopes.TILE", tile)
+        hidden = states(network, size, clean, noisy, t, present)[present]
+        results.append((hidden, torch.autograd.grad(hidden.sin().sum(), list(network.blocks.parameters()))))
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("loss", ["cross_entropy", "elbo"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_one_block_of_the_full_length_is_the_plain_model(network, source, loss):
@@ -104,7 +116,7 @@ def test_cached_and_uncached_sampling_agree(network, source, size, guidance, mon
     path, sampler = flow.MixturePath(SOURCES[source], block_size=size), partial(samplers.flow, kappas=[0, 0.2, 0.7, 1])
     results = []
     for denoiser in (network, Uncached(network)):
-        monkeypatch.setattr(flow.sampling, "posterior_logits", spy := Mock(wraps=posterior_logits))
+        monkeypatch.setattr(flow.calls, "posterior_logits", spy := Mock(wraps=posterior_logits))
         tokens = flow.sample(denoiser, path, sampler, start, np.random.default_rng(0).spawn(4), guidance=guidance)
         results.append([tokens, torch.cat([call.args[2] for call in spy.call_args_list])])  # every hidden state
     torch.testing.assert_close(*results)

@@ -80,6 +80,17 @@ def test_a_seed_gives_the_samples_and_the_bound_of_the_cpu(kind):
     assert bound(cuda) == pytest.approx(bound(cpu), rel=1e-3) and bound(cuda) < np.log(10) - 0.3
 
 
+@pytest.mark.parametrize("kind", ["mask", "uniform", "dit"])
+def test_a_cuda_graph_gives_the_samples_of_plain_calls(kind):
+    taught, prompts = learner(KINDS[kind], CPU, 5), [Prompt("1<mask:9>"), Prompt("4 5 6 7 8")]
+    model = Model(taught.blueprint, taught.ema, CUDA, torch.float32)
+    plain, replayed = (
+        Sampling(model, SampleOptions(num_samples=2, steps=8, cuda_graph=graph), prompts) for graph in (False, True)
+    )
+    assert list(plain) == list(replayed)
+    assert 0 < len(replayed.network.graphs) < replayed.cost.calls
+
+
 DISTILLING = {"flow.loss_function": "distillation", "flow.distillation_rounds": 1, "flow.sampling_steps": 2}
 
 

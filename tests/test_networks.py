@@ -4,7 +4,7 @@ import yaml
 from support import ROOT, randomised
 
 from jumpflow.model import DiT, Shape, Transformer
-from jumpflow.model.transformer import SquaredReLU
+from jumpflow.model.pointwise import norm, rotary_angles, rotated, squared_relu
 
 
 def encode(network, tokens, at=None, present=None, t=0.3):
@@ -51,9 +51,32 @@ def test_time_matters_only_if_it_is_an_input(architecture, timed):
     assert torch.equal(encode(network, tokens, t=0.1), encode(network, tokens, t=0.9)) != timed
 
 
-def test_the_squared_relu_has_the_right_gradient():
-    x = torch.linspace(-2, 2, 10, dtype=torch.float64, requires_grad=True)
-    assert torch.equal(SquaredReLU.apply(x), x.relu() ** 2) and torch.autograd.gradcheck(SquaredReLU.apply, x)
+ROTARY = rotary_angles(range(3, 8), 6, torch.float64, torch.device("cpu"))
+
+
+def turned(x):
+    """Each pair (i, i + d/2) as a complex number, times e^(i·position·frequency)."""
+    angles = torch.arange(3, 8)[:, None, None] * 10000 ** (-torch.arange(3).double() / 3)
+    z = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles)
+    return torch.cat([z.real, z.imag], dim=-1)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-3])
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (squared_relu, lambda x: x.relu() ** 2),
+        (norm, lambda x: x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()),
+        (lambda x: rotated(x, ROTARY), turned),
+    ],
+    ids=["squared_relu", "norm", "rotated"],
+)
+def test_a_layer_with_its_own_gradient_is_its_formula(ours, plain, scale):
+    torch.manual_seed(0)
+    whole = (scale * torch.randn(2, 5, 3, 2, 6).double()).requires_grad_()
+    x, upstream = whole[:, :, 1], torch.randn(2, 2, 5, 6).double().transpose(1, 2)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, upstream)) for y in (ours(x), plain(x))))
+    torch.testing.assert_close(ours(x.detach()), plain(x))
 
 
 def test_the_small_dit_has_the_published_size():

@@ -21,7 +21,7 @@ class Loading:
     work_dir: str | None = key(None, "A run's folder, a checkpoint file, an export, an https URL or hf://owner/name.")
     weights: Weights | None = key(None, "Which weights to load (default: ema, where there are both).")
     device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).")
-    dtype: DType | None = key(None, "The weights' type (default: bfloat16 on a GPU that has it, else float32).")
+    dtype: DType | None = key(None, "The weights' type (default: float32, but bfloat16 to sample on a GPU).")
     compile: bool = key(False, "Use torch.compile on the network. It pays in long jobs only.")
     cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
     trust_code: bool = key(False, TRUST_CODE)
@@ -53,7 +53,7 @@ class SampleOptions:
     )
     sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or FILE.py:NAME.")
     steps: int | None = key(
-        None, "Steps for a row or a block (default: the length, or 8 × block_size).", at_least=1, at_most=10**7
+        None, "Steps for a row or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
     )
     scheduler_type: str | None = key(None, "The schedule of those steps (default: the training one).", parts=SCHEDULES)
     exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0, at_most=1000)
@@ -64,6 +64,10 @@ class SampleOptions:
     temperature: float = key(1.0, "Divides the posterior's logits. 0 takes the most probable token.", at_least=0)
     top_k: int | None = key(None, "Draw from the k most probable tokens only.", at_least=1, at_most=UNLIMITED)
     top_p: float = key(1.0, "Draw from the fewest tokens that hold this much mass.", above=0, at_most=1)
+    approximate_cache: int | None = key(
+        None, "Draw a full-sequence model in blocks of this size: faster, but another law.", at_least=1, at_most=2**20
+    )
+    cuda_graph: bool = key(False, "Replay the network's calls as CUDA graphs.")
 
 
 @dataclass

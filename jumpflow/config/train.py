@@ -109,7 +109,7 @@ class TrainingConfig:
         binds=Binds.COMMAND,
     )
     device: str | None = key(None, "cpu, cuda or mps (default: the best that is there).", binds=Binds.NOTHING)
-    precision: Literal["bfloat16", "float32"] | None = key(None, "Default: bfloat16 where the hardware has it.")
+    precision: Literal["bfloat16", "float32"] | None = key(None, "Default: bfloat16 where it is the faster.")
     strategy: Literal["ddp", "fsdp"] = key(
         "ddp", "Replicate the model over the ranks, or shard it.", binds=Binds.NOTHING
     )

@@ -8,14 +8,14 @@ from typing import Any
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.fields import subset
-from ..config.inference import Judging, SampleOptions
+from ..config.inference import EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, prompts_like
 from ..system.cache import digest
 from ..system.console import progress
-from ..system.hardware import keep_freed_memory, memory_advice
+from ..system.hardware import keep_freed_memory, memory_advice, name_of
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
 from .datasets import DataSet, find_data
@@ -40,7 +40,7 @@ class Evaluation:
             "step": self.model.step,
             "weights": self.model.weights,
             "weights_hash": self.weights_hash,
-            "dtype": str(self.model.dtype).removeprefix("torch."),
+            "dtype": name_of(self.model.dtype),
             "flow_path": trained.flow.path,
             "source": self.model.blueprint.parts.source_name,
             "tokenizer": trained.data.tokenizer,
@@ -90,7 +90,9 @@ def evaluating_each(configs: Sequence[Judging], outputs: Mapping[str, str | None
 
 def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
     checkpoint = load_checkpoint(config.path(), config.cache_dir)
-    model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
+    reports_a_bound = isinstance(config, EvalConfig) and ("elbo" in config.wanted or config.scores)
+    dtype = config.dtype or ("float32" if reports_a_bound else None)
+    model = checkpoint.ready(config.weights, config.device, dtype, config.compile, config.trust_code)
     sets = find_data(config, checkpoint)
     inputs: list[Any] = [*named_files(asdict(config)), *data_files(model.config.data)]
     check_outputs(outputs, inputs + [file for data in sets for file in data.files])

@@ -107,7 +107,8 @@ def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
             exponent = {"exponent": options.exponent or 1.0}
             schedule = own_schedule.make(Schedule, exponent, options.options)
             check_schedule(own_schedule, schedule)
-        steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (flow.block_size or 0) or length
+        block_size = flow.block_size or min(options.approximate_cache or 0, length)
+        steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * block_size or length
         offers["kappas"] = schedule.grid(steps)
     bound = sampler.bind(offers, arguments)
     if entry.end_first and model.layout.rows == "document" and model.tokenizer.eos is not None:

@@ -12,6 +12,8 @@ from torch import Tensor
 from .. import flow
 from ..config.inference import SampleOptions
 from ..errors import UserError
+from ..flow.graphs import Replayed
+from ..flow.sampling import check_approximate_cache
 from ..parts.model import Model
 from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
@@ -81,6 +83,9 @@ class Sampling:
         self.sampler = bind_sampler(options, model, min(length, self.layout.width))
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
         self._check_conditions()
+        if options.approximate_cache:
+            check_approximate_cache(model.network, model.path)
+        self.network = self._replayed() if options.cuda_graph else model.network
         if block_size := model.path.block_size:
             for own, head in zip(self.canvases, self.heads, strict=True):
                 check_order(own.row, head, self.layout, block_size)
@@ -88,6 +93,16 @@ class Sampling:
         if stops and model.tokenizer.eos is None:
             raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
         self.until = model.tokenizer.eos if stops else None
+
+    def _replayed(self) -> Replayed:
+        model = self.model
+        if model.path.block_size or self.options.approximate_cache:
+            raise UserError("cuda_graph needs calls of one shape, and those with a cache change from block to block.")
+        if not getattr(model.network, "fits_a_graph", False):
+            raise UserError("cuda_graph needs a network with fits_a_graph = True, such as transformer or dit.")
+        if model.device.type != "cuda":
+            raise UserError(f"cuda_graph needs a CUDA device, and this model is on the {model.device.type}.")
+        return Replayed(model.network)
 
     def _check_conditions(self) -> None:
         """A blank means nothing to a model that never saw one there, as a dropped condition or as a mask."""
@@ -174,7 +189,7 @@ class Sampling:
         start = collate([row for _, (row, _) in unfinished])
         with self.model.running():
             tokens = flow.sample(
-                self.model.network,
+                self.network,
                 self.model.path,
                 self.sampler,
                 start,
@@ -184,6 +199,7 @@ class Sampling:
                 until=self.until,
                 on_step=on_step,
                 banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
+                approximate_cache=self.options.approximate_cache,
             )
         self._check_drawn(start, tokens)
         copy_back(tokens)

@@ -12,6 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import UserError, brief
+from .products import CPU_FEATURES, is_amd
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -33,15 +34,35 @@ def pick_device(stated: str | torch.device | None) -> torch.device:
     return torch.device(kind, number)
 
 
+def _has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+
+def bfloat16_pays(device: torch.device) -> bool:
+    """Emulated, it is many times slower than float32. Of Intel's CPUs, only those with AMX gain much."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    amd_has_it = is_amd(CPU_FEATURES) and bool(CPU_FEATURES.get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and (_has_amx() or amd_has_it)
+
+
+def resumed_precision(saved: str | None, device: torch.device) -> str | None:
+    """The default of a resumed run: on a CPU, one that was in float32 stays in it.
+
+    A checkpoint that does not say is from a release that chose bfloat16 on a CPU only with AMX.
+    """
+    was_float32 = saved == "float32" if saved else not _has_amx()
+    return "float32" if device.type == "cpu" and was_float32 else None
+
+
+def name_of(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is many times slower than float32."""
     if stated is None:
-        if device.type == "cuda":
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-        else:
-            native = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
-        return torch.bfloat16 if native else torch.float32
-    name = str(stated).removeprefix("torch.")
+        return torch.bfloat16 if bfloat16_pays(device) else torch.float32
+    name = name_of(stated)
     if name not in ("float32", "bfloat16", "float16"):
         raise UserError(f"dtype must be float32, bfloat16 or float16, not {stated}.")
     dtype: torch.dtype = getattr(torch, name)

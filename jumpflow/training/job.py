@@ -11,7 +11,7 @@ from pathlib import Path
 from ..config.arguments import Request
 from ..config.showing import as_tree
 from ..errors import UserError
-from ..system.hardware import keep_freed_memory, memory_advice, pick_device
+from ..system.hardware import keep_freed_memory, memory_advice, name_of, pick_device
 from ..system.logs import logging_to, recording
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
@@ -92,7 +92,7 @@ def _sizes(training: Training) -> str:
     parameters = f"{trained:,} parameters" + (f" and {frozen:,} frozen ones" if frozen else "")
     tokens = sum(len(store.tokens) for store in data.train)
     labels = f"{count:,} labels, " if (count := len(training.plan.blueprint.labels)) else ""
-    hardware = f"{training.ranks.size} × {learner.device.type} in {str(learner.dtype).removeprefix('torch.')}"
+    hardware = f"{training.ranks.size} × {learner.device.type} in {name_of(learner.dtype)}"
     return f"{parameters}, {data.tokenizer.vocab_size:,} ids, {labels}{tokens:,} training tokens; {hardware}."
 
 

@@ -19,7 +19,7 @@ from ..parts.weights import State, restore, tensors_of
 from ..rows.examples import Examples
 from ..rows.layout import collate
 from ..rows.order import keyed_hash
-from ..system.hardware import attention_kernels, autocast, pick_dtype
+from ..system.hardware import attention_kernels, autocast, name_of, pick_dtype
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
@@ -57,11 +57,17 @@ class Tally:
 
 class Learner:
     def __init__(
-        self, blueprint: Blueprint, examples: Examples, state: State | None, device: torch.device, ranks: Ranks
+        self,
+        blueprint: Blueprint,
+        examples: Examples,
+        state: State | None,
+        device: torch.device,
+        ranks: Ranks,
+        default_precision: str | None = None,
     ) -> None:
         self.blueprint, self.config, self.examples = blueprint, blueprint.config, examples
         self.device, self.ranks = device, ranks
-        self.dtype = pick_dtype(self.config.training.precision, device)
+        self.dtype = pick_dtype(self.config.training.precision or default_precision, device)
         self.parts = micro_batches(self.config.training, ranks)
         self.network = blueprint.network(state, copy=True)
         self.objective = blueprint.objective(reference=lambda: self._frozen_copy(tensors_of(self.network)))
@@ -142,9 +148,9 @@ class Learner:
         state = self._frozen() | buffers_of(self.network) | self.ema
         return {name: whole(tensor.detach()) for name, tensor in state.items()}
 
-    def ema_model(self) -> Model:
+    def ema_model(self, dtype: torch.dtype | None = None) -> Model:
         """It may share its tensors with the learner, and so is good until the next step."""
-        return Model(self.blueprint, self._ema_state(), self.device, self.dtype)
+        return Model(self.blueprint, self._ema_state(), self.device, dtype or self.dtype)
 
     def checkpoint(self, step: int, data: dict[str, list[str]], history: dict[str, Any]) -> Checkpoint:
         """All that a resume needs: whole, and on the CPU. Every rank must ask."""
@@ -161,6 +167,7 @@ class Learner:
                 "optimizers": self.optimizers.state(),
                 "objective": _gathered(tensors_of(self.objective)),
                 "history": history,
+                "precision": name_of(self.dtype),
             },
         )
 

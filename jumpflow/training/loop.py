@@ -17,6 +17,7 @@ from ..errors import UserError
 from ..parts.model import Model
 from ..rows.examples import Examples
 from ..system.console import progress
+from ..system.hardware import resumed_precision
 from ..system.ranks import Ranks
 from .learner import Learner, Tally
 from .metrics import MetricsLog
@@ -50,7 +51,10 @@ class Training:
     ) -> None:
         self.plan, self.config, self.folder, self.ranks = plan, plan.blueprint.config, folder, ranks
         examples = Examples(plan.data.train, plan.blueprint.layout, self.config.data, self.config.training.seed)
-        self.learner = Learner(plan.blueprint, examples, plan.weights, device, ranks)
+        precision = None
+        if plan.resumed and plan.resumed.training:
+            precision = resumed_precision(plan.resumed.training.get("precision"), device)
+        self.learner = Learner(plan.blueprint, examples, plan.weights, device, ranks, precision)
         rows_at_once = self.config.training.micro_batch_size or math.ceil(self.config.training.batch_size / ranks.size)
         self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, rows_at_once)
         self.callbacks = callbacks
@@ -127,7 +131,7 @@ class Training:
         }
 
     def _validate(self) -> dict[str, float]:
-        line = self.validation.bounds(self.learner.ema_model(), self.step)
+        line = self.validation.bounds(self.learner.ema_model(torch.float32), self.step)
         self.history.validations_since_best += 1
         if line["valid/nats_per_token"] < self.history.best:
             self.history.best, self.history.validations_since_best = line["valid/nats_per_token"], 0
@@ -138,7 +142,7 @@ class Training:
         if not self.plan.resumed or self.history.best == math.inf or self.finished:
             return False
         then, now = self.plan.resumed.blueprint.config.training, self.config.training
-        return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws", "precision"))
+        return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws"))
 
     def _measure_best_anew(self, metrics: MetricsLog | None) -> None:
         self.history.best = math.inf
@@ -147,7 +151,7 @@ class Training:
         except UserError as error:
             log.warning(f"The best so far cannot be measured anew, and is forgotten: {error}")
             return
-        model = Model(self.plan.blueprint, best.weights("ema")[1], self.learner.device, self.learner.dtype)
+        model = Model(self.plan.blueprint, best.weights("ema")[1], self.learner.device, torch.float32)
         log.info("Validation has changed, so the best checkpoint is measured anew.")
         figures = self.validation.bounds(model, best.step)
         self.history.best = figures["valid/nats_per_token"]

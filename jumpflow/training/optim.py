@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from ..config.train import OptimConfig
 from ..parts.checks import blocks_of
+from ..system.products import product
 from .parallel import by_layout, like, trainable, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
+NEWTON_SCHULZ_STEPS = 5
+EXACT = ("none", "ieee")  # the settings under which torch rounds no float32 factor
 
 
 def rate_factor(optim: OptimConfig, step: int) -> float:
@@ -32,11 +35,23 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)
-    a, b, c = QUINTIC
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    # Steps on the square x·xᵀ alone are cheaper if x is wide, but they need all of float32's digits.
+    has_digits = x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision in EXACT  # type: ignore[attr-defined]
+    at_once = NEWTON_SCHULZ_STEPS if has_digits and x.shape[2] >= 2 * x.shape[1] else 1
+    for _ in range(NEWTON_SCHULZ_STEPS // at_once):
+        x = product(_newton_schulz_factor(product(x, x.mT), at_once), x)
     return x.mT if tall else x
+
+
+def _newton_schulz_factor(gram: Tensor, steps: int) -> Tensor:
+    """What so many steps multiply x by, given G = x·xᵀ. One is x ← P·x with P = a + b·G + c·G², and so G ← P·G·P."""
+    a, b, c = QUINTIC
+    polynomial = product(gram, gram).mul_(c).add_(gram, alpha=b)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    if steps == 1:
+        return polynomial
+    later_steps = _newton_schulz_factor(product(product(polynomial, gram), polynomial), steps - 1)
+    return product(later_steps, polynomial)
 
 
 class Muon(torch.optim.Optimizer):

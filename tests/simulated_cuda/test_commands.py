@@ -36,8 +36,8 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
     on_cuda, on_cpu = (
         cli.evaluate("parts", trust, "draws=2", "max_tokens=64", key) for key in ("seed=0", "device=cpu")
     )
-    assert on_cuda["model"]["dtype"] == "bfloat16"
-    assert on_cuda["elbo"]["nats_per_token"] == pytest.approx(on_cpu["elbo"]["nats_per_token"], rel=0.03)
+    assert on_cuda["model"]["dtype"] == "float32"
+    assert on_cuda["elbo"]["nats_per_token"] == pytest.approx(on_cpu["elbo"]["nats_per_token"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,9 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
         ([], {"sampler": "entropy_bounded", "gamma": 30, "temperature": 0.5, "top_k": 9, "top_p": 0.9}),
         (["flow.source_distribution=uniform"], {"steps": 4}),
         (["flow.block_size=8"], {"steps": 2, "num_samples": 1}),
+        ([], {"approximate_cache": 8, "steps": 4}),
     ],
-    ids=["gaps", "entropy", "uniform", "blocks"],
+    ids=["gaps", "entropy", "uniform", "blocks", "approximate"],
 )
 def test_a_sampling_step_waits_once(cli, keys, options):
     run = jumpflow.load(cli.train("run", *keys, "training.eval_freq=0"))
