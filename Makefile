@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/quickstart
 
-.PHONY: quickstart test check benchmark install
+.PHONY: quickstart test check benchmark gpu install
 
 quickstart: install
 	$(BIN)/python train.py work_dir=$(RUN)
@@ -19,10 +19,14 @@ check: .venv/dev-installed
 	$(BIN)/lint-imports
 
 benchmark: .venv/dev-installed
-	@test -f "$(TEXT)" || { echo "Give Tiny Shakespeare's path: make benchmark TEXT=shakespeare.txt"; exit 1; }
 	$(BIN)/python benchmarks/speed.py
+ifdef TEXT
 	$(BIN)/python benchmarks/learning.py "$(TEXT)"
 	$(BIN)/python benchmarks/blocks.py "$(TEXT)"
+endif
+
+gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 install: .venv/installed
 

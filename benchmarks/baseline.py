@@ -1,14 +1,18 @@
 """What Meta's text example does, as a baseline: logits at every position, AdamW, and the `flow-matching` package.
 
-The network is ours, with its output layer run everywhere. So the baseline has every gain that is inside a block.
+The network is ours, with its output layer run everywhere and torch's own products. It has our blocks' other gains.
 """
+
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jumpflow.parts.blueprint import Blueprint
-from jumpflow.system.hardware import autocast
+from jumpflow.system.hardware import autocast, compile_each
+from jumpflow.system.products import Linear
 from jumpflow.training.optim import rate_factor
 
 # The example's recipe, but for its dropout, which only costs time and likelihood in runs this short.
@@ -48,24 +52,33 @@ class Posterior(nn.Module):
 
 class Baseline:
     def __init__(self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
-        from flow_matching.loss import MixturePathGeneralizedKL
-        from flow_matching.path import MixtureDiscreteProbPath
-        from flow_matching.path.scheduler import PolynomialConvexScheduler
-        from flow_matching.solver import MixtureDiscreteEulerSolver
-
         self.config, self.device, self.dtype = blueprint.config, device, dtype
         self.vocab_size, self.masked = blueprint.tokenizer.vocab_size, self.config.flow.source_distribution == "mask"
         torch.manual_seed(self.config.training.seed)
         self.network = blueprint.network().to(device)
-        self.model = torch.compile(Dense(self.network)) if self.config.model.compile else Dense(self.network)
+        for layer in self.network.modules():
+            if isinstance(layer, Linear):
+                layer.__class__ = nn.Linear
+        if self.config.model.compile:
+            compile_each(self.network.blocks, device)
+        self.model = Dense(self.network)
         self.posterior = Posterior(self.model)
-        self.path = MixtureDiscreteProbPath(PolynomialConvexScheduler(1.0))
-        self.generalized_kl = MixturePathGeneralizedKL(self.path)
-        self.solver = MixtureDiscreteEulerSolver(self.posterior, self.path, self.vocab_size + self.masked)
         optim = self.config.optim
         self.optimizer = torch.optim.AdamW(
             self.network.parameters(), betas=(optim.beta1, optim.beta2), weight_decay=optim.weight_decay, fused=True
         )
+
+    @cached_property
+    def path(self) -> Any:
+        from flow_matching.path import MixtureDiscreteProbPath
+        from flow_matching.path.scheduler import PolynomialConvexScheduler
+
+        return MixtureDiscreteProbPath(PolynomialConvexScheduler(1.0))
+
+    def generalized_kl(self, logits: Tensor, x_1: Tensor, x_t: Tensor, t: Tensor) -> Tensor:
+        from flow_matching.loss import MixturePathGeneralizedKL
+
+        return MixturePathGeneralizedKL(self.path)(logits, x_1, x_t, t)
 
     def noise(self, shape: tuple[int, ...]) -> Tensor:
         if self.masked:
@@ -75,7 +88,7 @@ class Baseline:
     def step(self, step: int, x_1: Tensor) -> None:
         x_1, bound = x_1.to(self.device), self.config.flow.loss_function == "generalized_kl"
         t = torch.rand(len(x_1), device=self.device) * (1 - 1e-3 * bound)
-        x_t = self.path.sample(self.noise(x_1.shape), x_1, t).x_t
+        x_t = x_1.where(torch.rand(x_1.shape, device=self.device) < t[:, None], self.noise(x_1.shape))
         with autocast(self.device, self.dtype):
             logits = self.model(x_t, t)
             if bound:  # the example has a logit for the mask too; reading the last token's instead costs the same
@@ -88,7 +101,15 @@ class Baseline:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    @torch.no_grad()
+    def forward(self, x: Tensor) -> Tensor:
+        with autocast(self.device, self.dtype):
+            return self.model(x, torch.zeros(len(x), device=self.device))
+
     def sample(self, x: Tensor, times: Tensor) -> Tensor:
         """Euler steps from `x`, over the grid `times`."""
+        from flow_matching.solver import MixtureDiscreteEulerSolver
+
+        solver = MixtureDiscreteEulerSolver(self.posterior, self.path, self.vocab_size + self.masked)
         with autocast(self.device, self.dtype):
-            return self.solver.sample(x, None, time_grid=times, dtype_categorical=torch.float64)
+            return solver.sample(x, None, time_grid=times, dtype_categorical=torch.float64)

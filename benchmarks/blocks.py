@@ -1,16 +1,15 @@
-"""Block flows and distillation:  python benchmarks/blocks.py shakespeare.txt [PART ...]
-
-Runs are kept under runs/benchmarks/, and one that is finished is not trained again.
-"""
+"""Block flows, the approximate cache and distillation:  python benchmarks/blocks.py shakespeare.txt [PART ...]"""
 
 import argparse
 import math
 import statistics
+from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
-from measuring import print_table, seconds, seconds_a_call
+from measuring import in_turn, print_table, seconds, seconds_a_call
 
 import jumpflow
 from jumpflow.checkpoints.loading import load_checkpoint
@@ -31,15 +30,17 @@ from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
 from jumpflow.system.ranks import Ranks
 from jumpflow.tokens.tokenizers import Identity
 
-FOLDER = Path("runs/benchmarks")
+SCRATCH = TemporaryDirectory()
 SAMPLES = 256
 
 
-def trained(text: Path | None, block_size: int | None) -> Path:
+@cache
+def trained(text: Path | None, block_size: int | None, length: int = 128) -> Path:
     """On the text by characters, or else on the default corpus with its BPE."""
-    folder = FOLDER / f"{'blocks' if text else 'default'}-{block_size or 'full'}"
+    folder = Path(SCRATCH.name, f"{'text' if text else 'default'}-{block_size or 'full'}-{length}")
     data = [f"data.train={text}", "data.tokenizer=char"] if text else []
     keys = [f"flow.block_size={block_size or 'null'}", "optim.n_iters=600", "training.eval_freq=0"]
+    keys += [f"model.length={length}", f"training.batch_size={2048 // length}"]
     command(["train", f"work_dir={folder}", *data, *keys])
     return folder
 
@@ -52,7 +53,12 @@ def speed(text: Path) -> None:
         for block_size in (None, 16):
             keys = {"model.n_blocks": 4, "model.hidden_size": 256, "model.length": 1024, "flow.block_size": block_size}
             blueprint = Blueprint(build(TrainConfig, keys), Identity(50257, None))
-            model = Model(blueprint, blueprint.network().state_dict(), device, pick_dtype(None, device))
+            model = Model(
+                blueprint,
+                blueprint.network().state_dict(),
+                device,
+                pick_dtype("float32" if device.type == "cpu" else None, device),
+            )
             samplings.append(Sampling(model, SampleOptions(num_samples=rows, sampler="random_order"), [Prompt()]))
         full, blocks = samplings
         times = [
@@ -90,6 +96,26 @@ def judged(judge: Model, samples: list[list[int]]) -> list[str]:
     ]
 
 
+def approximate(text: Path) -> None:
+    """Every row of the table takes 128 steps in all, for 512 tokens."""
+    judge, run = load_checkpoint(trained(text, 1, 512)).ready(), jumpflow.load(trained(text, None, 512))
+    table = []
+    for sampler in ("flow", "spread"):
+        sizes, drawn = (512, 128, 32), {}
+
+        def draw(size: int, sampler: str = sampler, drawn: dict[int, list[list[int]]] = drawn) -> float:
+            """Each turn draws further samples."""
+            options = {"approximate_cache": size if size < 512 else None, "seed": len(drawn.setdefault(size, []))}
+            sample = partial(run.sample, num_samples=16, sampler=sampler, steps=size // 4, **options)
+            return seconds(lambda: drawn[size].extend(each.tokens for each in sample()))
+
+        times = in_turn([partial(draw, size) for size in sizes], 3)
+        for size, time in zip(sizes, times, strict=True):
+            name = str(size) if size < 512 else "off"
+            table.append([f"`{sampler}`", name, f"{times[0] / time:.1f}×", *judged(judge, drawn[size])])
+    print_table(["sampler", "`approximate_cache`", "speed", "perplexity", "entropy, nats"], table)
+
+
 def distillation(text: Path) -> None:
     for data in (None, text):
         distilled(data)
@@ -117,7 +143,7 @@ def distilled(text: Path | None) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "bounds": bounds, "distillation": distillation}
+    parts = {"speed": speed, "bounds": bounds, "approximate": approximate, "distillation": distillation}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")

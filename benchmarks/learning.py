@@ -1,17 +1,15 @@
-"""How soon the default recipe reaches the baseline's bound:  python benchmarks/learning.py shakespeare.txt [PART ...]
+"""How soon the default recipe reaches the baseline's bound:  python benchmarks/learning.py shakespeare.txt [PART]
 
-Runs take one thread each, side by side, and their bounds are kept under runs/benchmarks/. Steps are timed afterwards,
-with all threads and the two sides in turn.
+Runs take one thread each, side by side. Steps are timed afterwards, with all threads and the two sides in turn.
 """
 
 import argparse
-import json
 import os
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from multiprocessing import get_context
 from pathlib import Path
@@ -29,13 +27,12 @@ from jumpflow.parts.model import Model
 from jumpflow.rows.examples import Examples
 from jumpflow.rows.layout import collate
 from jumpflow.rows.scoring import ScoredRows
-from jumpflow.system.cache import cached, digest
 from jumpflow.system.hardware import keep_freed_memory
 from jumpflow.system.ranks import Ranks
 from jumpflow.training.learner import Learner
 from jumpflow.training.plan import Plan, make_plan
 
-CPU, SEEDS, RATES = torch.device("cpu"), (0, 1, 2), (0.001, 0.003, 0.01)
+CPU, SEEDS = torch.device("cpu"), (0, 1, 2)
 ATTEND = Scope.attend
 REMOVED = {
     "mix": patch.object(Scope, "neighbours", lambda self, h, weights: 0 * weights.sum()),
@@ -62,7 +59,7 @@ class Trial:
         examples = Examples(plan.data.train, blueprint.layout, blueprint.config.data, training.seed)
         if not self.baseline:
             learner = Learner(blueprint, examples, None, CPU, Ranks())
-            return learner.step, learner.ema_model
+            return learner.step, lambda: learner.ema_model(torch.float32)
         theirs, rng = Baseline(blueprint, CPU, torch.float32), np.random.default_rng(0)
 
         def step(number: int) -> None:
@@ -75,21 +72,13 @@ class Trial:
         rows = ScoredRows.of(next(iter(self.plan().data.valid.values())), model.layout, 32768)
         return measure(model, rows, 4, 0, 16, Ranks()).summary()["elbo"]["bits_per_byte"]
 
-    def folder(self) -> Path:
-        return Path(
-            "runs/benchmarks/learning", digest(asdict(self.plan().blueprint.config), self.baseline, self.removed)
-        )
-
     def bound(self) -> float:
-        def train(folder: Path) -> None:
-            keep_freed_memory()
-            with REMOVED.get(self.removed or "", nullcontext()):
-                step, model = self.start()
-                for number in range(1, self.keys["optim.n_iters"] + 1):
-                    step(number)
-                (folder / "bound.json").write_text(json.dumps(self.score(model())))
-
-        return json.loads((cached(self.folder(), train) / "bound.json").read_text())
+        keep_freed_memory()
+        with REMOVED.get(self.removed or "", nullcontext()):
+            step, model = self.start()
+            for number in range(1, self.keys["optim.n_iters"] + 1):
+                step(number)
+            return self.score(model())
 
 
 def bounds(trials: list[Trial]) -> list[float]:
@@ -112,42 +101,37 @@ def wall_times(trials: list[Trial], steps: int = 4) -> list[float]:
     return [statistics.median(own[1:]) * trial.keys["optim.n_iters"] for trial, own in zip(trials, times, strict=True)]
 
 
-def race(name: str, theirs: list[Trial], ours: list[Trial]) -> list[str]:
-    """The best of the baseline's trials against the mean of ours. It gets the better of eager and compiled."""
-    found = bounds(theirs + ours)
-    torch.compiler.reset()
-    *modes, our_time = wall_times([theirs[0], theirs[0] | {"model.compile": True}, ours[0]])
-    sizes = (sum(p.numel() for p in side[0].plan().blueprint.network().parameters()) for side in (theirs, ours))
-    return [
-        name,
-        ", ".join(f"{bound:.3f}" for bound in found[: len(theirs)]),
-        mean_and_spread(found[len(theirs) :]),
-        " / ".join(f"{side[0].keys['optim.n_iters']:,}" for side in (theirs, ours)),
-        " / ".join(f"{size / 1e6:.2f}" for size in sizes),
-        f"{min(modes):.0f}{'ᶜ' * (modes[1] < modes[0])} / {our_time:.0f}",
-        f"1/{min(modes) / our_time:.1f}",
-    ]
+def race(shakespeare: dict[str, Any]) -> None:
+    """The baseline has the best of the rates 0.001, 0.003 and 0.01, and the faster of eager and compiled."""
+    theirs = Trial(shakespeare | {"model.n_blocks": 4, "optim.n_iters": 2000, "optim.lr": 0.001}, baseline=True)
+    ours = Trial(shakespeare | {"optim.n_iters": 600})
+    their_bound, *our_bounds = bounds([theirs, *over_seeds(ours)])
+    eager, compiled, our_time = wall_times([theirs, theirs | {"model.compile": True}, ours])
+    table = []
+    for name, trial, found, time in (
+        ("the baseline, " + ("compiled" if compiled < eager else "eager"), theirs, [their_bound], min(eager, compiled)),
+        ("ours", ours, our_bounds, our_time),
+    ):
+        size = sum(parameter.numel() for parameter in trial.plan().blueprint.network().parameters())
+        table.append([name, mean_and_spread(found), f"{trial.keys['optim.n_iters']:,}", f"{size:,}", f"{time:.0f}"])
+    print_table(["", "bits a character", "steps", "parameters", "seconds"], table)
 
 
-def races(shakespeare: dict[str, Any]) -> dict[str, tuple[list[Trial], list[Trial]]]:
-    theirs = Trial({"model.n_blocks": 4, "optim.n_iters": 2000, "optim.lr": 0.002}, True)
-    ours, uniform = Trial({"optim.n_iters": 600}), shakespeare | {"flow.source_distribution": "uniform"}
-    wide = {"model.n_blocks": 4, "model.hidden_size": 256}
-    return {
-        "Shakespeare": ([theirs | shakespeare | {"optim.lr": lr} for lr in RATES], over_seeds(ours | shakespeare)),
-        "default corpus": ([theirs | {"optim.lr": lr} for lr in RATES], over_seeds(ours)),
-        "Shakespeare, uniform source": ([theirs | uniform], [ours | uniform]),
-        "default corpus, both 4 × 256": (
-            [theirs | wide | {"optim.n_iters": 600}],
-            [ours | wide | {"optim.n_iters": 130}],
-        ),
-    }
+def compare(variants: dict[str, Trial]) -> None:
+    found = np.reshape(bounds([each for trial in variants.values() for each in over_seeds(trial)]), (-1, len(SEEDS)))
+    rows = zip(variants, found.tolist(), strict=True)
+    print_table(["", "bits a character"], [[name, mean_and_spread(own)] for name, own in rows])
 
 
-def ablations(shakespeare: dict[str, Any]) -> dict[str, Trial]:
+def precisions(shakespeare: dict[str, Any]) -> None:
+    default = Trial(shakespeare | {"optim.n_iters": 300})
+    compare({name: default | {"training.precision": name} for name in ("bfloat16", "float32")})
+
+
+def ablations(shakespeare: dict[str, Any]) -> None:
     default = Trial(shakespeare | {"optim.n_iters": 300})
     slower = {"optim.muon_lr": 0.01, "optim.beta1": 0.9, "optim.beta2": 0.95}
-    return {
+    variants = {
         "the default": default,
         "`optim.muon_lr=0.01 optim.beta1=0.9 optim.beta2=0.95`": default | slower,
         "`optim.optimizer=adamw optim.lr=0.003`": default | {"optim.optimizer": "adamw", "optim.lr": 0.003},
@@ -156,25 +140,18 @@ def ablations(shakespeare: dict[str, Any]) -> dict[str, Trial]:
         "no mix of neighbours": replace(default, removed="mix"),
         "no QK-norm": replace(default, removed="norm"),
     }
+    compare(variants)
 
 
 def main() -> None:
+    parts = {"race": race, "precisions": precisions, "ablations": ablations}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("part", nargs="?", choices=["races", "ablations"], help="default: both")
+    parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     options = parser.parse_args()
-    shakespeare = {"data.train": str(options.text), "data.tokenizer": "char"}
     keep_freed_memory()
-    if options.part != "ablations":
-        header = ["data", "baseline, bits a byte", "ours", "steps", "million parameters", "seconds", "time"]
-        print_table(header, [race(name, *sides) for name, sides in races(shakespeare).items()])
-    if options.part != "races":
-        variants = ablations(shakespeare)
-        found = np.reshape(
-            bounds([each for trial in variants.values() for each in over_seeds(trial)]), (-1, len(SEEDS))
-        )
-        rows = zip(variants, found.tolist(), wall_times([*variants.values()]), strict=True)
-        print_table(["", "bits a character", "seconds"], [[n, mean_and_spread(b), f"{t:.0f}"] for n, b, t in rows])
+    for part in [options.part] if options.part else parts:
+        parts[part]({"data.train": str(options.text), "data.tokenizer": "char"})
 
 
 if __name__ == "__main__":

@@ -4,11 +4,16 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
+
+from jumpflow.system.hardware import bfloat16_pays
+from jumpflow.system.products import HAS_MKL, onednn_linear
 
 
 def now() -> float:
@@ -54,11 +59,27 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return max(accumulate(size for _, size in events))
 
 
+def in_turn(sides: Sequence[Callable[[], float]], turns: int) -> list[float]:
+    """The median of the seconds that each side reports, with the sides taking turns."""
+    times = [[side() for side in sides] for _ in range(turns)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s: the best of ten large square products."""
-    size = 8192 if device.type == "cuda" else 2048
-    a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / min(seconds(lambda: torch.mm(a, b, out=out)) for _ in range(10))
+    """FLOP/s: the best product that the machine can do, of any kernel that torch has, at any of three shapes."""
+    best = 0.0
+    for shape in ((2048, 2048, 2048), (2048, 768, 3072), (1024, 256, 1024)):
+        rows, inner, columns = (4 * size if device.type == "cuda" else size for size in shape)
+        x, weight = (torch.randn(size, inner, device=device, dtype=dtype) for size in (rows, columns))
+        kernels = [partial(F.linear, x, weight), partial(torch.mm, x, weight.T.contiguous())]
+        if device.type == "cpu" and HAS_MKL and (dtype == torch.float32 or bfloat16_pays(device)):
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+            kernels += [partial(onednn_linear, x, weight), partial(onednn_linear, x, packed)]
+        if device.type == "cpu" and HAS_MKL and dtype == torch.float32:
+            packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+            kernels.append(partial(torch.ops.mkl._mkl_linear, x, packed, weight, None, rows))
+        best = max(best, 2 * rows * inner * columns / min(seconds(kernel) for kernel in kernels for _ in range(4)))
+    return best
 
 
 def mean_and_spread(values: Sequence[float]) -> str:

@@ -1,108 +1,131 @@
-"""Speed and memory against the baseline, on CUDA if there is any:  python benchmarks/speed.py [PART ...]"""
+"""Speed and memory against the baselines, on CUDA if there is any:  python benchmarks/speed.py [PART ...]
+
+The parts mini and small are the headline table. The sides of every comparison take turns, and nothing is stored.
+"""
 
 import argparse
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from tempfile import TemporaryDirectory
 
 import torch
-from contenders import WORK, Case, Contender
-from measuring import matmul_peak, peak_bytes, print_table, seconds
+from contenders import HAS_PACKAGE, OURS, Case, contenders, our_training
+from measuring import in_turn, matmul_peak, peak_bytes, print_table, seconds
 
-from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
+from jumpflow.system.hardware import keep_freed_memory, name_of, pick_device, pick_dtype
+from jumpflow.system.products import USES_ONEDNN
 
 SIZES = {"mini": (4, 256, 256), "small": (12, 768, 1024)}
-ROWS = {  # for training and for sampling, where the baseline needs 2 GB a row at the larger size
+WORK = ("training", "sampling")
+ROWS = {  # for training and for sampling, where the Euler solver needs 2 GB a row at the larger size
     "cpu": {"mini": (8, 4), "small": (2, 1)},
-    "cuda": {"mini": (128, 32), "small": (32, 8)},
+    "cuda": {"mini": (128, 32), "small": (16, 8)},
 }
+TURNS = 3
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    dtypes: dict[str, torch.dtype]
+    """For each kind of work. All sides have the same."""
+    compiled: bool
 
 
 @dataclass(frozen=True)
 class Result:
     flops: float
-    compiled: bool
     seconds: float
     memory: int
 
 
-def in_faster_mode(
-    make: Callable[[Case], Contender], work: str, case: Case, modes: list[bool], rounds: int
-) -> tuple[Contender, bool]:
-    """One side, warmed up, and whether it is compiled."""
-    contenders = {}
-    for compiled in modes:
-        contenders[compiled] = make(replace(case, compiled=compiled))
-        contenders[compiled].estimate()  # it compiles, and makes the optimizer's state
-        if compiled and work == "sampling":  # a second shape compiles once more
-            contenders[compiled].estimate()
-    turns = modes * rounds if len(modes) > 1 else []
-    compiled = min(turns, key=lambda mode: contenders[mode].estimate(), default=modes[0])
-    return contenders[compiled], compiled
-
-
-def race(work: str, case: Case, modes: list[list[bool]], rounds: int) -> list[Result]:
-    """The baseline's result and ours, each in the faster of its modes. Timed rounds take turns."""
+def race(work: str, case: Case) -> dict[str, Result]:
     torch.compiler.reset()
-    sides = [in_faster_mode(make, work, case, own, rounds // 2) for make, own in zip(WORK[work], modes, strict=True)]
-    turns = [[contender.seconds() for contender, _ in sides] for _ in range(rounds)]
-    return [
-        Result(contender.flops, compiled, statistics.median(times), peak_bytes(contender.estimate, case.device))
-        for (contender, compiled), times in zip(sides, zip(*turns, strict=True), strict=True)
-    ]
-
-
-def cells(results: list[Result], tokens: int, peak: float) -> list[str]:
-    theirs, ours = results[0], results[-1]
-    return [
-        " / ".join(f"{figure(tokens / r.seconds)}{'ᶜ' * r.compiled}" for r in results),
-        f"**{figure(theirs.seconds / ours.seconds)}×**" if theirs is not ours else "",
-        " / ".join(f"{r.memory / 1e6:,.0f}" for r in results),
-        f"**1/{figure(theirs.memory / ours.memory)}**" if theirs is not ours else "",
-        " / ".join(f"{r.flops / r.seconds / peak:.0%}" for r in results),
-    ]
+    sides = {name: make(case) for name, make in contenders(work, case).items()}
+    for side in sides.values():
+        for _ in range(1 + case.compiled):  # it makes the optimizer's state, and compiles: twice, for a second shape
+            side.estimate()
+    times = in_turn([side.seconds for side in sides.values()], TURNS)
+    return {
+        name: Result(side.flops, time, peak_bytes(side.estimate, case.device))
+        for (name, side), time in zip(sides.items(), times, strict=True)
+    }
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def ratios(size: str, device: torch.device, dtype: torch.dtype) -> None:
-    peak, races = 0.0, []
-    slow = (size, device.type) == ("small", "cpu")
+def headline(size: str, machine: Machine) -> None:
+    device = machine.device
+    on_cpu = device.type == "cpu"
     for work, rows in zip(WORK, ROWS[device.type][size], strict=True):
-        modes = [[False, True] for _ in WORK[work]]
+        dtype, races = machine.dtypes[work], {}
+        peak = matmul_peak(device, dtype)
         for source in ("mask", "uniform"):
-            calls = 2 if device.type == "cpu" else 20
-            case = Case(*SIZES[size], rows, device, dtype, source=source, calls=calls, whole=not slow)
-            results = race(work, case, modes, rounds=3 if slow or work == "sampling" else 7)
-            modes = [[result.compiled] for result in results]  # the source changes nothing that is compiled
-            races.append((f"{work}, {source}", rows, results))
+            case = Case(*SIZES[size], rows, device, dtype, source=source, compiled=machine.compiled)
+            races[source] = race(work, replace(case, calls=2 if on_cpu else 20, whole=size == "mini" or not on_cpu))
             peak = max(peak, matmul_peak(device, dtype))  # a machine's speed drifts, so it is sampled throughout
-    table = [[name, str(rows), *cells(results, rows * case.length, peak)] for name, rows, results in races]
-    print("{} × {}, length {:,}. The matrix-product peak is {:,.0f} GFLOP/s.".format(*SIZES[size], peak / 1e9))
-    print_table(["work", "rows", "tokens/s", "speed", "MB", "memory", "of the peak"], table)
+        table = []
+        for name in races["mask"]:
+            table.append([name])
+            for results in races.values():
+                table[-1] += (
+                    cells(results[name], results[OURS], rows * case.length, peak) if name in results else [""] * 4
+                )
+        print("{} × {}, length {:,}:".format(*SIZES[size]), end=" ")
+        print(f"{work} {rows} row(s) in {name_of(dtype)}. The peak is {peak / 1e9:,.0f} GFLOP/s.")
+        columns = ["our speed", "MB", "of the peak"]
+        print_table([work, "mask: tokens/s", *columns, "uniform: tokens/s", *columns], table)
 
 
-def growth(device: torch.device, dtype: torch.dtype) -> None:
-    base = Case(4, 256, 128, 2 if device.type == "cpu" else 32, device, dtype, vocab_size=5000)
-    results, table = {work: race(work, base, [[False]] * len(WORK[work]), 5) for work in WORK}, []
-    for name, field in (("length", "length"), ("batch", "rows"), ("vocabulary", "vocab_size")):
-        table.append([name])
-        for work, before in results.items():
-            after = race(work, replace(base, **{field: 10 * getattr(base, field)}), [[False]] * len(before), 3)
-            for cost in ("seconds", "memory"):
-                factors = (getattr(a, cost) / getattr(b, cost) for a, b in zip(after, before, strict=True))
-                table[-1].append(" / ".join(f"{figure(factor)}×" for factor in factors))
-    print(f"Growth from 4 × 256, length 128, {base.rows} rows and 5,000 ids, eager.")
+def cells(result: Result, ours: Result, tokens: int, peak: float) -> list[str]:
+    return [
+        figure(tokens / result.seconds),
+        "" if result is ours else f"**{figure(result.seconds / ours.seconds)}×**",
+        f"{result.memory / 1e6:,.0f}",
+        f"{result.flops / result.seconds / peak:.0%}",
+    ]
+
+
+def growth(machine: Machine) -> None:
+    rows = 2 if machine.device.type == "cpu" else 32
+    table = [["length"], ["batch"], ["vocabulary"]]
+    for work in WORK:
+        base = Case(4, 256, 128, rows, machine.device, machine.dtypes[work], vocab_size=5000)
+        cases = [base, *(replace(base, **{key: 10 * getattr(base, key)}) for key in ("length", "rows", "vocab_size"))]
+        sides = [contenders(work, case)[OURS](case) for case in cases]
+        for side in sides:
+            side.estimate()
+        times = in_turn([side.seconds for side in sides], TURNS)
+        for first, *others in (times, [peak_bytes(side.estimate, machine.device) for side in sides]):
+            for row, other in zip(table, others, strict=True):
+                row.append(f"{figure(other / first)}×")
+    print(f"Our growth from 4 × 256, length 128, {rows} rows and 5,000 ids.")
     print_table(["ten times the", *(f"{work} {cost}" for work in WORK for cost in ("time", "memory"))], table)
 
 
-def start_up(device: torch.device, dtype: torch.dtype) -> None:
+def block_training(machine: Machine) -> None:
+    default = {"model.architecture": "transformer", "model.time_conditioning": False, "optim.optimizer": "muon"}
+    default |= {"model.predicts_posterior": False}
+    table = []
+    for layers, width, vocab_size in ((2, 128, 1024), (4, 256, 1024), (12, 768, 50257)):
+        rows = 2 if machine.device.type == "cpu" else 16
+        dtype = machine.dtypes["training"]
+        case = Case(layers, width, 1024, rows, machine.device, dtype, vocab_size, compiled=machine.compiled)
+        sides = [our_training(case, default | {"flow.block_size": size}).seconds for size in (None, 16)]
+        in_turn(sides, 1)
+        plain, blocks = in_turn(sides, TURNS if layers > 4 else 9)
+        table.append(
+            [f"{layers} × {width}", f"{vocab_size:,}", figure(plain), figure(blocks), f"{blocks / plain:.2f}×"]
+        )
+    print_table(["length 1,024", "ids", "plain step, s", "blocks of 16, s", "time"], table)
+
+
+def start_up(machine: Machine) -> None:
     def median(*arguments: str) -> str:
         times = []
         for turn in range(3):
@@ -123,20 +146,27 @@ def start_up(device: torch.device, dtype: torch.dtype) -> None:
 
 
 def main() -> None:
-    parts = {size: partial(ratios, size) for size in SIZES} | {"growth": growth, "start-up": start_up}
+    parts = {size: partial(headline, size) for size in SIZES}
+    parts |= {"blocks": block_training, "growth": growth, "start-up": start_up}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: all)")
-    chosen = parser.parse_args().parts or list(parts)
-    if set(chosen) - set(parts):
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: mini small)")
+    parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for all sides (default: as ours is)")
+    parser.add_argument("--compile", action="store_true", help="compile the blocks of all sides")
+    options = parser.parse_args()
+    if set(options.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
     keep_freed_memory()
     device = pick_device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = pick_dtype(None, device)
+    for_sampling = options.precision or (None if device.type == "cuda" else "float32")
+    dtypes = {"training": pick_dtype(options.precision, device), "sampling": pick_dtype(for_sampling, device)}
+
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, {dtype}, torch {torch.__version__}.")
-    print("Pairs are the baseline / ours. ᶜ marks a side that is faster compiled.\n")
-    for part in chosen:
-        parts[part](device, dtype)
+    print(f"{hardware}, torch {torch.__version__}, {'compiled' if options.compile else 'eager'}.")
+    print("Only our side keeps an EMA" + (", and sends float32 products to oneDNN." if USES_ONEDNN else "."))
+    if not HAS_PACKAGE:
+        print("The flow-matching package is not installed, so its loss and its solver are left out.")
+    for part in options.parts or SIZES:
+        parts[part](Machine(device, dtypes, options.compile))
 
 
 if __name__ == "__main__":
