@@ -4,14 +4,11 @@ Runs take one thread each, side by side. Steps are timed afterwards, with all th
 """
 
 import argparse
-import os
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,7 +16,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from baseline import KEYS, Baseline
-from measuring import mean_and_spread, print_table, seconds
+from measuring import mean_and_spread, print_table, seconds, side_by_side
 
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.model.scopes import Scope
@@ -82,9 +79,7 @@ class Trial:
 
 
 def bounds(trials: list[Trial]) -> list[float]:
-    jobs = int(os.environ.get("JOBS") or torch.get_num_threads())
-    with ProcessPoolExecutor(jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        return list(pool.map(Trial.bound, trials))
+    return side_by_side([trial.bound for trial in trials])
 
 
 def over_seeds(trial: Trial) -> list[Trial]:

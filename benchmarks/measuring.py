@@ -1,11 +1,15 @@
 """Clocks, memory and tables, for the CPU and for CUDA."""
 
 import contextlib
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import accumulate
+from multiprocessing import get_context
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +18,8 @@ from torch import nn
 
 from jumpflow.system.hardware import bfloat16_pays
 from jumpflow.system.products import HAS_MKL, onednn_linear
+
+T = TypeVar("T")
 
 
 def now() -> float:
@@ -82,9 +88,15 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-def mean_and_spread(values: Sequence[float]) -> str:
-    spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.3f}{spread}"
+def side_by_side(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """Their results. Each has a process and one thread, and as many run at once as there are cores."""
+    with ProcessPoolExecutor(torch.get_num_threads(), get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return list(pool.map(operator.call, jobs))
+
+
+def mean_and_spread(values: Sequence[float], digits: int = 3) -> str:
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.{digits}f}{spread}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

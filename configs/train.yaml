@@ -72,6 +72,8 @@ flow:
   block_size: null                      # Model a row left to right, in blocks of this many tokens.
   distillation_rounds: 0                # Distil init_from, halving its steps so often, to sampling_steps.
   path: mixture                         # The probability path.
+  uniform_share: 0.2                    # The hybrid source's share of random tokens, half-way.
+  metric: index                         # The metric path's distance: index, or a .npy file with an embedding a token.
   options: {}                           # Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE.
 
 training:

@@ -12,6 +12,8 @@ from .drawing import Shaping
 from .losses import row_losses, total_loss
 from .objectives.distillation import distillation_term
 from .objectives.objective import Batch, Loss, Objective
+from .paths.function import FunctionPath
+from .paths.hybrid import HybridSource
 from .paths.mask import MaskSource
 from .paths.mixture import MixturePath, Source
 from .paths.path import Path, stratified_levels
@@ -33,6 +35,8 @@ __all__ = [
     "Cosine",
     "Denoiser",
     "Draws",
+    "FunctionPath",
+    "HybridSource",
     "Loss",
     "MaskSource",
     "MixturePath",

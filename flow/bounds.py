@@ -40,7 +40,7 @@ class Bounds:
     by_noise: Tensor
     """[2, NOISE_BINS]: summed cross-entropy, and the weight that it is summed over, in even bins of 1 − κ."""
     by_name: Mapping[str, Tensor] = field(default_factory=dict)
-    """Every bound that the path has. One of the two above that it lacks is NaN."""
+    """Every bound that the path has, or else its `cross_entropy`. One of the two above that it lacks is NaN."""
 
 
 def estimate_bounds(
@@ -63,7 +63,8 @@ def estimate_bounds(
     levels are then not stratified across the rows.
     """
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
-    integrands = list(dict.fromkeys(path.bounds.values()))  # a path may have one bound under two names
+    measures = path.bounds or {"cross_entropy": cross_entropy}
+    integrands = list(dict.fromkeys(measures.values()))  # a path may have one bound under two names
     sums = torch.zeros(len(integrands), len(strata) * len(rows), dtype=torch.float64)
     by_noise = torch.zeros(2, NOISE_BINS, dtype=torch.float64)
     part, parts = share
@@ -71,7 +72,7 @@ def estimate_bounds(
     while batch := list(islice(passes, batch_size)):
         rngs = [np.random.default_rng([*seed, 1, each.replicate, each.stratum, each.seed]) for each in batch]
         x_1 = rows[[each.row for each in batch]]
-        noised = path.noise(x_1, [each.level for each in batch], rngs, for_bound=True)
+        noised = path.noise(x_1, [each.level for each in batch], rngs, for_bound=bool(path.bounds))
         losses = block_losses(denoiser, path, noised, [*integrands, cross_entropy])
 
         by_pass = reduce(losses[:-1], "bound (passes blocks) -> bound passes", "sum", passes=len(batch))
@@ -84,7 +85,7 @@ def estimate_bounds(
 
     means = rearrange(sums, "bound (replicate row) -> bound replicate row", replicate=len(strata))
     means = means / torch.tensor(strata)[:, None]
-    by_name = {name: means[integrands.index(integrand)] for name, integrand in path.bounds.items()}
+    by_name = {name: means[integrands.index(integrand)] for name, integrand in measures.items()}
     absent = torch.full(means.shape[1:], torch.nan, dtype=torch.float64)
     return Bounds(by_name.get("elbo", absent), by_name.get("flow_bound", absent), by_noise, by_name)
 

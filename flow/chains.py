@@ -54,6 +54,8 @@ class Ask:
     """Give the probability of this token, in place of the drawn one's."""
     banned: int | None = None
     """A token that is taken out of the posterior first."""
+    temperature: float | None = None
+    """A positive one, in place of the sampling's own."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -53,6 +53,11 @@ def answer(
     greedy = _by_position([0 if ask.greedy else None for ask in asks], counts)
     banned = _by_position([ask.banned for ask in asks], counts)
     named = _by_position([ask.probability_of for ask in asks], counts)
+    own_temperatures = {
+        temperature: torch.from_numpy(np.repeat([ask.temperature == temperature for ask in asks], counts))[:, None]
+        for temperature in {ask.temperature for ask in asks}
+        if temperature is not None
+    }
     wants_entropy = any(ask.entropy for ask in asks)
 
     results = []  # for each chunk, [n, 3]: the tokens, the probabilities and the entropies
@@ -61,10 +66,13 @@ def answer(
             ids = torch.arange(logits.shape[1], device=logits.device)
             logits.masked_fill_(ids == to_device(banned[chunk], logits.device), -torch.inf)
         probs = shaping.probabilities(logits)
+        for temperature, is_at_it in own_temperatures.items():
+            own_probs = replace(shaping, temperature=temperature).probabilities(logits)
+            probs = torch.where(to_device(is_at_it[chunk], probs.device), own_probs, probs)
         tokens = inverted(probs, uniform[chunk])
         if greedy is not None:
             tokens = torch.where(to_device(greedy[chunk], probs.device) == 0, probs.argmax(-1, keepdim=True), tokens)
-        if shaping != Shaping():
+        if shaping != Shaping() or own_temperatures:
             probs = Shaping().probabilities(logits)
         reported = tokens
         if named is not None:

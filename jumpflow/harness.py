@@ -30,7 +30,7 @@ class _Differs(Exception):
 
 @register_model("jumpflow")
 class JumpflowLM(LM):
-    """A log-likelihood is minus the reversal bound. Further keyword arguments are keys of `jumpflow sample`."""
+    """A log-likelihood is minus the path's bound. Further keyword arguments are keys of `jumpflow sample`."""
 
     def __init__(
         self,

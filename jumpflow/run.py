@@ -14,7 +14,7 @@ from .config.fields import build, check
 from .config.inference import EvalConfig, SampleOptions
 from .data.labels import stated_label
 from .errors import UserError
-from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure
+from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
 from .parts.model import Model
 from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
@@ -77,11 +77,12 @@ class Run:
         seed: int = 0,
         batch_size: int = 16,
     ) -> list[Score]:
-        """The reversal bound of each text, given its prompt and its label if there are any.
+        """The path's bound for each text, given its prompt and its label if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
         a document a row. A text's score depends on the text and the seed, and not on the other texts.
         """
+        require_bounds(self._model)
         lists = [part for part in (texts, prompts, labels) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts and labels.")

@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 KINDS = {
     "mask": {},
     "uniform": {"flow.source_distribution": "uniform", "flow.loss_function": "elbo"},
+    "hybrid": {"flow.source_distribution": "hybrid", "flow.loss_function": "elbo"},
     "dit": {"model.architecture": "dit"},
     "blocks": {"flow.block_size": 4},
 }

@@ -10,7 +10,7 @@ import pytest
 from support import assert_same_run, read_jsonl, write_jsonl, write_masked_lm
 
 FEATURES = {
-    "source": ["mask", "uniform", "unigram"],
+    "source": ["mask", "uniform", "unigram", "hybrid", "metric"],
     "network": ["transformer", "dit", "encoder"],
     "blocks": [None, 1, 4],
     "rows": ["packed", "wrapped", "labels", "responses"],
@@ -26,6 +26,7 @@ REFUSALS = {
     "attention sees whole rows": lambda c: c["network"] == "encoder" and c["blocks"],
     "takes no labels": lambda c: c["network"] == "encoder" and c["rows"] == "labels",
     "needs the mask source": lambda c: c["source"] != "mask" and c["sampler"] not in ("flow", "ancestral"),
+    "needs ancestral_step": lambda c: c["source"] == "metric" and c["sampler"] == "ancestral",
     "text in a later block": lambda c: c["blocks"] and c["prompt"] == "gaps",
     "trained on whole documents": lambda c: c["rows"] in ("labels", "responses") and c["length"] > 16,
     "trained to respond": lambda c: c["rows"] == "responses" and c["prompt"] == "none",
@@ -70,7 +71,8 @@ def commands(cli, corpus):
         if case["network"] == "encoder":
             train = ["init_from=lm", "model.length=16", "training.batch_size=8", "training.device=cpu"]
         train += ["data.train=a.jsonl", column or f"data.rows={case['rows']}", "data.prefix_rate=0.3"]
-        train += [f"flow.source_distribution={case['source']}", f"flow.block_size={case['blocks'] or 'null'}"]
+        key = "path" if case["source"] == "metric" else "source_distribution"
+        train += [f"flow.{key}={case['source']}", f"flow.block_size={case['blocks'] or 'null'}"]
         train += ["optim.n_iters=3", "optim.optimizer=adamw", "training.eval_freq=0"]
         sample = [f"{key}={case[key]}" for key in ("sampler", "guidance", "length")] + ["num_samples=2"]
         sample += [f"prompt_file={case['prompt']}.txt"] * (case["prompt"] != "none")
@@ -85,7 +87,8 @@ def commands(cli, corpus):
 
 
 def bound(folder):
-    return json.loads(Path(folder, "out.json").read_text())["elbo"]["nats_per_token"]
+    first, *_ = json.loads(Path(folder, "out.json").read_text()).values()
+    return first["nats_per_token"]
 
 
 @pytest.mark.parametrize("case", WORKING, ids=name)

@@ -22,7 +22,7 @@ import jumpflow
 from jumpflow import flow
 
 OWN = ROOT / "tests/own_parts.py"
-EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/from_python.py"})
+EXAMPLES = [file for file in sorted(ROOT.glob("examples/*.py")) if "\npython examples/" not in file.read_text()]
 AWKWARD = [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses", "optim.weight_decay=0.1"]
 TRUST = "trust_code=true"
 
@@ -43,7 +43,8 @@ def test_an_example_is_short_and_its_command_gives_a_model_that_has_learned(cli,
     keys = [word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(arguments)]
     if command == "train":
         cli.train("run", *keys, "optim.n_iters=100")
-        assert cli.evaluate("run", TRUST, "draws=4")["elbo"]["nats_per_token"] < 2.3  # ln V is 3.1
+        first_bound = next(iter(cli.evaluate("run", TRUST, "draws=4").values()))
+        assert first_bound["nats_per_token"] < 2.3  # ln V is 3.1
         assert [len(sample["tokens"]) for sample in cli.sample("run", TRUST)] == [16] * 4
     else:
         output = cli(command, *keys, f"work_dir={trained()}", "prompt=the cat ")

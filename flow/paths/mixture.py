@@ -2,11 +2,11 @@
 
     p_t(z | x) = κ·[z = x] + (1 − κ)·p0(z)
 
-What depends on the source is in its own file: `mask.py` and `tokens.py`.
+What depends on the source is in its own file: `mask.py`, `tokens.py` and `hybrid.py`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,9 @@ class Source(ABC):
     """[V], or [V + 1] with the mask last."""
     bounds: Mapping[str, Term]
     masks = False
+    mends = False
+    has_corrector = True
+    """Whether `flow_step` takes b."""
 
     @abstractmethod
     def sample(self, rng: Generator, count: int) -> np.ndarray:
@@ -90,6 +93,10 @@ class MixturePath(Path):
         return self.source.masks
 
     @property
+    def mends(self) -> bool:  # type: ignore[override]
+        return self.source.mends
+
+    @property
     def bounds(self) -> Mapping[str, Term]:  # type: ignore[override]
         return self.source.bounds
 
@@ -117,8 +124,9 @@ class MixturePath(Path):
     def flow_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
         return self.source.flow_step(chain, kappa_t, kappa_s, greedy)
 
-    def corrector_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool, b: float) -> Steps:
-        return self.source.flow_step(chain, kappa_t, kappa_s, greedy, b)
+    @property
+    def corrector_step(self) -> Callable[[Chain, float, float, bool, float], Steps] | None:
+        return self.source.flow_step if self.source.has_corrector else None
 
     def ancestral_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
         return self.source.ancestral_step(chain, kappa_t, kappa_s, greedy)

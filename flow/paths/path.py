@@ -47,6 +47,12 @@ class Path(ABC):
     """True if a position holds its clean token with probability κ, and else the mask. Time then tells nothing."""
     bounds: Mapping[str, Term] = {}
     """The integrand of each bound on the negative log-likelihood, by name. The first is the one that is reported."""
+    why_no_bounds: str = ""
+    """For a message. Without bounds, validation reports the cross-entropy."""
+    bound_steps: int | None = None
+    """Set if the bounds are those of sampling in so many steps. `with_bound_steps(steps)` then gives another path."""
+    mends: bool = False
+    """True if a token that shows late may be wrong, so that the network learns to correct one."""
     log_p0: Tensor = torch.empty(0)
     """For `Scored.log_p0`."""
 

@@ -54,6 +54,8 @@ def reversal_bound(s: Scored) -> Tensor:
 class TokenSource(Source):
     """Any law over the real tokens that gives each of them some mass. `weights` is [V], and need not sum to 1."""
 
+    mends = True
+
     def __init__(self, weights: Tensor) -> None:
         if not (weights > 0).all():
             raise ValueError("a source over tokens must give every token a positive weight")

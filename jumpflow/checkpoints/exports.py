@@ -18,6 +18,8 @@ from ..parts.weights import State
 from ..system.cache import digest
 from .format import Checkpoint, Damaged, hash_of, migrated
 
+EMBEDDINGS = "embeddings.safetensors"
+
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
     which, state = checkpoint.weights(which)
@@ -36,6 +38,9 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
     if contents["token_counts"] is not None:
         contents["token_counts"] = contents["token_counts"].tolist()
+    if (embeddings := contents["embeddings"]) is not None:
+        (folder / EMBEDDINGS).write_bytes(safetensors.torch.save({"embeddings": embeddings}))
+        contents["embeddings"] = hash_of({"embeddings": embeddings})
     contents["tokenizer"] = spec = dict(contents["tokenizer"])
     if "json" in spec:
         (folder / "tokenizer.json").write_text(spec["json"], encoding="utf-8")
@@ -53,6 +58,11 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkp
             raise UserError("This export's tokenizer.json does not match its weights: it is not the one it came with.")
     if contents["token_counts"] is not None:
         contents["token_counts"] = torch.tensor(contents["token_counts"])
+    if contents.get("embeddings"):
+        stored = read_weights(file := need(EMBEDDINGS))
+        if hash_of(stored) != contents["embeddings"]:
+            raise Damaged(f"{file} is damaged, or is not the one that this export came with. Copy it again.")
+        contents["embeddings"] = stored["embeddings"]
     weights = read_weights(file := need("model.safetensors"))
     if "weights_hash" in contents and contents["weights_hash"] != _checksum(weights, contents):  # format 1 has none
         raise Damaged(f"{file} is damaged, or its config.json has been changed. Copy it again.")

@@ -85,6 +85,7 @@ class Checkpoint:
             "tokenizer": blueprint.tokenizer.spec,
             "labels": list(blueprint.labels),
             "token_counts": blueprint.token_counts,
+            "embeddings": blueprint.embeddings,
             "encoder": blueprint.pretrained,
             "code": {key: dict(own.files) for key, own in blueprint.code.items()},
             "seed": blueprint.seed,
@@ -108,6 +109,7 @@ class Checkpoint:
             pretrained=contents["encoder"],
             code=code,
             first_seed=contents["seed"],
+            embeddings=contents.get("embeddings"),
         )
         return cls(
             blueprint,

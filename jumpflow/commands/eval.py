@@ -6,7 +6,7 @@ from ..config.inference import EvalConfig, SampleOptions
 from ..errors import UserError
 
 KEYS = EvalConfig
-FOR_SAMPLES = {*hints(SampleOptions), "judge", "judge_batch_size"} - {"seed", "batch_size"}
+FOR_SAMPLES = {*hints(SampleOptions), "judge", "judge_batch_size"} - {"seed", "batch_size", "steps"}
 FOR_BOUNDS = {"draws", "target_stderr", "scores", "score_frame"}
 
 

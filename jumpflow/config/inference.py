@@ -64,6 +64,7 @@ class SampleOptions:
     temperature: float = key(1.0, "Divides the posterior's logits. 0 takes the most probable token.", at_least=0)
     top_k: int | None = key(None, "Draw from the k most probable tokens only.", at_least=1, at_most=UNLIMITED)
     top_p: float = key(1.0, "Draw from the fewest tokens that hold this much mass.", above=0, at_most=1)
+    corrections: int = key(0, "Let the model revise up to this many tokens of a sample.", at_least=0, at_most=10**7)
     approximate_cache: int | None = key(
         None, "Draw a full-sequence model in blocks of this size: faster, but another law.", at_least=1, at_most=2**20
     )

@@ -3,11 +3,12 @@
 Each stands for `package.module:NAME`, which is resolved just as a user's is. Samplers are named in configs/sampler/.
 """
 
-PATHS = {"mixture": "jumpflow.flow.paths.mixture:MixturePath"}
+PATHS = {"mixture": "jumpflow.flow.paths.mixture:MixturePath", "metric": "jumpflow.flow.paths.metric:metric_path"}
 SOURCES = {
     "mask": "jumpflow.flow.paths.mask:MaskSource",
     "uniform": "jumpflow.flow.paths.tokens:TokenSource.uniform",
     "unigram": "jumpflow.flow.paths.tokens:TokenSource.unigram",
+    "hybrid": "jumpflow.flow.paths.hybrid:HybridSource",
 }
 SCHEDULES = {
     "polynomial": "jumpflow.flow.schedules:Polynomial",

@@ -9,6 +9,8 @@ from .data import DataConfig
 from .fields import MOST_SEED, UNLIMITED, Binds, key
 
 DEFAULT_JUDGE = "openai-community/gpt2-large"
+# Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
+STEPS_A_TOKEN_IN_BLOCKS = 8
 TRUST_CODE = "Run the Python code that is stored with the model. Read it first."
 
 
@@ -66,9 +68,17 @@ class FlowConfig:
         0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0, at_most=30, binds=Binds.RUN
     )
     path: str = key("mixture", "The probability path.", parts=parts.PATHS, binds=Binds.WEIGHTS)
+    uniform_share: float = key(0.2, "The hybrid source's share of random tokens, half-way.", above=0, below=1)
+    metric: str = key(
+        "index", "The metric path's distance: index, or a .npy file with an embedding a token.", binds=Binds.WEIGHTS
+    )
     options: dict[str, Any] = key(
         {}, "Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE."
     )
+
+    def default_steps(self, length: int, block_size: int | None = None) -> int:
+        """Of sampling: for a row, or for a block."""
+        return self.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (self.block_size or block_size or 0) or length
 
 
 @dataclass

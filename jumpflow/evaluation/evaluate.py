@@ -11,13 +11,13 @@ from typing import Any
 from ..checkpoints.records import run_folder
 from ..config.inference import EvalConfig
 from ..errors import UserError, extra
-from ..reports.tables import bound_table, quality_table
+from ..reports.tables import bound_table, bounds_in, quality_table
 from ..rows.layout import Layout
 from ..rows.scoring import ScoredRows
 from ..system.atomic import write_text
 from ..system.console import print_table
 from .job import Evaluation, evaluating_each
-from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until
+from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until, require_bounds
 from .quality import Judge, mauve_score
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,12 @@ def evaluate(config: EvalConfig) -> None:
         extra("mauve", "mauve")
     with evaluating_each([config], {"output": config.output, "scores": config.scores}) as (job,):
         # Whatever can be refused is set up before the long work starts.
+        if config.scores:
+            require_bounds(job.model)
+        if "elbo" in metrics and not job.model.path.bounds:
+            log.warning(f"This model has no bound, so its loss is reported. {job.model.path.why_no_bounds}".strip())
+        if config.steps and metrics == {"elbo"} and not job.model.path.bound_steps:
+            raise UserError("steps would have no effect. Add generative to metrics, as in metrics=[elbo,generative].")
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
         if "elbo" in metrics:
@@ -36,7 +42,7 @@ def evaluate(config: EvalConfig) -> None:
                 likelihood = _bounds(job, config, ScoredRows.of(data.store, _layout(job, config)), data.name)
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]
-            result = {name: first[name] for name in job.model.path.bounds if name in first} | result
+            result = dict(bounds_in(first)) | result
         if config.scores:
             _write_scores(job, config, Path(config.scores).expanduser())
         if judging:
@@ -71,6 +77,7 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, ea
             title=f"Scoring {name}",
             turn=number,
             each_alone=each_alone,
+            steps=config.steps,
         )
 
     if not config.target_stderr:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UserError
-from ..flow import estimate_bounds, mean_and_stderr
+from ..flow import Path, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..parts.model import Model
 from ..rows.scoring import ScoredRows
@@ -23,7 +23,7 @@ MOST_DRAWS = 4096  # where the pursuit of a target error ends
 
 @dataclass(frozen=True)
 class Score:
-    """The reversal bound of one text: an upper bound on its negative log-likelihood."""
+    """An upper bound on the negative log-likelihood of one text."""
 
     nats: float
     stderr: float
@@ -31,6 +31,8 @@ class Score:
     tokens: int
     nats_per_token: float
     bits_per_byte: float | None
+    bound: str = "elbo"
+    """Which one it is: `elbo`, the reversal bound, unless the path has only another."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Likelihood:
     """By name, [replicates, rows] in nats. The first is the one that is reported."""
     by_noise: Tensor
     draws: int
+    path: Path
 
     @property
     def first(self) -> str:
@@ -52,19 +55,21 @@ class Likelihood:
     def summary(self) -> dict[str, dict[str, Any]]:
         text_tokens = int(self.rows.counts.sum())
         tokens, text_bytes = text_tokens + self.rows.frame_tokens, text_tokens * self.rows.bytes_per_token
-        to_bits = tokens / text_bytes / math.log(2) if text_bytes else None
+        to_bits = tokens / text_bytes / math.log(2) if text_bytes and self.path.bounds else None
         result = {}
         for name, nats in self.bounds.items():
             mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
             result[name] = {
                 "nats_per_token": mean,
                 "stderr": stderr,
-                "perplexity_bound": math.exp(min(mean, 700)),
+                "perplexity_bound": math.exp(min(mean, 700)) if self.path.bounds else None,
                 "bits_per_byte": to_bits and mean * to_bits,
                 "bits_per_byte_stderr": to_bits and stderr * to_bits,
                 "tokens": tokens,
                 "draws": self.draws,
             }
+            if self.path.bound_steps:
+                result[name]["steps"] = self.path.bound_steps
         return result
 
     def loss_by_noise(self) -> dict[float, float]:
@@ -83,8 +88,14 @@ class Likelihood:
         for replicates, tokens, text_bytes in zip(totals.T, counts, self.rows.store.text_bytes().tolist(), strict=True):
             mean, stderr = mean_and_stderr(replicates)
             bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
-            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte))
+            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first))
         return scores
+
+
+def require_bounds(model: Model) -> None:
+    if not model.path.bounds:
+        reason = model.path.why_no_bounds
+        raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood. {reason}".strip())
 
 
 def measure(
@@ -98,13 +109,16 @@ def measure(
     title: str | None = None,
     turn: int = 0,
     each_alone: bool = False,
+    steps: int | None = None,
 ) -> Likelihood:
     """`draws` network passes over each row. Each `turn` of one seed is independent of the others.
 
     With `each_alone`, a row's noise follows from its own tokens and the seed, and not from its place among the others.
+    `steps` is for a bound that depends on them. A path without bounds gives its loss.
     """
-    if not model.path.bounds:
-        raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood.")
+    path: Any = model.path
+    if steps and path.bound_steps:
+        path = path.with_bound_steps(steps)
     exact = model.blueprint.is_exact
     draws = 1 if exact else draws
     with (
@@ -113,7 +127,7 @@ def measure(
     ):
         mine = estimate_bounds(
             model.network,
-            model.path,
+            path,
             rows,
             draws=draws,
             seed=(seed, 2, turn),
@@ -122,14 +136,15 @@ def measure(
             on_batch=bar.advance,
             row_seeds=rows.seeds() if each_alone else None,
         )
-    names = {integrand: name for name, integrand in reversed(list(model.path.bounds.items()))}  # each one's first
-    bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name in names.values()}
+    first_names = {integrand: name for name, integrand in reversed(list(path.bounds.items()))}
+    second_names = set(path.bounds) - set(first_names.values())  # one bound may stand under two
+    bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name not in second_names}
     if not next(iter(bounds.values())).isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
     if exact:  # every replicate would be the same, and there are no levels of noise
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
-        return Likelihood(rows, twice, torch.zeros_like(mine.by_noise), draws)
-    return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws)
+        return Likelihood(rows, twice, torch.zeros_like(mine.by_noise), draws, path)
+    return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws, path)
 
 
 def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood]) -> Likelihood:
@@ -142,7 +157,9 @@ def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood])
             break
         more = measure_turn(REPLICATES, result.draws // REPLICATES)
         bounds = {name: torch.cat([nats, more.bounds[name]]) for name, nats in result.bounds.items()}
-        result = Likelihood(result.rows, bounds, result.by_noise + more.by_noise, result.draws + more.draws)
+        result = replace(
+            result, bounds=bounds, by_noise=result.by_noise + more.by_noise, draws=result.draws + more.draws
+        )
     return result
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..config.train import TrainConfig
 from ..errors import UserError
-from ..flow import Objective, Path, Schedule, Source
+from ..flow import FunctionPath, Objective, Path, Schedule, Source
 from ..flow.objectives.per_position import PerPosition
 from ..model import Shape
 from ..rows.layout import Layout
@@ -39,6 +39,8 @@ class Blueprint:
     code: Mapping[str, Code] = field(default_factory=dict)
     first_seed: int | None = None
     """That of the run that first made the network, if it was another: a part may draw what it does not save."""
+    embeddings: Tensor | None = None
+    """What the file of `flow.metric` held, [V, D]."""
 
     def __post_init__(self) -> None:
         """Settle the one default that follows from the parts. A network that has no say in it always gets the time."""
@@ -57,8 +59,6 @@ class Blueprint:
     @cached_property
     def path(self) -> Path:
         part, options = self.parts[PATH], self.config.flow.options
-        if not inspect.isclass(part.target):
-            raise UserError(f"{part} must be a class, derived from jumpflow.flow.Path.")
         made: dict[str, Any] = dict.fromkeys(["source", "schedule"])
         with self._seeded():
             if part.takes("source"):
@@ -69,13 +69,25 @@ class Blueprint:
                 schedule = self.parts[SCHEDULE]
                 made["schedule"] = schedule.make(Schedule, self._offers(schedule, FLOW_KEYS), options)
                 check_schedule(schedule, made["schedule"])
-            path: Path = part.make(Path, self._offers(part, FLOW_KEYS) | made, options)
+            offers = self._offers(part, FLOW_KEYS) | made
+            path: Path = (
+                part.make(Path, offers, options) if inspect.isclass(part.target) else self._path_of(part, offers)
+            )
         kept = {"vocab_size": self.tokenizer.vocab_size, "block_size": self.config.flow.block_size}
         check_attributes(part, path, kept | ({"schedule": made["schedule"]} if made["schedule"] else {}))
         return path
 
+    def _path_of(self, function: Part, offers: Mapping[str, Any]) -> Path:
+        if not (function.declares("x") and function.declares("t")):
+            raise UserError(f"{function} must be a function of x and t, or a class derived from jumpflow.flow.Path.")
+        flow, size = self.config.flow, self.tokenizer.vocab_size
+        log_p = function.bind({"x": None, "t": None, **offers}, flow.options)  # each call gives x and t anew
+        steps = flow.default_steps(self.layout.width)
+        return FunctionPath(log_p, size, steps, offers["schedule"], flow.block_size, str(function))
+
     def _offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
-        return self.parts.offers(part, keys) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
+        offers = self.parts.offers(part, keys) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
+        return offers if self.embeddings is None else offers | {"metric": self.embeddings}
 
     @property
     def seed(self) -> int:

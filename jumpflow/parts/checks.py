@@ -69,9 +69,10 @@ def check_needs(part: Part, options: Collection[str], path: Path, network: objec
     """Refuse a sampler or an objective that was marked with `needs`, if the path and the network lack one of them."""
     if not (unmet := unmet_needs(part.target, options, path, network)):
         return
+    path_name = f"the {parts.source_name} source" if parts.source_name else parts[PATH]
     if unmet[0] == "masks":
         raise UserError(f"{part} needs the mask source; this model has {parts.source_name or parts[PATH]}.")
-    raise UserError(f"{part} needs {unmet[0]}, which neither {parts[PATH]} nor the network has.")
+    raise UserError(f"{part} needs {unmet[0]}, which neither {path_name} nor the network has.")
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:

@@ -28,6 +28,8 @@ class Part:
     """Where the user gives it further arguments, as in `flow.options`."""
     leading: int = 0
     """How many arguments it gets by position when it is called, as a sampler gets its chain."""
+    wrapper_takes: tuple[str, ...] = ()
+    """What is taken on its behalf, as the path that is made of a function takes the schedule."""
 
     def __str__(self) -> str:
         return f"{self.key}={self.name}"
@@ -48,18 +50,21 @@ class Part:
         }
 
     def takes(self, argument: str) -> bool:
+        return self.declares(argument) or argument in self.wrapper_takes
+
+    def declares(self, argument: str) -> bool:
         return argument in self._declared
 
     def takes_option(self, option: str) -> bool:
         """`**options` takes every option of the user's, but nothing else that is on offer."""
-        return self.takes(option) or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
+        return self.declares(option) or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
     def has_default(self, argument: str) -> bool:
-        return self.takes(argument) and self._declared[argument].default is not inspect.Parameter.empty
+        return self.declares(argument) and self._declared[argument].default is not inspect.Parameter.empty
 
     def bind(self, offers: Mapping[str, Any], options: Mapping[str, Any]) -> Callable[..., Any]:
         """The target, with those of the offers and options that it declares."""
-        arguments = {name: value for name, value in offers.items() if self.takes(name)}
+        arguments = {name: value for name, value in offers.items() if self.declares(name)}
         if clash := next((name for name in options if name in arguments), None):
             raise UserError(f"{self.options_key}.{clash} is not free to set: {self} gets {clash} from the run.")
         arguments |= {name: value for name, value in options.items() if self.takes_option(name)}

@@ -39,13 +39,15 @@ class Selection:
         name = getattr(getattr(self.config, group), attribute)
         target = resolve(key, name, BUILT_IN[key], self.code.get(key))
         is_term = key == OBJECTIVE and not inspect.isclass(target)  # it gets a `Scored` first
-        return Part(key, name, target, f"{group}.options", leading=int(is_term))
+        wrapper_takes = ("schedule", "block_size") if key == PATH and not inspect.isclass(target) else ()
+        return Part(key, name, target, f"{group}.options", leading=int(is_term), wrapper_takes=wrapper_takes)
 
     def offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
-        """A key under `flow` that is not set leaves the part its own default: its `exponent` may be another."""
+        """A key under `flow` that is not set leaves the part its own default, or its option of that name."""
         values, defaults = as_flat(self.config), as_flat(TrainConfig())
         unset = [key for key in FLOW_KEYS.values() if values[key] == defaults[key]]
-        return {name: values[key] for name, key in keys.items() if not (key in unset and part.has_default(name))}
+        has_its_own = [name for name in keys if part.has_default(name) or name in self.config.flow.options]
+        return {name: values[key] for name, key in keys.items() if not (key in unset and name in has_its_own)}
 
     @property
     def source_name(self) -> str | None:

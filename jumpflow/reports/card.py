@@ -8,6 +8,7 @@ from ..checkpoints.records import read_lines, read_metrics, read_results, run_fo
 from ..config.fields import listed
 from ..config.inference import ExportConfig
 from ..config.parts import is_users
+from ..config.train import FlowConfig
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
 from .tables import as_markdown, bound_name, bound_table, figure, markdown_text, quality_table
@@ -45,7 +46,9 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         ["network", f"{Path(model.architecture).name}{sizes}, length {model.length}"],
         ["parameters", f"{sum(tensor.numel() for tensor in state.values()):,}"],
         ["weights", f"{which}, step {checkpoint.step:,}, {export.dtype}"],
-        ["path", Path(flow.path).name] if is_users(flow.path) else ["source", Path(flow.source_distribution).name],
+        ["source", Path(flow.source_distribution).name]
+        if flow.path == FlowConfig.path
+        else ["path", Path(flow.path).name],
         ["loss", Path(flow.loss_function).name],
         ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
     ]
@@ -93,7 +96,7 @@ def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[
     its_best = (checkpoint.training or {}).get("history", {}).get("best")
     wrote_this_log = any(line["valid/nats_per_token"] == its_best for line in validations.values())
     if wrote_this_log and weights == "ema" and (line := validations.get(checkpoint.step)):
-        name = bound_name(checkpoint.blueprint.config.flow.path)
+        name = bound_name(checkpoint.blueprint.config.flow.path, [line])
         bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
         parts.append(f"In training, on a sample of the validation data, the {name} was {bound} nats a token.")
     return parts

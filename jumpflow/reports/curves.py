@@ -13,7 +13,6 @@ from matplotlib.lines import Line2D
 from ..errors import UserError
 from ..system.logs import printable
 from .study import Group, Study
-from .tables import bound_name
 
 MOST_POINTS = 200  # on a curve; more are averaged
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
@@ -33,7 +32,7 @@ STYLE = {
 def curves(study: Study, suffix: str) -> bytes:
     in_bytes = all("bits a byte" in run.figures for run in study.runs if run.figures)
     bound, unit = ("valid/bits_per_byte", "bits a byte") if in_bytes else ("valid/nats_per_token", "nats a token")
-    name = " or ".join(dict.fromkeys(bound_name(run.config["flow.path"]) for run in study.runs))
+    name = " or ".join(dict.fromkeys(run.bound_name for run in study.runs))
     has_one_loss = not any(key.startswith("flow.") for key in study.keys)
     loss = "training loss" if has_one_loss else "training loss\n(each method's own)"
     panels = {"train/loss": loss, bound: f"validation {name}\n({unit})"}

@@ -82,7 +82,7 @@ def _table(table: Table | None) -> str:
 
 
 def _bound_names(runs: Sequence[_Run]) -> str:
-    return " or ".join(dict.fromkeys(bound_name(run.config.get("flow.path")) for run in runs))
+    return " or ".join(dict.fromkeys(bound_name(run.config.get("flow.path"), run.metrics) for run in runs))
 
 
 def _overview(runs: Sequence[_Run]) -> Table:
@@ -91,8 +91,9 @@ def _overview(runs: Sequence[_Run]) -> Table:
         best, step = best_validation(run.metrics), run.metrics[-1]["step"] if run.metrics else 0
         bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         steps = f"{step:,} of {run.config['optim.n_iters']:,}"
-        rows.append([run.name, steps, bound, figure(best.get("valid/bits_per_byte"), 3), figure(best.get("step"), 0)])
-    return ["run", "step", f"best {_bound_names(runs)} (nats a token)", "bits a byte", "at step"], rows
+        bits, at_step = figure(best.get("valid/bits_per_byte"), 3), figure(best.get("step"), 0)
+        rows.append([run.name, steps, _bound_names([run]), bound, bits, at_step])
+    return ["run", "step", "validated by", "best (nats a token)", "bits a byte", "at step"], rows
 
 
 def _differences(runs: Sequence[_Run]) -> Table:

@@ -15,7 +15,7 @@ from ..config.parts import is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
-from .tables import bound_name
+from .tables import bound_name, bounds_in, name_of_bound
 
 SEED = "training.seed"
 
@@ -51,6 +51,10 @@ class Record:
         return self.step >= self.config["optim.n_iters"] or bool(stopped_early)
 
     @cached_property
+    def bound_name(self) -> str:
+        return bound_name(self.config["flow.path"], self.metrics)
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """All that decides what it learns, but for the seed. Data and code count by their contents too."""
         incidental = (Binds.NOTHING, Binds.COMMAND)
@@ -67,7 +71,7 @@ class Record:
         return {
             "validation data": digest(data.get("valid") or data.get("train")),
             "tokenizer (only bits a byte then compare)": digest(self.saved.get("tokenizer")),
-            "bound": self.config["flow.path"],
+            "bound": self.bound_name,
             "rows that are validated on": [
                 self.config[key] for key in ("training.eval_tokens", "data.rows", "data.score_frame")
             ],
@@ -77,16 +81,19 @@ class Record:
     def figures(self) -> dict[str, float]:
         """The best validation, and the latest evaluation of each data set at the last step."""
         best = best_validation(self.metrics)
+        is_usual = self.bound_name == name_of_bound("elbo")
         found = {
-            "bound (nats a token)": best.get("valid/nats_per_token"),
+            f"{'bound' if is_usual else self.bound_name} (nats a token)": best.get("valid/nats_per_token"),
             "bits a byte": best.get("valid/bits_per_byte"),
         }
         for result in read_results(self.folder):
             if (result["model"]["step"], result["model"]["weights"]) != (self.step, "ema"):
                 continue
             for name, data in result["datasets"].items():
-                if elbo := data.get("elbo"):
-                    found[f"eval, {name}, {elbo['tokens']:,} tokens (nats a token)"] = elbo["nats_per_token"]
+                key, bound = next(bounds_in(data), ("", None))
+                if bound:
+                    which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
+                    found[f"eval, {name}, {bound['tokens']:,} tokens{which} (nats a token)"] = bound["nats_per_token"]
         return {name: value for name, value in found.items() if value is not None}
 
 
@@ -152,8 +159,8 @@ class Study:
 
     def notes(self) -> Iterator[str]:
         """What the figures are, and whatever a reader must know before comparing them."""
-        bounds = " or ".join(dict.fromkeys(bound_name(run.config["flow.path"]) for run in self.runs))
-        yield f"Mean ± standard deviation over seeds. The bound is the {bounds}, at each run's best validation."
+        bounds = " or the ".join(dict.fromkeys(run.bound_name for run in self.runs))
+        yield f"Mean ± standard deviation over seeds. The figure is the {bounds}, at each run's best validation."
         yield from self.warnings()
 
     def warnings(self) -> Iterator[str]:

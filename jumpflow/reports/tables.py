@@ -1,6 +1,7 @@
 """An evaluation's results as tables of text, for the terminal, the report and the model card."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +10,8 @@ from ..config.parts import is_users
 from ..system.logs import printable
 
 Table = tuple[list[str], list[list[str]]]
-BOUNDS = {"elbo": "reversal", "flow_bound": "flow"}
+BOUNDS = {"elbo": "reversal", "flow_bound": "flow", "step_bound": "step"}
+LOSSES = {"cross_entropy": "cross-entropy"}
 QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
 
 
@@ -26,16 +28,40 @@ def as_markdown(table: Table) -> str:
     return "\n".join([header, "|---" * len(table[0]) + "|", *rows])
 
 
-def bound_name(path: str | None) -> str:
-    """What validation reports, under a run's `flow.path`."""
-    return "path's own bound" if is_users(path or "") else "reversal bound"
+def name_of_bound(key: str, steps: int | None = None) -> str:
+    """In words, from its key in a result."""
+    if key in LOSSES:
+        return f"{LOSSES[key]}, which is no bound"
+    return f"{BOUNDS.get(key, key)} bound" + (f" at {steps:,} steps" if steps else "")
+
+
+def bound_name(path: str | None, metrics: Sequence[Mapping[str, Any]]) -> str:
+    """What a run's validation reports. Its lines of metrics name anything but the reversal bound."""
+    line: Mapping[str, Any] = next((line for line in reversed(metrics) if "valid/nats_per_token" in line), {})
+    for key in ("step_bound", *LOSSES):
+        if f"valid/{key}" in line:
+            return name_of_bound(key, line.get("valid/bound_steps"))
+    return "path's own bound" if is_users(path or "") else name_of_bound("elbo")
+
+
+def bounds_in(data: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of one data set's result, by key. The first is the one that is reported."""
+    return ((key, bound) for key, bound in data.items() if isinstance(bound, dict) and "nats_per_token" in bound)
+
+
+def _kind(key: str, bound: Mapping[str, Any]) -> str:
+    if bound["draws"] == 1:
+        return "none: exact"
+    if key in LOSSES:
+        return f"none: {LOSSES[key]}"
+    return name_of_bound(key, bound.get("steps")).replace(" bound", "")
 
 
 def bound_table(result: dict[str, Any]) -> Table | None:
     rows = [
         [
             name,
-            "none: exact" if bound["draws"] == 1 else BOUNDS.get(key, key),
+            _kind(key, bound),
             figure(bound["nats_per_token"], 4, bound["stderr"]),
             figure(bound["perplexity_bound"], 2),
             figure(bound["bits_per_byte"], 4, bound["bits_per_byte_stderr"]),
@@ -43,8 +69,7 @@ def bound_table(result: dict[str, Any]) -> Table | None:
             str(bound["draws"]),
         ]
         for name, data in result["datasets"].items()
-        for key, bound in data.items()
-        if isinstance(bound, dict) and "nats_per_token" in bound
+        for key, bound in bounds_in(data)
     ]
     header = ["data", "bound", "nats a token", "perplexity bound", "bits a byte", "tokens", "passes"]
     return (header, rows) if rows else None

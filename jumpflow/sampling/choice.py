@@ -12,14 +12,12 @@ from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError, brief
 from ..flow import Sampler, Schedule, Shaping
+from ..flow.samplers.correcting import corrected
 from ..flow.samplers.ending import end_first
 from ..parts.checks import check_needs, check_schedule
 from ..parts.code import Code
 from ..parts.model import Model
 from ..parts.resolver import Part, resolve
-
-# Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
-STEPS_A_TOKEN_IN_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -107,11 +105,17 @@ def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
             exponent = {"exponent": options.exponent or 1.0}
             schedule = own_schedule.make(Schedule, exponent, options.options)
             check_schedule(own_schedule, schedule)
-        block_size = flow.block_size or min(options.approximate_cache or 0, length)
-        steps = options.steps or flow.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * block_size or length
+        steps = options.steps or flow.default_steps(length, min(options.approximate_cache or 0, length))
         offers["kappas"] = schedule.grid(steps)
     bound = sampler.bind(offers, arguments)
     if entry.end_first and model.layout.rows == "document" and model.tokenizer.eos is not None:
         shaping = Shaping(options.temperature, options.top_k, options.top_p)
-        return partial(end_first, sampler=bound, eos=model.tokenizer.eos, shaping=shaping)
+        bound = partial(end_first, sampler=bound, eos=model.tokenizer.eos, shaping=shaping)
+    if options.corrections:
+        if not model.path.mends:
+            raise UserError(
+                "corrections needs a model that was trained on wrong tokens in all but clean text, "
+                "as with flow.source_distribution=hybrid or uniform."
+            )
+        bound = partial(corrected, sampler=bound, rounds=options.corrections)
     return bound

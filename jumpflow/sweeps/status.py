@@ -6,9 +6,9 @@ import subprocess
 from collections.abc import Sequence
 
 from ..checkpoints.loading import load_checkpoint
-from ..checkpoints.records import best_validation, read_metrics
+from ..checkpoints.records import best_validation, read_config, read_metrics
 from ..errors import UserError
-from ..reports.tables import Table, figure
+from ..reports.tables import Table, bound_name, figure
 from ..training.loop import History
 from ..training.workdir import WorkDir
 from .grid import Point
@@ -50,5 +50,7 @@ def table(points: Sequence[Point]) -> Table:
         (word, step), best = state(point), best_validation(read_metrics(point.folder))
         bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         bits = figure(best.get("valid/bits_per_byte"), 3)
-        rows.append([point.name, word, f"{step:,}", bound, bits, os.path.relpath(point.folder)])
-    return ["point", "state", "step", "best bound (nats a token)", "bits a byte", "folder"], rows
+        path = (read_config(point.folder) or {}).get("flow", {}).get("path") if best else None
+        which = bound_name(path, [best]) if best else "–"
+        rows.append([point.name, word, f"{step:,}", bound, bits, which, os.path.relpath(point.folder)])
+    return ["point", "state", "step", "best (nats a token)", "bits a byte", "validated by", "folder"], rows

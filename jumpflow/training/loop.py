@@ -142,6 +142,8 @@ class Training:
         if not self.plan.resumed or self.history.best == math.inf or self.finished:
             return False
         then, now = self.plan.resumed.blueprint.config.training, self.config.training
+        if self.plan.blueprint.path.bound_steps and self.plan.resumed.blueprint.config.flow != self.config.flow:
+            return True  # flow.sampling_steps is the one key there that may change
         return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws"))
 
     def _measure_best_anew(self, metrics: MetricsLog | None) -> None:

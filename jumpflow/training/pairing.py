@@ -34,7 +34,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     tensors_of(objective)
 
     if config.training.eval_freq and not path.bounds:
-        raise UserError(f"{parts[PATH]} has no bounds to validate with. Set training.eval_freq=0.")
+        log.info(f"{parts[PATH]} gives no bound here, so validation reports the loss. {path.why_no_bounds}".strip())
     draws_samples = config.training.perplexity_freq or (config.training.eval_freq and config.training.num_samples)
     if draws_samples and not hasattr(path, "flow_step"):
         raise UserError(

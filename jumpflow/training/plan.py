@@ -4,6 +4,7 @@ It runs one way: the stated keys, a checked config (`settings.py`), the data, an
 """
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ import torch
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
+from ..config.train import FlowConfig
+from ..data.embeddings import read_embeddings
 from ..data.labels import known_as, warn_of_odd_labels
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
 from ..tokens.prepare import Corpora, Prepared, prepare
-from ..tokens.tokenizers import Identity, tolerant
+from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
 from .pairing import check_parts
 from .settings import Stated
@@ -45,6 +48,7 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = _start(settings.fine_tuned(stated, origin), origin)
     else:
         plan = _start(settings.fresh(stated), None)
+    _check_same_embeddings(plan.blueprint, stated)
     check_parts(plan.blueprint, plan.weights, stated.keys)
     return plan
 
@@ -69,7 +73,9 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
     if origin is None:
         data = prepare(config.data, Corpora.find(config.data))
         counts = _token_counts(selection, data)
-        return Plan(Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code), data)
+        embeddings = _embeddings(config.flow.metric, data.tokenizer)
+        blueprint = Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code, embeddings=embeddings)
+        return Plan(blueprint, data)
 
     old = origin.blueprint
     if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
@@ -83,8 +89,27 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
         pretrained=old.pretrained,
         code=selection.code,
         first_seed=old.seed,
+        embeddings=old.embeddings,
     )
     return Plan(blueprint, data, _with_new_labels(origin.weights(None)[1], old, blueprint))
+
+
+def _embeddings(metric: str, tokenizer: Tokenizer) -> torch.Tensor | None:
+    """An EOS that was added to the user's ids gets zeros, and so is equally far from them all."""
+    if metric == FlowConfig.metric:
+        return None
+    ids = tokenizer.size if isinstance(tokenizer, Identity) else tokenizer.vocab_size
+    rows = torch.from_numpy(read_embeddings(metric, "flow.metric", ids))
+    return torch.nn.functional.pad(rows, (0, 0, 0, tokenizer.vocab_size - ids))
+
+
+def _check_same_embeddings(blueprint: Blueprint, stated: Stated) -> None:
+    """A model keeps its own, so their file may be gone. If it is named again, it must not have changed."""
+    metric = stated.keys.get("flow.metric")
+    if blueprint.embeddings is not None and metric and Path(metric).expanduser().exists():
+        found = _embeddings(metric, blueprint.tokenizer)
+        if found is None or not found.equal(blueprint.embeddings):
+            raise UserError(f"flow.metric={metric} has changed since this model was first trained. Leave the key out.")
 
 
 def _with_new_labels(weights: State, old: Blueprint, new: Blueprint) -> State:

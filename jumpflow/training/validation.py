@@ -9,6 +9,7 @@ from ..evaluation.likelihood import measure, summary_line
 from ..evaluation.quality import Judge, quality
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
+from ..reports.tables import name_of_bound
 from ..rows.scoring import ScoredRows
 from ..sampling.generate import Sample, Sampling
 from ..sampling.prompts import prompts_like
@@ -33,10 +34,14 @@ class Validation:
         metrics: dict[str, float] = {}
         for name, rows in self.rows.items():
             likelihood = measure(model, rows, self.training.eval_draws, 0, self.batch_size, self.ranks)
-            (_, first), *others = likelihood.summary().items()
-            log.info(f"step {step:,}: {name} {summary_line(first)}")
+            summary = likelihood.summary()
+            first = summary[likelihood.first]
+            log.info(
+                f"step {step:,}: {name} {summary_line(first)} ({name_of_bound(likelihood.first, first.get('steps'))})"
+            )
             values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
-            values |= {bound: figures["nats_per_token"] for bound, figures in others}
+            values |= {bound: figures["nats_per_token"] for bound, figures in summary.items() if bound != "elbo"}
+            values["bound_steps"] = first.get("steps")
             values |= {f"loss_at_noise/{noise:.2f}": loss for noise, loss in likelihood.loss_by_noise().items()}
             for prefix in self._prefixes(name):
                 metrics |= {f"{prefix}/{key}": value for key, value in values.items() if value is not None}

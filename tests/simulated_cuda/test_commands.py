@@ -14,6 +14,7 @@ KINDS = {
     "documents": ["data.train=a.jsonl", "data.label_column=kind", "model.dropout=0.1"],
     "unigram": ["flow.source_distribution=unigram", "flow.block_size=4", "model.predicts_posterior=true"],
     "own": [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses"],
+    "metric": ["flow.path=metric"],
     "examples": [
         f"flow.path={ROOT}/examples/path.py:FrequentFirst",
         f"flow.loss_function={ROOT}/examples/learned_weights.py:LearnedWeights",
@@ -37,7 +38,8 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
         cli.evaluate("parts", trust, "draws=2", "max_tokens=64", key) for key in ("seed=0", "device=cpu")
     )
     assert on_cuda["model"]["dtype"] == "float32"
-    assert on_cuda["elbo"]["nats_per_token"] == pytest.approx(on_cpu["elbo"]["nats_per_token"], rel=1e-3)
+    bound = next(iter(on_cpu))
+    assert on_cuda[bound]["nats_per_token"] == pytest.approx(on_cpu[bound]["nats_per_token"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
