@@ -48,6 +48,7 @@ data:
   cache_dir: null                       # Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).
   num_workers: null                     # Threads that tokenize (default: all cores).
   reading_rules: 2                      # Which rules files are read by. A run of format 1 has 1, and goes on with them.
+  source_column: null                   # With flow.path=edit, a column of texts that the flow starts from.
 
 model:
   architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from).

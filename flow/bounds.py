@@ -40,7 +40,7 @@ class Bounds:
     by_noise: Tensor
     """[2, NOISE_BINS]: summed cross-entropy, and the weight that it is summed over, in even bins of 1 − κ."""
     by_name: Mapping[str, Tensor] = field(default_factory=dict)
-    """Every bound that the path has, or else its `cross_entropy`. One of the two above that it lacks is NaN."""
+    """Every bound that the path has, or else its loss. One of the two above that it lacks is NaN."""
 
 
 def estimate_bounds(
@@ -63,7 +63,7 @@ def estimate_bounds(
     levels are then not stratified across the rows.
     """
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
-    measures = path.bounds or {"cross_entropy": cross_entropy}
+    measures = path.bounds or {path.loss_name: cross_entropy}
     integrands = list(dict.fromkeys(measures.values()))  # a path may have one bound under two names
     sums = torch.zeros(len(integrands), len(strata) * len(rows), dtype=torch.float64)
     by_noise = torch.zeros(2, NOISE_BINS, dtype=torch.float64)

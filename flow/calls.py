@@ -107,6 +107,16 @@ class CallsInWindow(Calls):
         return self.cache.encode(to_device(rows, self.device), *arguments)
 
 
+class ResizingCalls(Calls):
+    """For a path that resizes rows: the network never sees the room that none of them has taken yet."""
+
+    def logits(self, asks: dict[int, Ask]) -> Iterator[tuple[slice, Tensor]]:
+        assert self.state.present is not None
+        self.block = range(int(self.state.present[list(asks)].sum(1).max()))
+        self.x_t = self.state.columns(slice(self.block.stop))
+        return super().logits(asks)
+
+
 def _flat_positions(asks: Sequence[Ask], block: range, length: int) -> Tensor:
     """The asks' positions within the block, as indices into their flattened rows."""
     own = [np.asarray(ask.at) for ask in asks]

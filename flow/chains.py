@@ -12,6 +12,8 @@ import numpy as np
 
 from jumpflow.errors import UserError
 
+from .rows import ResizableRow
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -24,6 +26,8 @@ class Chain:
     rng: np.random.Generator
     path: Any = None
     """The `Path`. By default it is the mixture of `source`."""
+    row: ResizableRow | None = None
+    """If the path `resizes`, the row is read and written here, and `free` says only how it began."""
 
     def __post_init__(self) -> None:
         if self.path is None:

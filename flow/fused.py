@@ -21,7 +21,7 @@ class CannotFuse(Exception):
 
 def other_leaves(value: Tensor, scored: Scored) -> Iterator[Tensor]:
     """The tensors that `value` sends a gradient to, other than through `scored`."""
-    given = (scored.log_u, scored.log_u_x, scored.log_u_z)
+    given = [each for each in vars(scored).values() if isinstance(each, Tensor)]
     seen: set[Any] = {None, *(tensor.grad_fn for tensor in given)}
     pending: list[Any] = [value.grad_fn]
     while pending:

@@ -57,7 +57,7 @@ class Plain(nn.Module):
             rows = lengths == length
             part = self._logits(tokens[rows, :length], t[rows])
             if logits is None:
-                logits = part.new_zeros(*tokens.shape, self.path.vocab_size)
+                logits = part.new_zeros(*tokens.shape, part.shape[2])
             logits[rows, :length] = part
         assert logits is not None
         return logits
@@ -68,5 +68,9 @@ class Plain(nn.Module):
         if missing > 0:
             noise = torch.from_numpy(self.path.start(np.random.default_rng(0), missing))
             tokens = torch.cat([tokens, noise.to(tokens).expand(rows, -1)], dim=1)
-        shape: dict[str, int | None] = {"B": rows, "L": tokens.shape[1], "V": self.path.vocab_size}
+        shape: dict[str, int | None] = {
+            "B": rows,
+            "L": tokens.shape[1],
+            "V": self.path.output_size or self.path.vocab_size,
+        }
         return check_shape(self.network(tokens, t), "model.architecture: forward must give logits", shape)[:, :length]

@@ -7,6 +7,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from jumpflow.errors import UserError
 from jumpflow.system import products
 
 from .denoiser import DRAW_BYTES, Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
@@ -25,18 +26,19 @@ def posterior_logits(
     With a `guide` they are w·log p_cond + (1 − w)·log p_null. The two weights sum to 1, so under a linear head, mixing
     the hidden states gives exactly that, and the head runs only once.
     """
-    linear = linear_head(denoiser, path.vocab_size)
+    width = path.output_size or path.vocab_size
+    linear = linear_head(denoiser, width)
     if linear and guide:
         null, weight = guide
         hidden, guide = null.lerp(hidden, weight), None
 
     def logits_of(states: Tensor) -> Tensor:
         if linear is None:
-            return head_logits(denoiser, states, path.vocab_size)
+            return head_logits(denoiser, states, width)
         logits = full_precision(products.linear(states.to(linear.weight.dtype), linear.weight))
         return logits if linear.bias is None else logits.add_(linear.bias)
 
-    for chunk in chunks(len(z), path.vocab_size, hidden.device, DRAW_BYTES):
+    for chunk in chunks(len(z), width, hidden.device, DRAW_BYTES):
         logits = logits_of(hidden[chunk])
         if guide:
             null, weight = guide
@@ -46,11 +48,17 @@ def posterior_logits(
         yield chunk, logits
 
 
+def _require_posterior(path: Path) -> None:
+    if path.output_size:
+        raise UserError("This path has no posterior over tokens: its network gives something else, such as edits.")
+
+
 def position_logits(denoiser: Denoiser, path: Path, noised: Noised) -> Tensor:
     """Logits of p(x | x_t) at all n scored positions at once, [n, V], with their gradient.
 
     It is for a loss that compares passes of the network. `total_loss` takes far less memory.
     """
+    _require_posterior(path)
     denoiser = as_denoiser(denoiser, path)
     logits = head_logits(denoiser, hidden_states(denoiser, noised), path.vocab_size)
     if not denoiser.predicts_posterior:
@@ -65,6 +73,7 @@ def log_posterior(denoiser: Denoiser, path: Path, x_t: Sequences, t: Tensor) -> 
 
     `t` is [B]. With blocks, each takes the blocks before it in `x_t` as clean.
     """
+    _require_posterior(path)
     denoiser = as_denoiser(denoiser, path)
     z = x_t.tokens.flatten()
     rows, length = x_t.tokens.shape

@@ -1,9 +1,10 @@
 """Batches of rows, clean and noisy. They are on the CPU."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,8 +34,49 @@ class Sequences:
         """A view of these positions of every row."""
         return self._part((slice(None), columns))
 
+    def unpadded(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Views of each row's tokens, and of where they are free."""
+        lengths = [self.tokens.shape[1]] * len(self) if self.present is None else self.present.sum(1).tolist()
+        for tokens, free, length in zip(self.tokens.numpy(), self.free.numpy(), lengths, strict=True):
+            yield tokens[:length], free[:length]
+
     def _part(self, index: list[int] | tuple[slice, slice]) -> "Sequences":
         return Sequences(self.tokens[index], self.free[index], None if self.present is None else self.present[index])
+
+
+def padded(rows: Sequence[tuple[np.ndarray, np.ndarray]]) -> Sequences:
+    """The opposite of `Sequences.unpadded`."""
+    lengths = np.array([len(tokens) for tokens, _ in rows])
+    present = np.arange(lengths.max()) < lengths[:, None]
+    tokens, free = np.zeros(present.shape, np.int64), np.zeros_like(present)
+    tokens[present], free[present] = (np.concatenate(parts) for parts in zip(*rows, strict=True))
+    return Sequences(
+        torch.from_numpy(tokens), torch.from_numpy(free), None if present.all() else torch.from_numpy(present)
+    )
+
+
+@dataclass(frozen=True)
+class ResizableRow:
+    """Views of one row of a batch, which may hold up to `room` tokens. Its padding is `filler`."""
+
+    tokens: np.ndarray
+    free: np.ndarray
+    present: np.ndarray
+    room: int
+    filler: int
+
+    @classmethod
+    def of(cls, batch: Sequences, row: int, room: int, filler: int) -> "ResizableRow":
+        assert batch.present is not None
+        return cls(batch.tokens[row].numpy(), batch.free[row].numpy(), batch.present[row].numpy(), room, filler)
+
+    def read(self) -> tuple[np.ndarray, np.ndarray]:
+        """Copies of its tokens, and of where they are free."""
+        return self.tokens[self.present], self.free[self.present]
+
+    def write(self, tokens: np.ndarray, free: np.ndarray) -> None:
+        self.tokens[:], self.free[:], self.present[:] = self.filler, False, np.arange(len(self.present)) < len(tokens)
+        self.tokens[: len(tokens)], self.free[: len(tokens)] = tokens, free
 
 
 def block_of(at: Tensor, length: int, block_size: int | None) -> Tensor:

@@ -16,17 +16,15 @@ from torch import Tensor
 from jumpflow.errors import UserError
 from jumpflow.system.products import fixed_weights
 
-from .calls import Calls, CallsAfterBlocks, CallsInWindow
+from .calls import Calls, CallsAfterBlocks, CallsInWindow, ResizingCalls
 from .chains import Ask, Chain, Draws, Sampler
 from .denoiser import Denoiser
-from .drawing import Shaping, answer
+from .drawing import Shaping
 from .paths.path import Path
 from .plain import as_denoiser
-from .rows import Sequences
+from .rows import ResizableRow, Sequences
 
 
-@torch.no_grad()
-@fixed_weights()
 def sample(
     denoiser: Denoiser,
     path: Path,
@@ -48,27 +46,60 @@ def sample(
     tokens and the rows that asked, at the start and after every network call. It must copy the tokens to keep them.
     `banned` has, for each row, a token that it never draws. `approximate_cache` draws a full-sequence model's rows in
     blocks of that size too, with one pass over the whole row for each.
+
+    If the path resizes rows, their free positions are the room that they have, and the id V means no token.
     """
+
+    def watch(state: Sequences, rows: list[int]) -> None:
+        if on_step:
+            on_step(state.tokens, rows)
+
+    return filled(
+        denoiser, path, sampler, start, rngs, shaping, guidance, until, watch, banned, approximate_cache
+    ).tokens
+
+
+@torch.no_grad()
+@fixed_weights()
+def filled(
+    denoiser: Denoiser,
+    path: Path,
+    sampler: Sampler,
+    start: Sequences,
+    rngs: Sequence[Generator],
+    shaping: Shaping,
+    guidance: float,
+    until: int | None,
+    on_step: Callable[[Sequences, list[int]], None],
+    banned: Sequence[int | None] | None,
+    approximate_cache: int | None,
+) -> Sequences:
+    """As `sample`, but with the whole rows: where they are free, and how long they are."""
     if approximate_cache:
         check_approximate_cache(denoiser, path)
-    state = replace(start, tokens=start.tokens.clone(), free=start.free.clone())
-    for tokens, free, rng in zip(state.tokens.numpy(), state.free.numpy(), rngs, strict=True):
-        tokens[free] = path.start(rng, int(free.sum()))
-    on_step = on_step or (lambda tokens, rows: None)
-    on_step(state.tokens, [])
+    state = path.begin(start, rngs)
+    on_step(state, [])
 
-    length = state.tokens.shape[1]
+    length, rooms = state.tokens.shape[1], [len(tokens) for tokens, _ in start.unpadded()]
     block_size = path.block_size or approximate_cache or length
-    kind = CallsAfterBlocks if path.block_size else CallsInWindow if approximate_cache else Calls
-    network = kind(as_denoiser(denoiser, path), path, guidance, state)
+    network = _kind_of_calls(path, approximate_cache)(as_denoiser(denoiser, path), path, guidance, state)
     for first in range(0, length, block_size):
         columns = slice(first, first + block_size)
         network.move_to(columns)
-        for rows in _fill(network, sampler, state.columns(columns), rngs, shaping, banned or [None] * len(state)):
-            on_step(state.tokens, rows)
+        chains = _chains(path, state.columns(columns), rngs, rooms)
+        for rows in _run(network, sampler, chains, shaping, banned or [None] * len(state)):
+            on_step(state, rows)
         if until is not None:
             _stop_rows(state, first + block_size, until)
-    return state.tokens
+    return state
+
+
+def _kind_of_calls(path: Path, approximate_cache: int | None) -> type[Calls]:
+    if path.block_size:
+        return CallsAfterBlocks
+    if path.resizes:
+        return ResizingCalls
+    return CallsInWindow if approximate_cache else Calls
 
 
 def check_approximate_cache(denoiser: Denoiser, path: Path) -> None:
@@ -80,25 +111,25 @@ def check_approximate_cache(denoiser: Denoiser, path: Path) -> None:
         raise UserError("approximate_cache needs a network that keeps its keys and values: transformer or dit.")
 
 
-def _fill(
-    network: Calls,
-    sampler: Sampler,
-    x_t: Sequences,
-    rngs: Sequence[Generator],
-    shaping: Shaping,
-    banned: Sequence[int | None],
-) -> Iterator[list[int]]:
-    """Run the rows' samplers to their ends, in place. Yields the rows of each network call, after it."""
-    path = network.path
-    running = {}
+def _chains(path: Path, x_t: Sequences, rngs: Sequence[Generator], rooms: Sequence[int]) -> dict[int, Chain]:
+    """By row, for those that have a free position."""
+    chains = {}
     for row, (tokens, free) in enumerate(zip(x_t.tokens.numpy(), x_t.free.numpy(), strict=True)):
         if free.any():
-            running[row] = sampler(Chain(tokens, np.flatnonzero(free), getattr(path, "source", None), rngs[row], path))
+            resizable = ResizableRow.of(x_t, row, rooms[row], path.vocab_size) if path.resizes else None
+            chains[row] = Chain(tokens, np.flatnonzero(free), getattr(path, "source", None), rngs[row], path, resizable)
+    return chains
 
+
+def _run(
+    network: Calls, sampler: Sampler, chains: dict[int, Chain], shaping: Shaping, banned: Sequence[int | None]
+) -> Iterator[list[int]]:
+    """Run the rows' samplers to their ends, in place. Yields the rows of each network call, after it."""
+    running = {row: sampler(chain) for row, chain in chains.items()}
     asks = _next_asks(running, dict.fromkeys(running))
     while rows := list(asks):
         with_bans = [ask if banned[row] is None else replace(ask, banned=banned[row]) for row, ask in asks.items()]
-        draws = answer(with_bans, [rngs[row] for row in rows], network.logits(asks), shaping)
+        draws = network.path.answer(with_bans, [chains[row].rng for row in rows], network.logits(asks), shaping)
         asks = _next_asks(running, dict(zip(rows, draws, strict=True)))
         yield rows
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +27,8 @@ class Scoring:
     """The n scored positions of a noised batch, whose hidden states are `hidden`, [n, D]."""
 
     def __init__(self, denoiser: Denoiser, path: Path, noised: Noised, hidden: Tensor) -> None:
-        self.denoiser, self.path = denoiser, path
-        self.chunks = list(chunks(len(hidden), path.vocab_size, hidden.device))
+        self.denoiser, self.path, self.noised = denoiser, path, noised
+        self.chunks = list(chunks(len(hidden), path.output_size or path.vocab_size, hidden.device))
         dtype = torch.promote_types(hidden.dtype, torch.float32)
 
         def placed(part: Tensor) -> Tensor:
@@ -42,6 +43,8 @@ class Scoring:
 
     def through_head(self, hidden: Tensor, chunk: slice) -> Scored:
         """One chunk, from its own hidden states. It calls the head, and autograd can follow it."""
+        if width := self.path.output_size:
+            return cast(Any, self.path).scored(head_logits(self.denoiser, hidden, width), self.noised, chunk)
         logits = head_logits(self.denoiser, hidden, self.path.vocab_size)
         self._posterior_to_u(logits, chunk)
         return self._scored(chunk, logits.log_softmax(-1))

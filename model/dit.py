@@ -65,7 +65,7 @@ class DiT(ScopedNetwork):
         self.blocks = nn.ModuleList(DiTBlock(shape) for _ in range(shape.n_blocks))
         self.gain = nn.Parameter(torch.ones(size))
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 2 * size))
-        self.head = zeroed(nn.Linear(size, shape.vocab_size))
+        self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size))
 
     def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
         h = self.embedding(tokens).to(self._stream_dtype)

@@ -26,6 +26,8 @@ class Shape:
     n_labels: int = 0
     time_conditioning: bool = False
     predicts_posterior: bool = False
+    output_size: int | None = None
+    """The head's width, if the path needs another than V."""
 
     @property
     def input_size(self) -> int:

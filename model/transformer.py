@@ -60,7 +60,7 @@ class Transformer(ScopedNetwork):
             # Time says how far to trust a free token. This marks the given ones, which are clean at any time.
             self.given = nn.Parameter(torch.zeros(size))
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_blocks))
-        self.head = zeroed(nn.Linear(size, shape.vocab_size, bias=False))
+        self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size, bias=False))
 
     def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
         h = self.embedding(tokens).to(self._stream_dtype)

@@ -93,6 +93,15 @@ def randomised(network, scale=0.2):
     return network.eval()
 
 
+def played(film):
+    """A replay's tokens at each of its frames."""
+    tokens = []
+    for frame in film["frames"]:
+        for at, count, texts in frame:
+            tokens[at : at + count] = texts
+        yield list(tokens)
+
+
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

@@ -20,6 +20,10 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def as_code(text):
+    return re.sub("<mask:.>", r"`\g<0>`", text)
+
+
 def reference():
     """A key that an earlier command has, with the same default and meaning, is only named."""
     parts, seen = ["# Reference\n\nEvery command takes `KEY=VALUE` arguments, and lists them with `--help`.\n"], set()
@@ -27,10 +31,7 @@ def reference():
         rows = list(entries(importlib.import_module(f"jumpflow.commands.{name}").KEYS))
         parts.append(f"## {name}\n\n{meaning}\n")
         if new := [row for row in rows if row not in seen]:
-            lines = (
-                f"| `{key}` | {default and f'`{default}`'} | {text.replace('<mask:N>', '`<mask:N>`')} |\n"
-                for key, default, text in new
-            )
+            lines = (f"| `{key}` | {default and f'`{default}`'} | {as_code(text)} |\n" for key, default, text in new)
             parts.append("| key | default | meaning |\n|---|---|---|\n" + "".join(lines))
         if shared := [f"`{row[0]}`" for row in rows if row in seen]:
             parts.append(f"As above: {', '.join(shared)}.\n" if new else "It takes the keys of `train`.\n")

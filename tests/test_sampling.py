@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, read_jsonl, write_jsonl
+from support import ROOT, played, read_jsonl, write_jsonl
 
 import jumpflow
 from jumpflow import UserError
@@ -181,6 +181,6 @@ def test_the_replay_holds_every_change_and_its_text_stays_text(cli, trained):
     page = Path("out/replay.html").read_text()
     assert page.count("</script>") == 2 and "<b>" not in page and "http" not in page
     (film,) = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])["films"]
-    start, end = dict(film["frames"][0]), dict(change for frame in film["frames"] for change in frame)
+    start, *_, end = played(film)
     assert [start[i] for i in range(25, 40)] == ["▒"] * 15
     assert "".join(end[i] for i in range(25, 40)) == sample["text"][-15:]

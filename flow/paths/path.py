@@ -6,7 +6,7 @@ and the positions that need logits are known without asking the device.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,9 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from .. import drawing
+from ..chains import Ask, Draws
+from ..drawing import Shaping
 from ..rows import Noised, Sequences
 from ..schedules import Polynomial, Schedule
 from ..terms import Scored, Term
@@ -48,7 +51,14 @@ class Path(ABC):
     bounds: Mapping[str, Term] = {}
     """The integrand of each bound on the negative log-likelihood, by name. The first is the one that is reported."""
     why_no_bounds: str = ""
-    """For a message. Without bounds, validation reports the cross-entropy."""
+    """For a message."""
+    loss_name: str = "cross_entropy"
+    """What −`log_p_x` is called where it is reported, for lack of a bound."""
+    resizes: bool = False
+    """True if a row changes its length. The path then has its own `noise` and `begin`."""
+    output_size: int | None = None
+    """Set if the head gives so many outputs, which are no logits of tokens. The path then has its own `answer`, and
+    `scored(outputs, noised, chunk)`, which makes what a loss is given."""
     bound_steps: int | None = None
     """Set if the bounds are those of sampling in so many steps. `with_bound_steps(steps)` then gives another path."""
     mends: bool = False
@@ -84,6 +94,19 @@ class Path(ABC):
     def log_p_x(self, scored: Scored) -> Tensor:
         """log p(x | x_t), [n]. A path overrides this if it has a cheaper form."""
         return scored.log_p.gather(1, scored.x[:, None])[:, 0]
+
+    def begin(self, start: Sequences, rngs: Sequence[Generator]) -> Sequences:
+        """A copy of the rows, as they are at t = 0."""
+        state = replace(start, tokens=start.tokens.clone(), free=start.free.clone())
+        for tokens, free, rng in zip(state.tokens.numpy(), state.free.numpy(), rngs, strict=True):
+            tokens[free] = self.start(rng, int(free.sum()))
+        return state
+
+    def answer(
+        self, asks: Sequence[Ask], rngs: Sequence[Generator], chunks: Iterable[tuple[slice, Tensor]], shaping: Shaping
+    ) -> list[Draws]:
+        """Each ask's draws, from the posterior's logits at all their positions."""
+        return drawing.answer(asks, rngs, chunks, shaping)
 
     def noise(self, x_1: Sequences, levels: Sequence[float], rngs: Sequence[Generator], *, for_bound: bool) -> Noised:
         """Corrupt the free positions of each row, the more the higher its level, which must be uniform on (0, 1).

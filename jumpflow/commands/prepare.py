@@ -2,6 +2,7 @@
 
 from ..config.arguments import Request
 from ..config.fields import build
+from ..config.parts import with_path_defaults
 from ..config.train import TrainConfig
 from ..system.console import print_table
 
@@ -17,7 +18,7 @@ def run(request: Request) -> None:
         plan = make_plan(request.stated, None)
         corpora, data = Corpora.find(plan.blueprint.config.data), plan.data
     else:  # without a checkpoint to read, torch is not needed
-        config = build(TrainConfig, request.stated).data
+        config = build(TrainConfig, with_path_defaults(request.stated)).data
         data = prepare(config, corpora := Corpora.find(config))
     stores = [("train", corpus.name, store) for corpus, store in zip(corpora.train, data.train, strict=True)]
     stores += [("valid", name, store) for name, store in data.valid.items()]

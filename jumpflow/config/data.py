@@ -97,10 +97,15 @@ class DataConfig(Reading):
     reading_rules: int = key(
         2, "Which rules files are read by. A run of format 1 has 1, and goes on with them.", at_least=1, at_most=2
     )
+    source_column: str | None = key(
+        None, "With flow.path=edit, a column of texts that the flow starts from.", binds=Binds.MODEL
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        conditional = any(part.prompt_column or part.label_column for part in (self, *self.corpora.values()))
+        if self.source_column:
+            self._check_source()
+        conditional = self.paired or any(part.label_column for part in (self, *self.corpora.values()))
         self.rows = self.rows or ("document" if conditional else "packed")
         if conditional and self.rows != "document":
             raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
@@ -119,8 +124,14 @@ class DataConfig(Reading):
 
     @property
     def paired(self) -> bool:
-        """Whether documents are prompts with responses."""
-        return any(part.prompt_column for part in (self, *self.corpora.values()))
+        """Whether documents are prompts with responses. A source is read and stored as a prompt is."""
+        return bool(self.source_column) or any(part.prompt_column for part in (self, *self.corpora.values()))
+
+    def _check_source(self) -> None:
+        if self.prompt_column:
+            raise UserError("Give data.source_column or data.prompt_column, not both: the source is the prompt.")
+        if self.prefix_rate or self.span_rate:
+            raise UserError("With data.source_column the whole text is edited: leave out prefix_rate and span_rate.")
 
     def _check_vocabulary(self) -> None:
         if self.tokenizer == "ids" and self.vocab_size is None:

@@ -43,7 +43,9 @@ class SampleOptions:
         0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0, at_most=MOST_SEED
     )
     batch_size: int = key(16, "Rows on a device at once.", at_least=1, at_most=2**22)
-    prompt: str | None = key(None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens.")
+    prompt: str | None = key(
+        None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens, or <mask:?>."
+    )
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
     guidance: float = key(
         1.0,

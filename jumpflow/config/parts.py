@@ -3,7 +3,13 @@
 Each stands for `package.module:NAME`, which is resolved just as a user's is. Samplers are named in configs/sampler/.
 """
 
-PATHS = {"mixture": "jumpflow.flow.paths.mixture:MixturePath", "metric": "jumpflow.flow.paths.metric:metric_path"}
+from typing import Any
+
+PATHS = {
+    "mixture": "jumpflow.flow.paths.mixture:MixturePath",
+    "metric": "jumpflow.flow.paths.metric:metric_path",
+    "edit": "jumpflow.flow.paths.edit:EditPath",
+}
 SOURCES = {
     "mask": "jumpflow.flow.paths.mask:MaskSource",
     "uniform": "jumpflow.flow.paths.tokens:TokenSource.uniform",
@@ -28,6 +34,16 @@ NETWORKS = {
 }
 # Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
 IMPLIED = {"flow.distillation_rounds": ("flow.loss_function", "distillation")}
+# The defaults that a path changes.
+PATH_DEFAULTS = {"edit": {"data.rows": "document", "data.prefix_rate": 0.1, "data.span_rate": 0.1}}
+
+
+def with_path_defaults(keys: dict[str, Any]) -> dict[str, Any]:
+    """Dotted keys, and the defaults of their path. No conditions are made up beside the data's own, or beside blocks."""
+    defaults = PATH_DEFAULTS.get(keys.get("flow.path", ""), {})
+    if any(value and name.endswith(("prompt_column", "source_column", "block_size")) for name, value in keys.items()):
+        defaults = {name: value for name, value in defaults.items() if not name.endswith("_rate")}
+    return keys | {name: value for name, value in defaults.items() if keys.get(name) is None}
 
 
 def is_users(name: str) -> bool:

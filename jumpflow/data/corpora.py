@@ -36,6 +36,8 @@ class Located:
     """As `data.reading_rules`."""
     seen: dict[Path, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
     """Each file's stamp and hash, from when it was first read. A copy of the corpus shares them."""
+    prompt_key: str = "prompt"
+    """What the user calls the column of prompts, as in data.source_column."""
 
     @cached_property
     def formats(self) -> list[str]:
@@ -105,6 +107,7 @@ def locate(
         return next((value for level in levels if (value := getattr(level, key, None)) is not None), None)
 
     reading = Reading(**{each.name: setting(each.name) for each in fields(Reading)})
+    reading.prompt_column = reading.prompt_column or data.source_column
     path = os.path.expanduser(setting("path") or name)
     kind, files = _find(path, reading, data.reading_rules)
     split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
@@ -126,7 +129,16 @@ def locate(
     if holdout and holdout >= 1 and reading.max_tokens:
         raise UserError(f"The last {holdout:,.0f} documents of {name} lie beyond max_tokens. Hold out a share instead.")
     named = preset or name in data.corpora or kind == "hub"
-    return Located(name if named else _short(path), kind, path, files, reading, holdout, data.reading_rules)
+    return Located(
+        name if named else _short(path),
+        kind,
+        path,
+        files,
+        reading,
+        holdout,
+        data.reading_rules,
+        prompt_key="source" if data.source_column else "prompt",
+    )
 
 
 def _short(path: str) -> str:

@@ -40,7 +40,11 @@ def documents(corpus: Located) -> Iterator[Document]:
 
 def _documents(corpus: Located) -> Iterator[Document]:
     reading = corpus.reading
-    named = {"text": reading.text_column or "text", "prompt": reading.prompt_column, "label": reading.label_column}
+    named = {
+        "text": reading.text_column or "text",
+        corpus.prompt_key: reading.prompt_column,
+        "label": reading.label_column,
+    }
     columns = {f"data.{role}_column": name for role, name in named.items() if name}
     if corpus.kind != "files":
         yield from _from_records(read_dataset(corpus.path, corpus.kind == "saved", columns, reading), corpus)

@@ -4,7 +4,7 @@ import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -53,6 +53,11 @@ class Blueprint:
 
     @cached_property
     def layout(self) -> Layout:
+        return replace(self._frame, resizes=self.path.resizes, has_source=bool(self.config.data.source_column))
+
+    @property
+    def _frame(self) -> Layout:
+        """As much of the layout as does not depend on the path."""
         data = self.config.data
         return Layout(data.rows or "packed", self.config.model.length, self.tokenizer, self.labels, data.score_frame)
 
@@ -70,6 +75,8 @@ class Blueprint:
                 made["schedule"] = schedule.make(Schedule, self._offers(schedule, FLOW_KEYS), options)
                 check_schedule(schedule, made["schedule"])
             offers = self._offers(part, FLOW_KEYS) | made
+            of_the_data = {"end_token": self.tokenizer.eos, "has_source": bool(self.config.data.source_column)}
+            offers |= {name: value for name, value in of_the_data.items() if name not in options}
             path: Path = (
                 part.make(Path, offers, options) if inspect.isclass(part.target) else self._path_of(part, offers)
             )
@@ -82,7 +89,7 @@ class Blueprint:
             raise UserError(f"{function} must be a function of x and t, or a class derived from jumpflow.flow.Path.")
         flow, size = self.config.flow, self.tokenizer.vocab_size
         log_p = function.bind({"x": None, "t": None, **offers}, flow.options)  # each call gives x and t anew
-        steps = flow.default_steps(self.layout.width)
+        steps = flow.default_steps(self._frame.width)
         return FunctionPath(log_p, size, steps, offers["schedule"], flow.block_size, str(function))
 
     def _offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
@@ -143,6 +150,10 @@ class Blueprint:
         part, model, shape = self.parts[NETWORK], self.config.model, self._shape
         offers = asdict(shape) | {"input_size": shape.input_size, "length": model.length}
         offers |= {"shape": shape, "pretrained": self.pretrained}
+        if shape.output_size is None and (part.has_default("output_size") or "output_size" in model.options):
+            del offers["output_size"]  # it is the network's own argument
+        else:
+            offers["output_size"] = shape.output_size or shape.vocab_size
         with self._seeded(), torch.device(device):
             network: Any = part.make(nn.Module, offers, model.options)
         check_network(part, network)
@@ -165,6 +176,7 @@ class Blueprint:
             n_labels=len(self.labels),
             time_conditioning=bool(model.time_conditioning),
             predicts_posterior=model.predicts_posterior,
+            output_size=self.path.output_size,
         )
 
     @contextmanager
@@ -184,6 +196,6 @@ class Blueprint:
 
     def _why_unfit(self, odd: list[str], state: State) -> str:
         ours, theirs = self.tokenizer.vocab_size, len(state.get("head.weight", ()))
-        if "head.weight" in odd and theirs not in (0, ours):
+        if "head.weight" in odd and theirs not in (0, ours) and not self.path.output_size:
             return f"The tokenizer does not match the weights: it has {ours:,} tokens, and they have {theirs:,}."
         return f"The weights do not fit {self.parts[NETWORK]}: {len(odd)} differ, such as {', '.join(odd[:3])}."

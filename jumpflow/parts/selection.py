@@ -90,6 +90,8 @@ class Selection:
         return idle
 
     def refuse_idle(self, keys: Sequence[str]) -> None:
+        if "flow.block_size" in keys and getattr(self[PATH].target, "resizes", False):
+            raise UserError(f"flow.block_size needs positions that stay in place, and {self[PATH]} moves them.")
         if keys:
             takers = [self[NETWORK]] if keys[0].startswith("model.") else self.flow_parts()
             raise UserError(f"{keys[0]} would have no effect: none of {', '.join(map(str, takers))} takes it.")

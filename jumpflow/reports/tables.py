@@ -11,7 +11,7 @@ from ..system.logs import printable
 
 Table = tuple[list[str], list[list[str]]]
 BOUNDS = {"elbo": "reversal", "flow_bound": "flow", "step_bound": "step"}
-LOSSES = {"cross_entropy": "cross-entropy"}
+LOSSES = {"cross_entropy": "cross-entropy", "edit_loss": "edit loss"}
 QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
 
 

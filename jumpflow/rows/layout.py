@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from ..data.labels import known_as
 from ..errors import UserError
 from ..flow import Sequences
+from ..flow.rows import padded
+from ..tokens.store import Store
 from ..tokens.tokenizers import Ids, Tokenizer
 
 
@@ -33,14 +34,7 @@ class Row:
 
 
 def collate(rows: Sequence[Row]) -> Sequences:
-    lengths = np.array([len(row.tokens) for row in rows])
-    present = np.arange(lengths.max()) < lengths[:, None]
-    tokens, free = np.zeros(present.shape, np.int64), np.zeros_like(present)
-    tokens[present] = np.concatenate([row.tokens for row in rows])
-    free[present] = np.concatenate([row.free for row in rows])
-    return Sequences(
-        torch.from_numpy(tokens), torch.from_numpy(free), None if present.all() else torch.from_numpy(present)
-    )
+    return padded([(row.tokens, row.free) for row in rows])
 
 
 @dataclass(frozen=True)
@@ -51,6 +45,10 @@ class Layout:
     labels: Sequence[str] = ()
     score_frame: bool = False
     """The BOS and EOS of a wrapped row are free too. In sampling they are always given."""
+    resizes: bool = False
+    """The path draws a text's length, so a document needs no fill."""
+    has_source: bool = False
+    """The prompt is what the path starts from. So it stands twice: given, and free before the text."""
 
     @property
     def blank(self) -> int:
@@ -81,14 +79,23 @@ class Layout:
 
     def row(self, text: Ids, prompt: Ids = (), label: str | None = None, *, fill: bool = True) -> Row:
         """`text` is free, and `prompt` given. The two must fit in `width`."""
-        spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill else 0
+        spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill and not self.resizes else 0
         return Row.join(
             (self.head(label), self.score_frame),
             (prompt, False),
+            (prompt if self.has_source else (), True),
             (text, True),
             (self.eos * spare, True),
             (self.tail, self.score_frame),
         )
+
+    def check_pairs_fit(self, store: Store) -> None:
+        """A source and a target that were cropped would no longer belong together."""
+        if self.has_source and (longest := store.summary["longest"] - len(self.eos)) > self.width:
+            raise UserError(
+                f"A source and its target take up to {longest:,} tokens, and a row has room for {self.width:,}. "
+                f"Raise model.length, or set data.max_length={self.width} to leave the longer ones out."
+            )
 
     def cropped_prompt(self, prompt: np.ndarray, text_length: int) -> np.ndarray:
         """If the two do not fit, the prompt loses its start, but keeps at least half of the row."""

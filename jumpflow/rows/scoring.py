@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..errors import UserError
 from ..flow import Sequences
 from ..tokens.store import Store
 from .layout import Layout, collate
@@ -52,6 +53,9 @@ class ScoredRows:
         cls, store: Store, layout: Layout, ends: bool = True, documents: np.ndarray | None = None
     ) -> "ScoredRows":
         """No row holds two documents. Without `ends`, the EOS that ends each is not scored."""
+        if layout.resizes and not ends:
+            raise UserError("A model that draws a text's length scores whole texts only, and not how one starts.")
+        layout.check_pairs_fit(store)
         chosen = np.arange(len(store.documents)) if documents is None else documents
         spans = []
         for index, end in zip(chosen.tolist(), store.documents["end"][chosen].tolist(), strict=True):

@@ -1,27 +1,29 @@
 """Drawing many samples, in batches and over the ranks."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 from torch import Tensor
 
 from .. import flow
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow.graphs import Replayed
-from ..flow.sampling import check_approximate_cache
+from ..flow.sampling import check_approximate_cache, filled
 from ..parts.model import Model
 from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
-from .prompts import Canvas, Prompt, canvas
-from .windows import Window, check_order, end_of, windows
+from .drafts import Draft, ResizingDraft
+from .prompts import Prompt, canvas
+from .windows import check_order
 
+log = logging.getLogger(__name__)
 # Gets the numbers of a batch's samples, and their tokens and free positions as they stand, after every network call.
 Watcher = Callable[[Sequence[int], Sequence[Row]], None]
 
@@ -55,19 +57,6 @@ class Cost:
     seconds: float = 0.0
 
 
-@dataclass
-class _Draft:
-    """A sample while it is drawn."""
-
-    number: int
-    prompt: Prompt
-    canvas: Canvas
-    row: Row
-    pending: Iterator[Window]
-    rng: Generator
-    calls: int = 0
-
-
 class Sampling:
     """Iterate over it for `num_samples` samples of each prompt, in order. Making it checks all options and prompts."""
 
@@ -92,12 +81,27 @@ class Sampling:
         stops = self.layout.rows == "document" if options.stop_at_eos is None else options.stop_at_eos
         if stops and model.tokenizer.eos is None:
             raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
-        self.until = model.tokenizer.eos if stops else None
+        if self.layout.resizes:
+            self._check_resizing()
+        self.until = model.tokenizer.eos if stops and not self.layout.resizes else None
+        self.length = length
+
+    def _check_resizing(self) -> None:
+        """With masks, any revealed token stands for given text. Here the network must have seen some."""
+        data = self.model.config.data
+        if self.options.stop_at_eos is False:
+            raise UserError("This model chooses where a text ends, so stop_at_eos cannot be turned off.")
+        for own in self.canvases:
+            first, *others = (given for given, _ in own.sizes)
+            if any(others) and not data.span_rate:
+                raise UserError("This model was trained with data.span_rate=0, so it takes no text after a gap.")
+            if first and not (data.prefix_rate or data.span_rate or data.paired):
+                raise UserError("This model was trained with data.prefix_rate=0, so it takes no prompt.")
 
     def _replayed(self) -> Replayed:
         model = self.model
-        if model.path.block_size or self.options.approximate_cache:
-            raise UserError("cuda_graph needs calls of one shape, and those with a cache change from block to block.")
+        if model.path.block_size or model.path.resizes or self.options.approximate_cache:
+            raise UserError("cuda_graph needs calls of one shape, and those with a cache or with edits keep changing.")
         if not getattr(model.network, "fits_a_graph", False):
             raise UserError("cuda_graph needs a network with fits_a_graph = True, such as transformer or dit.")
         if model.device.type != "cuda":
@@ -129,13 +133,20 @@ class Sampling:
         return len(self.prompts) * self.options.num_samples
 
     def __iter__(self) -> Iterator[Sample]:
+        out_of_room = 0
         for first in range(0, len(self), self.options.batch_size * self.ranks.size):
             started = time.perf_counter()
             numbers = np.arange(first, min(len(self), first + self.options.batch_size * self.ranks.size))
             mine = self._batch(np.array_split(numbers, self.ranks.size)[self.ranks.rank].tolist())
             batches = self.ranks.gathered(mine)
             self.cost.seconds += time.perf_counter() - started
-            yield from (sample for batch in batches for sample in batch)
+            out_of_room += sum(count for _, count in batches)
+            if out_of_room and numbers[-1] == len(self) - 1:
+                log.warning(
+                    f"{out_of_room:,} of {len(self):,} sample(s) reached length={self.length:,}, and could grow no "
+                    "further. They may lack tokens."
+                )
+            yield from (sample for batch, _ in batches for sample in batch)
 
     def total_cost(self) -> Cost:
         """Over all ranks. Every rank must ask."""
@@ -143,52 +154,42 @@ class Sampling:
         calls, rows, tokens = np.sum([(cost.calls, cost.rows, cost.tokens) for cost in costs], axis=0).tolist()
         return Cost(calls, rows, tokens, self.cost.seconds)
 
-    def _batch(self, numbers: list[int]) -> list[Sample]:
+    def _batch(self, numbers: list[int]) -> tuple[list[Sample], int]:
+        """The samples, and how many of them ran out of room."""
         drafts = [self._draft(number) for number in numbers]
-        while unfinished := self._next_windows(drafts):
-            self._fill(unfinished, drafts)
+        while rows := {draft: row for draft in drafts if (row := draft.next_row())}:
+            self._fill(rows, drafts)
         samples = [self._finished(draft) for draft in drafts]
         self.cost.rows += sum(sample.calls for sample in samples)
         self.cost.tokens += sum(len(sample.generated) for sample in samples)
-        return samples
+        return samples, sum(draft.ran_out_of_room for draft in drafts)
 
-    def _draft(self, number: int) -> _Draft:
-        prompt = number // self.options.num_samples
-        start = self.canvases[prompt]
-        row = Row(start.row.tokens.copy(), start.row.free)
-        pending = windows(row, self.heads[prompt], self.layout, self.model.path.block_size)
-        rng = np.random.default_rng([self.options.seed, number])
-        return _Draft(number, self.prompts[prompt], start, row, pending, rng)
+    def _draft(self, number: int) -> Draft:
+        prompt, rng = number // self.options.num_samples, np.random.default_rng([self.options.seed, number])
+        kind = ResizingDraft if self.layout.resizes else Draft
+        block_size = self.model.path.block_size
+        return kind(number, self.prompts[prompt], self.canvases[prompt], self.layout, rng, block_size, self.until)
 
-    def _next_windows(self, drafts: list[_Draft]) -> list[tuple[_Draft, Window]]:
-        """The next window of each sample that has one, and that has not ended."""
-        unfinished = []
-        for draft in drafts:
-            has_ended = self._end(draft.row) is not None
-            if not has_ended and (window := next(draft.pending, None)):
-                unfinished.append((draft, window))
-        return unfinished
+    def _fill(self, rows: dict[Draft, Row], batch: list[Draft]) -> None:
+        """Draw one row of each of these samples, into its place there."""
+        drafts = list(rows)
 
-    def _fill(self, unfinished: list[tuple[_Draft, Window]], batch: list[_Draft]) -> None:
-        """Draw one window of each of these samples, into its place there."""
-        drafts = [draft for draft, _ in unfinished]
+        def copy_back(state: flow.Sequences) -> None:
+            for draft, (tokens, free) in zip(drafts, state.unpadded(), strict=True):
+                draft.take(Row(tokens, free))
 
-        def copy_back(tokens: Tensor) -> None:
-            for drawn, (draft, (_, part)) in zip(tokens.numpy()[:, len(self.heads[0]) :], unfinished, strict=True):
-                draft.row.tokens[part] = drawn[: part.stop - part.start]
-
-        def on_step(tokens: Tensor, asked: list[int]) -> None:
+        def on_step(state: flow.Sequences, asked: list[int]) -> None:
             self.cost.calls += bool(asked)
             for row in asked:
                 drafts[row].calls += 1 if self.options.guidance == 1 else 2
-            if self.watchers:
-                copy_back(tokens)
+            if self.watchers or self.layout.resizes:  # a row may fill its room, and then shrink
+                copy_back(state)
             for watch in self.watchers:
                 watch([draft.number for draft in batch], [draft.row for draft in batch])
 
-        start = collate([row for _, (row, _) in unfinished])
+        start = collate(list(rows.values()))
         with self.model.running():
-            tokens = flow.sample(
+            state = filled(
                 self.network,
                 self.model.path,
                 self.sampler,
@@ -201,8 +202,9 @@ class Sampling:
                 banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
                 approximate_cache=self.options.approximate_cache,
             )
-        self._check_drawn(start, tokens)
-        copy_back(tokens)
+        if not self.layout.resizes:
+            self._check_drawn(start, state.tokens)
+        copy_back(state)
 
     def _check_drawn(self, start: flow.Sequences, tokens: Tensor) -> None:
         drawn, sampler = tokens[start.free], f"sampler={self.options.sampler}"
@@ -212,13 +214,10 @@ class Sampling:
         if not tokens[given].equal(start.tokens[given]):
             raise UserError(f"{sampler} changed a given token. It may write at chain.free only.")
 
-    def _end(self, row: Row) -> int | None:
-        return None if self.until is None else end_of(row, self.until)
-
-    def _finished(self, draft: _Draft) -> Sample:
-        tokenizer, end = self.model.tokenizer, self._end(draft.row)
-        tokens, is_drawn = draft.row.tokens[:end], draft.row.free[:end]
-        text, response = draft.canvas.written_out(tokens.tolist(), tokenizer)
+    def _finished(self, draft: Draft) -> Sample:
+        tokenizer, (row, canvas) = self.model.tokenizer, draft.result()
+        tokens, is_drawn = row.tokens, row.free
+        text, response = canvas.written_out(tokens.tolist(), tokenizer)
         if isinstance(tokenizer, Identity):  # an EOS of our own is not in the user's vocabulary
             is_theirs = tokens < tokenizer.size
             tokens, is_drawn = tokens[is_theirs], is_drawn[is_theirs]

@@ -48,7 +48,7 @@ def sample(config: SampleConfig) -> None:
 
 
 def _show(sampling: Sampling, config: SampleConfig) -> None:
-    live, replay, first = LiveView(sampling.model.tokenizer), Replay(sampling.model.tokenizer), []
+    live, replay, first = LiveView(sampling.layout), Replay(sampling.layout), []
     if config.live and not stderr.is_terminal:
         log.warning("live=true needs a terminal. To watch later, use replay=FILE.html.")
     elif config.live:

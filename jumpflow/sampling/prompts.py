@@ -70,7 +70,7 @@ def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Canvas:
     """
     shown = repr((prompt.text or "")[:40])
     if prompt.ids is None:
-        texts, gaps = _split(prompt.text or "")
+        texts, gaps = _split(prompt.text or "", layout)
         try:
             (prompt.text or "").encode()
             given = [layout.tokenizer.encode(text) for text in texts]
@@ -84,6 +84,8 @@ def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Canvas:
     else:
         texts, gaps, given = [layout.tokenizer.decode(prompt.ids)], [], [list(prompt.ids)]
 
+    if layout.resizes:
+        return _resizing_canvas(texts, given, bool(gaps), layout, length, shown)
     lengths = [*gaps, 0] if gaps else [max(1, length - len(given[0]))]
     if (size := sum(map(len, given)) + sum(lengths)) > length:
         raise UserError(
@@ -96,15 +98,47 @@ def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Canvas:
     return Canvas(Row.join(*parts), texts, list(zip(map(len, given), lengths, strict=True)), has_gaps=bool(gaps))
 
 
-def _split(text: str) -> tuple[list[str], list[int]]:
-    """The texts around the gaps, and the gaps' sizes."""
+def _resizing_canvas(
+    texts: list[str], given: list[list[int]], has_gaps: bool, layout: Layout, length: int, shown: str
+) -> Canvas:
+    """Each gap has a blank for its mark, and the first also has all the room. A source is in it from the start.
+
+    `length` is that of the whole text, or with a source that of the edited one.
+    """
+    source = given[0][:-1] if layout.has_source else []
+    taken = len(source) if layout.has_source else sum(map(len, given))
+    if taken >= length:
+        raise UserError(
+            f"The prompt {shown} has {taken:,} tokens, and leaves no room in a length of {length:,}. "
+            "Shorten it, or set a larger length."
+        )
+    gaps = [[layout.blank]] * (len(given) - 1) + [[] if has_gaps else [layout.blank]]
+    gaps[0] = source + gaps[0] + [layout.blank] * (length - taken)
+    for number in range(1, len(given) - 1):
+        if not given[number]:  # two gaps that touch are one
+            gaps[number] = []
+    row = Row.join(*(part for ids, gap in zip(given, gaps, strict=True) for part in ((ids, False), (gap, True))))
+    return Canvas(row, texts, [(len(ids), len(gap)) for ids, gap in zip(given, gaps, strict=True)], has_gaps)
+
+
+def _split(text: str, layout: Layout) -> tuple[list[str], list[int]]:
+    """The texts around the gaps, and the gaps' sizes. One of any length has the size 0."""
     parts = GAP.split(text)
     texts, sizes = parts[::2], parts[1::2]
-    if bad := [size for size in sizes if not re.fullmatch(r"[1-9]\d{0,8}", size)]:
-        raise UserError(f"<mask:{bad[0]}> is no gap. Write <mask:N>, with N a whole number of tokens from 1 up.")
+    if bad := [size for size in sizes if not re.fullmatch(r"[1-9]\d{0,8}|\?", size)]:
+        form = "<mask:?>" if layout.resizes else "<mask:N>, with N a whole number of tokens from 1 up"
+        raise UserError(f"<mask:{bad[0]}> is no gap. Write {form}.")
+    if sizes and layout.has_source:
+        raise UserError("This model edits its whole prompt, and takes no gap in it.")
+    if layout.resizes and set(sizes) - {"?"}:
+        raise UserError("This model chooses the length of a gap itself. Write <mask:?>.")
+    if not layout.resizes and "?" in sizes:
+        raise UserError("<mask:?> needs a model with flow.path=edit. For this one write <mask:N>, a gap of N tokens.")
     if almost := ALMOST_A_GAP.search("\n".join(texts)):
-        log.warning(f"{almost[0]} in a prompt is taken as text. A gap of N tokens is written <mask:N>.")
-    return texts, [int(size) for size in sizes]
+        log.warning(
+            f"{almost[0]} in a prompt is taken as text. A gap is written <mask:{'?' if layout.resizes else 'N'}>."
+        )
+    return texts, [0 if size == "?" else int(size) for size in sizes]
 
 
 def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Prompt]:

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,36 +14,48 @@ from rich.live import Live
 from rich.rule import Rule
 from rich.text import Text
 
-from ..rows.layout import Row
+from ..rows.layout import Layout, Row
 from ..system.atomic import write_text
 from ..system.console import stderr
 from ..system.logs import printable
 from ..tokens.tokenizers import Tokenizer
 from .generate import Sample
 
-MASK = "▒"
+MASK, OPEN_END = "▒", "▏"  # a masked token, and the mark of a gap that may grow
 LIVE_SAMPLES, REPLAY_SAMPLES = 2, 8
 FRAME_SECONDS = 1 / 30
+
+
+def changes(before: np.ndarray, now: np.ndarray, resizes: bool) -> list[tuple[range, range]]:
+    """From left to right, the runs of `before` that have gone, each with the run of `now` that took its place."""
+    if len(before) == len(now) and not resizes:
+        return [(range(place, place + 1),) * 2 for place in np.flatnonzero(before != now).tolist()]
+    matcher = SequenceMatcher(None, before.tolist(), now.tolist(), autojunk=False)
+    return [(range(a, b), range(c, d)) for kind, a, b, c, d in matcher.get_opcodes() if kind != "equal"]
 
 
 class Spelling:
     """One token's text as it looks inside a sentence, where some tokenizers put a space that they omit at the start."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, mask: str = MASK) -> None:
+        self.tokenizer, self.mask = tokenizer, mask
         self.of = cache(self._spell)
 
     def _spell(self, token: int) -> str:
         if token >= self.tokenizer.vocab_size:
-            return MASK
+            return self.mask
         return printable(self.tokenizer.decode([token, token])[len(self.tokenizer.decode([token])) :])
 
 
 class LiveView:
-    """The first samples of each batch, redrawn as they change. Given text is bold, and what just changed is green."""
+    """The first samples of each batch, redrawn as they change.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.spelling, self.drawn_at = Spelling(tokenizer), 0.0
+    Given text is bold, what just came is green, and what an edit just took away is struck out in red.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.spelling, self.resizes = Spelling(layout.tokenizer, OPEN_END if layout.resizes else MASK), layout.resizes
+        self.drawn_at = 0.0
         self.before: dict[int, np.ndarray] = {}
         self.display = Live(console=stderr, auto_refresh=False, transient=True, redirect_stdout=False)
 
@@ -52,35 +65,47 @@ class LiveView:
         shown = dict(zip(numbers[:LIVE_SAMPLES], rows, strict=False))
         parts: list[Rule | Text] = []
         for number, row in shown.items():
-            text, changed = Text(overflow="fold", no_wrap=False), row.tokens != self.before.get(number, row.tokens)
-            for token, free, new in zip(row.tokens.tolist(), row.free, changed, strict=True):
-                piece = self.spelling.of(token)
-                text.append(piece, "dim" if piece == MASK else "green" if new else "" if free else "bold")
-            parts += [Rule(f"sample {number + 1}"), text]
+            parts += [Rule(f"sample {number + 1}"), self._text(self.before.get(number, row.tokens), row)]
         self.before = {number: row.tokens.copy() for number, row in shown.items()}
         self.display.start()
         self.display.update(Group(*parts), refresh=True)
         self.drawn_at = time.monotonic()
 
+    def _text(self, before: np.ndarray, row: Row) -> Text:
+        styles, gone = ["" if free else "bold" for free in row.free], {}
+        for old, new in changes(before, row.tokens, self.resizes):
+            styles[new.start : new.stop] = ["green"] * len(new)
+            gone[new.start] = "".join(map(self.spelling.of, before[old.start : old.stop].tolist()))
+        text = Text(overflow="fold", no_wrap=False)
+        for place, (token, style) in enumerate(zip(row.tokens.tolist(), styles, strict=True)):
+            if self.resizes:
+                text.append(gone.get(place, ""), "red strike")
+            piece = self.spelling.of(token)
+            text.append(piece, "dim" if piece == self.spelling.mask else style)
+        return text
+
 
 class Replay:
     """Records which tokens changed at each network call, for the first samples."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.spelling = Spelling(tokenizer)
+    def __init__(self, layout: Layout) -> None:
+        self.spelling, self.resizes = Spelling(layout.tokenizer, OPEN_END if layout.resizes else MASK), layout.resizes
         self.before: dict[int, np.ndarray] = {}
         self.films: dict[int, dict[str, Any]] = {}
 
     def __call__(self, numbers: Sequence[int], rows: Sequence[Row]) -> None:
         for number, row in zip(numbers, rows, strict=True):
             if number < REPLAY_SAMPLES:
+                frame = []  # each entry has a place, how many tokens go there, and those that come
+                for old, new in changes(self.before.get(number, row.tokens[:0]), row.tokens, self.resizes):
+                    frame.append((new.start, len(old), [self.spelling.of(int(row.tokens[place])) for place in new]))
                 film = self.films.setdefault(number, {"given": (~row.free).tolist(), "frames": []})
-                if len(changed := np.flatnonzero(row.tokens != self.before.get(number, -1))):
-                    film["frames"].append([(i, self.spelling.of(int(row.tokens[i]))) for i in changed.tolist()])
+                if frame:
+                    film["frames"].append(frame)
                 self.before[number] = row.tokens.copy()
 
     def write(self, path: Path, samples: Sequence[Sample]) -> None:
         films = [film | {"text": printable(samples[number].text)} for number, film in self.films.items()]
         # With no "<" left in it, no text can close the script element that holds it.
-        data = json.dumps({"mask": MASK, "films": films}).replace("<", "\\u003c")
+        data = json.dumps({"mask": self.spelling.mask, "resizes": self.resizes, "films": films}).replace("<", "\\u003c")
         write_text(path, Path(__file__).with_name("replay.html").read_text(encoding="utf-8").replace("FILMS", data))

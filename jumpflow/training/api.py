@@ -101,7 +101,7 @@ def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
     if gives_no_rows or not isinstance(texts, Iterable):
         raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")
     text_column = stated.get("data.text_column") or "text"
-    named = filter(None, (text_column, stated.get("data.prompt_column"), stated.get("data.label_column")))
+    named = filter(None, (text_column, *(stated.get(f"data.{role}_column") for role in ("prompt", "source", "label"))))
     wanted = {name.strip().casefold() for name in named}
     lines = []
     for item in texts:

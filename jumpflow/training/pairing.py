@@ -24,6 +24,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     config, parts, path = blueprint.config, blueprint.parts, blueprint.path
     if blueprint.labels and not any(map(blueprint.network_takes, ("input_size", "n_labels"))):
         raise UserError(f"{parts[NETWORK]} takes no labels: it has no argument input_size, which counts their ids.")
+    _check_edits(blueprint)
     network = blueprint.skeleton() if weights is None else blueprint.network(weights)
     _check_network(blueprint, network)
     _check_size(blueprint, network)
@@ -41,6 +42,24 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
             f"{parts[PATH]} has no flow_step to draw samples with in training. "
             "Set training.num_samples=0 and training.perplexity_freq=0."
         )
+
+
+def _check_edits(blueprint: Blueprint) -> None:
+    """What a path needs if it resizes rows, or has a head of its own."""
+    data, model, path = blueprint.config.data, blueprint.config.model, blueprint.path
+    path_part, network = blueprint.parts[PATH], blueprint.parts[NETWORK]
+    if data.source_column and not path_part.takes("has_source"):
+        raise UserError(f"data.source_column needs flow.path=edit. With {path_part}, use data.prompt_column.")
+    if path.output_size and not blueprint.network_takes("output_size"):
+        raise UserError(f"{path_part} needs a head of its own width, and {network} has no argument output_size.")
+    if path.output_size and (model.predicts_posterior or not model.time_conditioning):
+        raise UserError(
+            f"{path_part} sets model.predicts_posterior and model.time_conditioning itself: leave them out."
+        )
+    if path.resizes and network.takes("length"):
+        raise UserError(f"{path_part} makes rows of any length, and {network} takes a fixed one.")
+    if path.resizes and (data.rows != "document" or data.crop != "start"):
+        raise UserError(f"{path_part} draws where a text ends, so it needs data.rows=document and data.crop=start.")
 
 
 def _check_network(blueprint: Blueprint, network: nn.Module) -> None:

@@ -50,6 +50,8 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = _start(settings.fresh(stated), None)
     _check_same_embeddings(plan.blueprint, stated)
     check_parts(plan.blueprint, plan.weights, stated.keys)
+    for store in (*plan.data.train, *plan.data.valid.values()):
+        plan.blueprint.layout.check_pairs_fit(store)
     return plan
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..checkpoints.format import Checkpoint
 from ..config.fields import Binds, as_flat, build, declared, defaults_of
 from ..config.locations import anchored
-from ..config.parts import IMPLIED, is_users
+from ..config.parts import IMPLIED, is_users, with_path_defaults
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.code import Code
@@ -43,7 +43,7 @@ class Stated:
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
         """The config of `values`, whose parts may all run."""
-        config = build(TrainConfig, values)
+        config = build(TrainConfig, with_path_defaults(values))
         config = replace(config, data=anchored(config.data))
         kept = {key: own for key, own in stored_code.items() if key not in self.keys and is_users(values.get(key, ""))}
         return Selection(config, kept | self.code).consented(BUILT_IN, self.trust_code)

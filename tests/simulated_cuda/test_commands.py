@@ -15,6 +15,7 @@ KINDS = {
     "unigram": ["flow.source_distribution=unigram", "flow.block_size=4", "model.predicts_posterior=true"],
     "own": [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses"],
     "metric": ["flow.path=metric"],
+    "edits": ["flow.path=edit", "data.train=a.jsonl", "data.source_column=kind"],
     "examples": [
         f"flow.path={ROOT}/examples/path.py:FrequentFirst",
         f"flow.loss_function={ROOT}/examples/learned_weights.py:LearnedWeights",
@@ -55,7 +56,7 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
 )
 def test_a_sampling_step_waits_once(cli, keys, options):
     run = jumpflow.load(cli.train("run", *keys, "training.eval_freq=0"))
-    answer = jumpflow.flow.sampling.answer
-    with simcuda.count_syncs() as waits, patch("jumpflow.flow.sampling.answer", wraps=answer) as steps:
+    answer = jumpflow.flow.drawing.answer
+    with simcuda.count_syncs() as waits, patch("jumpflow.flow.drawing.answer", wraps=answer) as steps:
         run.sample(**options)
     assert run.device.type == "cuda" and waits.total() == steps.call_count > 1, waits

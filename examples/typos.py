@@ -1,0 +1,52 @@
+"""An edit flow from data to data: it learns to mend typos in the lines of a text, and is tried on held-out lines.
+
+python examples/typos.py shakespeare.txt
+"""
+
+import random
+import string
+import sys
+from pathlib import Path
+
+from rapidfuzz.distance import Levenshtein
+
+import jumpflow
+
+
+def mistyped(line: str, rng: random.Random, rate: float = 0.06) -> str:
+    """Each character is dropped, replaced or followed by a stray one, each with a third of `rate`."""
+    typed = ""
+    for character in line:
+        stray = rng.choice(string.ascii_lowercase)
+        typed += rng.choice(["", stray, character + stray]) if rng.random() < rate else character
+    return typed
+
+
+def error_rate(texts: list[str], lines: list[str]) -> float:
+    return sum(map(Levenshtein.distance, texts, lines)) / sum(map(len, lines))
+
+
+def main(file: str, steps: int | str = 2400) -> None:
+    text = Path(file).read_text(encoding="utf-8-sig")
+    lines = list(dict.fromkeys(line for line in text.splitlines() if 10 <= len(line) <= 50 and "<" not in line))
+    rng, cut = random.Random(0), len(lines) * 9 // 10
+    pairs = [{"typed": mistyped(line, rng), "text": line} for line in lines[:cut] for _ in range(2)]
+    config = {
+        "flow.path": "edit",
+        "data": {"source_column": "typed", "tokenizer": "bytes", "condition_dropout": 0},
+        "optim.n_iters": int(steps),
+    }
+    run = jumpflow.train(config, texts=pairs)
+
+    held_out = lines[cut:][-500:]
+    typed = [mistyped(line, rng) for line in held_out]
+    print(f"character error rate before: {error_rate(typed, held_out):.2%}")
+    samples = run.sample(prompt=typed, num_samples=1, steps=32, temperature=0, batch_size=100)
+    mended = [sample.response for sample in samples]
+    print(f"after: {error_rate(mended, held_out):.2%}")
+    for before, after in zip(typed[:5], mended, strict=False):
+        print(f"{before:55}{after}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

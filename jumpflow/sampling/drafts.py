@@ -1,0 +1,81 @@
+"""A sample while it is drawn: the rows that the network gets, and how they make up the whole."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from ..rows.layout import Layout, Row
+from .prompts import Canvas, Prompt
+from .windows import end_of, windows
+
+
+class Draft:
+    """Its canvas is filled a window at a time. With `until`, it ends at the first such token that is drawn."""
+
+    def __init__(
+        self,
+        number: int,
+        prompt: Prompt,
+        canvas: Canvas,
+        layout: Layout,
+        rng: Generator,
+        block_size: int | None,
+        until: int | None,
+    ) -> None:
+        self.number, self.prompt, self.canvas, self.rng, self.until = number, prompt, canvas, rng, until
+        self.layout, self.head = layout, layout.head(prompt.label)
+        self.row = Row(canvas.row.tokens.copy(), canvas.row.free)
+        self.windows, self.part = windows(self.row, self.head, layout, block_size), slice(0)
+        self.calls = 0
+        self.ran_out_of_room = False
+
+    def next_row(self) -> Row | None:
+        """None once the sample is whole."""
+        if self._end() is not None or not (window := next(self.windows, None)):
+            return None
+        row, self.part = window
+        return row
+
+    def take(self, row: Row) -> None:
+        """The last of those rows, as it stands now."""
+        self.row.tokens[self.part] = row.tokens[len(self.head) :][: self.part.stop - self.part.start]
+
+    def result(self) -> tuple[Row, Canvas]:
+        end = self._end()
+        return Row(self.row.tokens[:end], self.row.free[:end]), self.canvas
+
+    def _end(self) -> int | None:
+        return None if self.until is None else end_of(self.row, self.until)
+
+
+class ResizingDraft(Draft):
+    """One row, which grows and shrinks. Each gap ends with a blank, which marks it as open."""
+
+    is_started = False
+
+    def next_row(self) -> Row | None:
+        """Given text at the end is told that the document ends there."""
+        if self.is_started:
+            return None
+        self.is_started = True
+        self.ending = [] if self.row.free[-1] else self.layout.eos
+        return Row(
+            np.concatenate([self.head, self.row.tokens, self.ending]).astype(np.int64),
+            np.pad(self.row.free, (len(self.head), len(self.ending))),
+        )
+
+    def take(self, row: Row) -> None:
+        part = slice(len(self.head), len(row.tokens) - len(self.ending))
+        self.row = Row(row.tokens[part].copy(), row.free[part].copy())
+        self.ran_out_of_room |= len(self.row.tokens) == len(self.canvas.row.tokens)
+
+    def result(self) -> tuple[Row, Canvas]:
+        is_mark = self.row.free & (self.row.tokens == self.layout.blank)
+        sizes, place = [], 0
+        for given, _ in self.canvas.sizes:
+            place += given
+            has_gap = place < len(is_mark) and self.row.free[place]
+            sizes.append((given, int(is_mark[place:].argmax()) if has_gap else 0))
+            place += sizes[-1][1] + has_gap
+        return Row(self.row.tokens[~is_mark], self.row.free[~is_mark]), replace(self.canvas, sizes=sizes)
