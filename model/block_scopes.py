@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .attention import attention
 from .scopes import REACH, Memory, Scope, convolved
 
 TILE = 256  # queries that attend at once in training
@@ -83,7 +84,7 @@ class TrainingScope(BlockScope):
                 mixed.append(torch.zeros_like(own))
                 continue
             k, v = (torch.cat([tiles[other] for other in seen], dim=2) for tiles in (key_tiles, value_tiles))
-            mixed.append(F.scaled_dot_product_attention(own, k, v, attn_mask=mask))
+            mixed.append(attention(own, k, v, mask))
         return torch.cat(mixed, dim=2)
 
     def _mask_at(self, position: Tensor) -> Tensor:

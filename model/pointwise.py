@@ -21,7 +21,7 @@ def _is_eager_on_cpu(x: Tensor) -> bool:
 
 def norm(x: Tensor) -> Tensor:
     """x / √(mean(x²) + ε), over the last axis."""
-    if not _is_eager_on_cpu(x) or x.dtype.itemsize < 4 or not x.numel():
+    if not _is_eager_on_cpu(x) or x.dtype == torch.float16 or not x.numel():
         return F.rms_norm(x, x.shape[-1:], eps=EPSILON)
     return _Norm.apply(x) if x.requires_grad else x * _inverse_rms(x)
 
@@ -53,17 +53,19 @@ class _Norm(torch.autograd.Function):
         y, r = ctx.saved_tensors
         size = y.shape[-1]
         gain = r.reshape(-1, 1) * math.sqrt(size)
-        lengths = torch.full_like(gain, math.sqrt(size))
+        lengths = torch.full_like(gain, math.sqrt(size), dtype=torch.promote_types(gain.dtype, torch.float32))
         g, y = (each.contiguous().view(-1, size) for each in (gradient, y))
         return torch.ops.aten._weight_norm_interface_backward(g, y, gain, lengths, 0)[0].view(gradient.shape)
 
 
 def rotated(x: Tensor, rotary: Tensor) -> Tensor:
     """Half-split rotary positions, on [B, T, heads, head_size]. `rotary` is from `rotary_angles`."""
-    cos, sin = rotary
-    if x.requires_grad and _is_eager_on_cpu(x):
-        return _Rotation.apply(x, cos, sin)
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+    cos, sin = rotary.to(x.dtype) if _is_eager_on_cpu(x) else rotary
+    return (_Rotation.apply if x.requires_grad and _is_eager_on_cpu(x) else _turned)(x, cos, sin)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin)
 
 
 class _Rotation(torch.autograd.Function):
@@ -72,11 +74,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        half = x.shape[-1] // 2
-        turned = x * cos
-        turned[..., :half].addcmul_(x[..., half:], sin[..., :half])
-        turned[..., half:].addcmul_(x[..., :half], sin[..., half:])
-        return turned
+        return _turned(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

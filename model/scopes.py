@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from jumpflow.system.products import linear
 
+from .attention import attention
 from .pointwise import rotated
 
 REACH = 2  # neighbours mixed in on each side
@@ -22,7 +23,8 @@ def picked(x: Tensor, at: Tensor) -> Tensor:
 def convolved(h: Tensor, weights: Tensor) -> Tensor:
     """A depthwise convolution of [B, T, D] with [D, 2·REACH + 1]. As a channels-last image, `h` needs no copy."""
     image = h[:, None].permute(0, 3, 1, 2)  # [B, D, 1, T]
-    mixed = F.conv2d(image, weights[:, None, None], padding=(0, REACH), groups=len(weights))
+    with torch.autocast("cpu", enabled=False):  # in bfloat16, its gradient takes twice as long there
+        mixed = F.conv2d(image, weights[:, None, None].to(h.dtype), padding=(0, REACH), groups=len(weights))
     return mixed.permute(0, 2, 3, 1).squeeze(1)
 
 
@@ -63,7 +65,7 @@ class Scope:
         k, v = linear(x, qkv.weight[size:]).view(rows, length, 2, heads, head_size).unbind(2)
         queries = _by_head(normalise(rotated(q, self.rotary.index_select(1, position))), v).expand(rows, -1, -1, -1)
         keys, values = self._with_others(_by_head(normalise(rotated(k, self.rotary)), v), v.transpose(1, 2))
-        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=self._mask_at(position))
+        mixed = attention(queries, keys, values, self._mask_at(position))
         return mixed[row, :, torch.arange(len(at), device=at.device)].flatten(1)
 
     def _with_others(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +74,7 @@ class Scope:
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool) -> Tensor:
         """softmax(q·kᵀ/√d)·v for every position of the input. Of the last layer, only the noisy ones are read."""
-        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=self.mask)
+        return attention(queries, keys, values, self.mask)
 
     def _mask_at(self, position: Tensor) -> Tensor | None:
         """The keys that these positions of the input see."""

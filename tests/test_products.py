@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import assert_same_run, losses, saved
 
 import jumpflow
+from jumpflow.model import attention, pointwise
 from jumpflow.system import hardware, products
 from jumpflow.training.optim import QUINTIC, orthogonalised
 
@@ -114,3 +115,23 @@ def test_a_run_in_bfloat16_is_validated_in_float32(cli, monkeypatch):
     monkeypatch.setattr("jumpflow.training.validation.measure", measure)
     cli.train("run", "training.precision=bfloat16")
     assert [call.args[0].network.head.weight.dtype for call in measure.call_args_list] == [torch.float32]
+
+
+@pytest.mark.parametrize("mask_shape", [None, (1, 1, 5, 7), (3, 1, 1, 7), (3, 1, 5, 7)])
+def test_attention_by_products_has_the_fused_kernels_values_and_gradients(monkeypatch, mask_shape):
+    monkeypatch.setattr(attention, "SCORES", 4 * 5 * 7)  # so that a chunk of heads ends within a row
+    torch.manual_seed(0)
+    tensors = [torch.randn(3, 3, length, 4, dtype=torch.float64, requires_grad=True) for length in (5, 7, 7)]
+    mask = mask_shape and (torch.rand(mask_shape) < 0.5).index_fill(3, torch.tensor(2), True)
+    ours, theirs = attention._ByProducts.apply(*tensors, mask), F.scaled_dot_product_attention(*tensors, mask)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), tensors)] for y in (ours, theirs)))
+
+
+def test_the_norm_and_the_rotation_have_their_gradients_in_bfloat16_too():
+    torch.manual_seed(0)
+    x, rotary = torch.randn(2, 5, 3, 8).bfloat16(), pointwise.rotary_angles(range(5), 8, torch.float32, hardware.CPU)
+    results = []
+    for own in (x.clone().requires_grad_(), x.float().requires_grad_()):
+        y = pointwise.norm(pointwise.rotated(own, rotary))
+        results.append([y.float(), torch.autograd.grad((y * x.flip(0)).sum(), own)[0].float()])
+    torch.testing.assert_close(*results, atol=0.04, rtol=0.02)

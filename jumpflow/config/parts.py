@@ -39,7 +39,7 @@ PATH_DEFAULTS = {"edit": {"data.rows": "document", "data.prefix_rate": 0.1, "dat
 
 
 def with_path_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys, and the defaults of their path. No conditions are made up beside the data's own, or beside blocks."""
+    """Dotted keys, and their path's defaults. No conditions are made up beside the data's own, or beside blocks."""
     defaults = PATH_DEFAULTS.get(keys.get("flow.path", ""), {})
     if any(value and name.endswith(("prompt_column", "source_column", "block_size")) for name, value in keys.items()):
         defaults = {name: value for name, value in defaults.items() if not name.endswith("_rate")}

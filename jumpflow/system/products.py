@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-LEAST_WORK = 2**23  # multiplications; below that, a call to oneDNN costs more than it saves
+LEAST_WORK = 2**24  # multiplications; below that, a call to oneDNN costs more than it saves
 LEAST_WIDTH = 512  # of a product whose left side must first be transposed
 FEW_ROWS = 64  # up to here, a product spends much of its time in laying out the weights
 PACK_AFTER = 12  # uses with few rows, which together lose about what packing costs
@@ -134,7 +134,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if packed is not None:
             return onednn_linear(x, packed, bias) if packed.is_mkldnn else F.linear(x, packed, bias)
     if USES_ONEDNN and rows * weight.numel() >= LEAST_WORK:
-        return _OneDnnLinear.apply(x, weight, bias)
+        return (_OneDnnLinear.apply if torch.is_grad_enabled() else onednn_linear)(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
