@@ -31,7 +31,7 @@ TURNS = 3
 class Machine:
     device: torch.device
     dtypes: dict[str, torch.dtype]
-    """For each kind of work. All sides have the same."""
+    """For each kind of work that is to be timed. All sides have the same."""
     compiled: bool
 
 
@@ -62,8 +62,8 @@ def figure(value: float) -> str:
 def headline(size: str, machine: Machine) -> None:
     device = machine.device
     on_cpu = device.type == "cpu"
-    for work, rows in zip(WORK, ROWS[device.type][size], strict=True):
-        dtype, races = machine.dtypes[work], {}
+    for work, dtype in machine.dtypes.items():
+        rows, races = ROWS[device.type][size][WORK.index(work)], {}
         peak = matmul_peak(device, dtype)
         for source in ("mask", "uniform"):
             case = Case(*SIZES[size], rows, device, dtype, source=source, compiled=machine.compiled)
@@ -152,6 +152,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: mini small)")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for all sides (default: as ours is)")
     parser.add_argument("--compile", action="store_true", help="compile the blocks of all sides")
+    parser.add_argument("--only", choices=WORK, help="one half of the parts mini and small")
     options = parser.parse_args()
     if set(options.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}")
@@ -159,6 +160,10 @@ def main() -> None:
     device = pick_device("cuda" if torch.cuda.is_available() else "cpu")
     for_sampling = options.precision or (None if device.type == "cuda" else "float32")
     dtypes = {"training": pick_dtype(options.precision, device), "sampling": pick_dtype(for_sampling, device)}
+    if options.only:
+        if set(options.parts) - set(SIZES):
+            parser.error("--only is for the parts mini and small")
+        dtypes = {options.only: dtypes[options.only]}
 
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, torch {torch.__version__}, {'compiled' if options.compile else 'eager'}.")
