@@ -28,6 +28,7 @@ data:
   valid_split: null                     # The split to read for validation (default: validation).
   max_documents: null                   # Read no more documents than this.
   max_tokens: null                      # Stop reading once this many tokens are stored.
+  conversations: null                   # Read a table as chat data (default: if it is that, and has no text column).
   train: stdlib                         # A preset, file, folder, glob or hub id; or a [list] of them to mix.
   weights: null                         # Each training corpus's share of the rows (default: by size).
   valid: null                           # Validation data, or a [list] (default: hold out part of data.train).
@@ -51,7 +52,7 @@ data:
   source_column: null                   # With flow.path=edit, a column of texts that the flow starts from.
 
 model:
-  architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from).
+  architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).
   length: 128                           # Tokens in a row.
   hidden_size: 128                      # The width.
   n_blocks: 2                           # The depth.
@@ -63,6 +64,7 @@ model:
   compile: null                         # Use torch.compile in training (default: on CUDA).
   activation_checkpointing: false       # Recompute each block in the backward pass, to save memory.
   options: {}                           # Further arguments for a network of your own: model.options.NAME=VALUE.
+  lora_rank: null                       # Freeze a pretrained model, and train an adapter of this rank.
 
 flow:
   source_distribution: mask             # The noise that a mixture starts from.
@@ -76,6 +78,7 @@ flow:
   uniform_share: 0.2                    # The hybrid source's share of random tokens, half-way.
   metric: index                         # The metric path's distance: index, or a .npy file with an embedding a token.
   options: {}                           # Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE.
+  ar_weight: 0.0                        # With blocks, also train the model to be autoregressive, at this weight.
 
 training:
   batch_size: 16                        # Rows in a step, over all ranks.

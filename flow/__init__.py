@@ -6,6 +6,7 @@ At one position they are x and z.
 
 from . import samplers
 from .bounds import Bounds, estimate_bounds, mean_and_stderr
+from .causal import AskNext
 from .chains import Ask, Chain, Draws, Sampler
 from .denoiser import BlockCache, BlockDenoiser, Denoiser
 from .drawing import Shaping
@@ -27,6 +28,7 @@ from .terms import Scored
 
 __all__ = [
     "Ask",
+    "AskNext",
     "Batch",
     "BlockCache",
     "BlockDenoiser",

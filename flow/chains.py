@@ -75,4 +75,4 @@ class Draws:
 
 
 Steps = Generator[Ask, Draws, None]
-Sampler = Callable[[Chain], Steps]
+Sampler = Callable[[Chain], Generator[Any, Any, None]]

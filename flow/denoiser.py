@@ -4,14 +4,16 @@ The logits are those of u(x), the law of a position's clean token given all *oth
 p(x | x_t) ∝ u(x)·p_t(z | x), with z the position's current token, so the network never has to learn to copy z.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, cast
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError
+from jumpflow.system.products import WideningLinear
 
 from .rows import Noised, Sequences
 
@@ -69,6 +71,47 @@ class BlockCache(Protocol):
         self, rows: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None
     ) -> Tensor:
         """As `Denoiser.encode`, for the next block of the rising `rows`."""
+
+
+class CausalDenoiser(BlockDenoiser, Protocol):
+    """What `flow.ar_weight` needs as well: a clean token sees no later one, and its output predicts the next."""
+
+    causal: bool
+
+    def encode_both(
+        self,
+        block_size: int,
+        clean: Tensor,
+        tokens: Tensor,
+        t: Tensor,
+        at: Tensor,
+        free: Tensor,
+        present: Tensor | None,
+        clean_at: Tensor,
+    ) -> Tensor:
+        """What `encode_blocks` gives, and after it the clean half's states at `clean_at`."""
+
+    def causal_cache(self, block_size: int, rows: int, length: int) -> "CausalCache":
+        """An empty one, for a batch of this shape."""
+
+
+class CausalCache(Protocol):
+    drafts: int
+    """How many tokens it drafts after the one that the causal side predicts."""
+
+    def encode(
+        self,
+        rows: Sequence[int],
+        starts: Sequence[int],
+        tokens: Sequence[np.ndarray],
+        wanted: Sequence[np.ndarray],
+        anchors: Sequence[np.ndarray],
+    ) -> tuple[Tensor, Tensor]:
+        """One pass. Each of the rising `rows` is cut back to its start, and goes on with its `tokens`.
+
+        Returns the states at the positions that are `wanted`, which are among the new ones, [n, D]. And those that
+        draft the positions from 2 to `drafts` + 1 after each anchor, given the row up to that one, [anchors·drafts, D].
+        """
 
 
 def check_shape(output: Any, what: str, expected: dict[str, int | None]) -> Tensor:
@@ -137,7 +180,7 @@ def linear_head(denoiser: Denoiser, vocab_size: int) -> nn.Linear | None:
 
 def head_logits(denoiser: Denoiser, hidden: Tensor, vocab_size: int) -> Tensor:
     """Run the second half, whatever it is: [n, D] to [n, V], in full precision. The result may be changed in place."""
-    weights = next(denoiser.head.parameters(), hidden)
+    weights = hidden if isinstance(denoiser.head, WideningLinear) else next(denoiser.head.parameters(), hidden)
     logits = denoiser.head(hidden.to(weights.dtype))
     check_shape(logits, "model.architecture: the head must give logits", {"n": len(hidden), "V": vocab_size})
     return logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)

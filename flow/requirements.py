@@ -1,6 +1,7 @@
 """How a sampler or an objective states what it needs of the other parts."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, TypeVar
 
 from .paths.path import Path
@@ -20,6 +21,12 @@ def needs(*always: str, **if_given: str) -> Callable[[Part], Part]:
         return part
 
     return mark
+
+
+def always_needs(part: object, need: str) -> bool:
+    while isinstance(part, partial):
+        part = part.func
+    return need in getattr(part, "_needs", ((), {}))[0]
 
 
 def unmet_needs(part: object, options: Collection[str], path: Path, network: object) -> list[str]:

@@ -17,6 +17,7 @@ from .system.logs import printable
 COMMANDS = {
     "train": "Train a model, or resume a run.",
     "sample": "Draw samples, continue prompts or fill gaps.",
+    "chat": "Talk to a model that has a chat template.",
     "eval": "Measure likelihood bounds and sample quality.",
     "prepare": "Tokenize a training job's data ahead of it.",
     "frontier": "Plot sample quality against entropy and cost, over samplers, steps and temperatures.",

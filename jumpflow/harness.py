@@ -44,12 +44,14 @@ class JumpflowLM(LM):
         seed: int = 0,
         label: str | None = None,
         trust_code: bool = False,
+        block_size: int | None = None,
         **sampling: Any,
     ) -> None:
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
         device = None if device == "cuda:0" else device
-        self.model = load_checkpoint(work_dir).ready(weights, device, dtype or "float32", trust_code=trust_code)
+        checkpoint = load_checkpoint(work_dir, block_size=block_size)
+        self.model = checkpoint.ready(weights, device, dtype or "float32", trust_code=trust_code)
         self.run = Run(self.model)
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import flow
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build, check
-from .config.inference import EvalConfig, SampleOptions
+from .config.inference import EvalConfig, Loading, SampleOptions
 from .data.labels import stated_label
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
@@ -36,13 +36,16 @@ def load(
     compile: bool = False,
     cache_dir: str | None = None,
     trust_code: bool = False,
+    block_size: int | None = None,
 ) -> "Run":
     """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
 
     `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed. A model whose network,
-    path or schedule is a user's needs `trust_code`, as opening it runs that code.
+    path or schedule is a user's needs `trust_code`, as opening it runs that code. `block_size` is that of a published
+    diffusion model, where its config does not say.
     """
-    return Run(load_checkpoint(path, cache_dir).ready(weights, device, dtype, compile, trust_code))
+    check(Loading, {"block_size": block_size})
+    return Run(load_checkpoint(path, cache_dir, block_size).ready(weights, device, dtype, compile, trust_code))
 
 
 class Run:

@@ -33,7 +33,9 @@ class Cache:
         self.memories = _memories(network, rows, length, REACH)
         self.waiting = network.head.weight.new_empty(rows, 0, dtype=torch.long)
         # The calls for one block share a scope, unless they have padding: a tensor is equal to itself alone.
-        self._scope = lru_cache(maxsize=1)(partial(SamplingScope, block_size, rotary=network._rotary))
+        self._scope = lru_cache(maxsize=1)(
+            partial(SamplingScope, block_size, rotary=network._rotary, causal=network.causal)
+        )
 
     def append(self, tokens: Tensor) -> None:
         self.waiting = torch.cat([self.waiting, tokens], dim=1)

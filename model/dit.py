@@ -57,7 +57,7 @@ class DiT(ScopedNetwork):
         size = shape.hidden_size
         self.head_size = size // shape.n_heads
         self.time_conditioning = shape.time_conditioning
-        self.predicts_posterior = shape.predicts_posterior
+        self.predicts_posterior, self.causal = shape.predicts_posterior, shape.causal
         self.embedding = nn.Embedding.from_pretrained(normal(shape.input_size, size), freeze=False)
         self.time = nn.Sequential(
             nn.Linear(TIME_FEATURES, shape.cond_dim), nn.SiLU(), nn.Linear(shape.cond_dim, shape.cond_dim), nn.SiLU()

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 
 from jumpflow.errors import UserError
 
+from .lora import add_adapter
 from .network import Network
 
 
@@ -55,7 +56,9 @@ class Encoder(Network):
         return rearrange(hidden, "b l d -> (b l) d").index_select(0, at)
 
 
-def from_config(pretrained: str | None, vocab_size: int, length: int, dropout: float) -> Encoder:
+def from_config(
+    pretrained: str | None, vocab_size: int, length: int, dropout: float, lora_rank: int | None = None
+) -> Encoder:
     """With random weights. `pretrained` is the model's own config as JSON, with `mask_token_id` and `longest_row`."""
     if pretrained is None:
         raise UserError("model.architecture=encoder comes from a pretrained model. Set init_from=hf://owner/name.")
@@ -65,4 +68,8 @@ def from_config(pretrained: str | None, vocab_size: int, length: int, dropout: f
     if length > config.longest_row:
         raise UserError(f"This pretrained encoder takes a model.length of at most {config.longest_row}.")
     masked_lm = AutoModelForMaskedLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    return Encoder(masked_lm, vocab_size)
+    network = Encoder(masked_lm, vocab_size)
+    if lora_rank:
+        network.head.requires_grad_(False)
+        add_adapter(network.body, network.blocks, lora_rank)
+    return network

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from .block_scopes import TrainingScope
 from .caches import ApproximateCache, Cache
+from .causal import CausalCache, CausalPass, CausalScope
+from .passes import Kept
 from .pointwise import rotary_angles
 from .scopes import Scope
 
@@ -28,6 +30,8 @@ class Shape:
     predicts_posterior: bool = False
     output_size: int | None = None
     """The head's width, if the path needs another than V."""
+    causal: bool = False
+    """With blocks, a clean token sees no later one."""
 
     @property
     def input_size(self) -> int:
@@ -56,6 +60,8 @@ class ScopedNetwork(Network):
     """A network that links positions through a `Scope` alone. That makes it a `jumpflow.flow.BlockDenoiser` too."""
 
     head_size: int
+    causal = False
+    shifts = False
     fits_a_graph = True
     """`encode` launches the same kernels for any input of one shape, and never waits for the device."""
 
@@ -80,8 +86,31 @@ class ScopedNetwork(Network):
         free: Tensor,
         present: Tensor | None,
     ) -> Tensor:
-        scope = TrainingScope(block_size, tokens.shape[1], self._rotary, present)
+        scope = TrainingScope(block_size, tokens.shape[1], self._rotary, present, self.causal)
         return self._after(clean, tokens, t, at, free, [scope] * len(self.blocks))
+
+    def encode_both(
+        self,
+        block_size: int,
+        clean: Tensor,
+        tokens: Tensor,
+        t: Tensor,
+        at: Tensor,
+        free: Tensor,
+        present: Tensor | None,
+        clean_at: Tensor,
+    ) -> Tensor:
+        scope = TrainingScope(block_size, tokens.shape[1], self._rotary, present, self.causal)
+        return self._after(clean, tokens, t, at, free, [scope] * len(self.blocks), clean_at)
+
+    def causal_cache(self, block_size: int, rows: int, length: int) -> CausalCache:
+        return CausalCache(self, self.head.out_features, block_size, Kept(rows, length), self.head.weight.device)
+
+    def run_causally(self, inputs: CausalPass, at: Tensor) -> Tensor:
+        """Such a network takes no time, and so need not know which tokens are given."""
+        scopes = CausalScope.for_layers(len(self.blocks), inputs, self.head_size, self._stream_dtype)
+        tokens = inputs.tokens
+        return self._states(tokens, torch.zeros(len(tokens), 1, device=tokens.device), at, tokens >= 0, scopes)
 
     def cache(self, block_size: int, rows: int, length: int) -> Cache:
         return Cache(self, block_size, rows, length)
@@ -90,15 +119,24 @@ class ScopedNetwork(Network):
         return ApproximateCache(self, window)
 
     def _after(
-        self, clean: Tensor, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]
+        self,
+        clean: Tensor,
+        tokens: Tensor,
+        t: Tensor,
+        at: Tensor,
+        free: Tensor,
+        scopes: Sequence[Scope],
+        clean_at: Tensor | None = None,
     ) -> Tensor:
         """`_states` of the input [clean ; tokens]. The clean part counts as given, at t = 1."""
         clean_length = clean.shape[1]
-        row = at // max(1, tokens.shape[1])
+        at = at + (at // max(1, tokens.shape[1]) + 1) * clean_length
+        if clean_at is not None:
+            at = torch.cat([at, clean_at + clean_at // clean_length * tokens.shape[1]])
         return self._states(
             tokens=torch.cat([clean, tokens], dim=1),
             t=F.pad(t, (1, 0), value=1),
-            at=at + (row + 1) * clean_length,
+            at=at,
             free=F.pad(free, (clean_length, 0)),
             scopes=scopes,
         )

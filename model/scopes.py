@@ -39,6 +39,9 @@ class Scope:
     The axes that every layer moves are moved without einops, which would cost a small sampling call a tenth.
     """
 
+    picks_queries = True
+    """All rows have the same positions, so a few queries can be put to all of them."""
+
     def __init__(self, rotary: Tensor, present: Tensor | None) -> None:
         self.rotary, self.present = rotary, present
         self.mask = None if present is None else present[:, None, None, :]
@@ -52,7 +55,7 @@ class Scope:
         rows, length, size = x.shape
         head_size = self.rotary.shape[-1]
         heads = size // head_size
-        if at is None or len(at) >= length:
+        if at is None or len(at) >= length or not self.picks_queries:
             q, k, v = qkv(x).view(rows, length, 3, heads, head_size).unbind(2)
             queries, keys = (_by_head(normalise(rotated(part, self.rotary)), v) for part in (q, k))
             mixed = self._attention(queries, *self._with_others(keys, v.transpose(1, 2)), is_last=at is not None)
@@ -73,7 +76,7 @@ class Scope:
         return keys, values
 
     def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool) -> Tensor:
-        """softmax(q·kᵀ/√d)·v for every position of the input. Of the last layer, only the noisy ones are read."""
+        """softmax(q·kᵀ/√d)·v for every position of the input. Of the last layer, only some are read."""
         return attention(queries, keys, values, self.mask)
 
     def _mask_at(self, position: Tensor) -> Tensor | None:

@@ -48,7 +48,7 @@ class Transformer(ScopedNetwork):
         super().__init__()
         size = shape.hidden_size
         self.head_size = size // shape.n_heads
-        self.predicts_posterior = shape.predicts_posterior
+        self.predicts_posterior, self.causal = shape.predicts_posterior, shape.causal
         std = torch.ones(shape.input_size, 1, device="cpu")
         std[shape.vocab_size] = 0.1  # a quiet mask lets its neighbours be heard
         self.embedding = nn.Embedding.from_pretrained(normal(shape.input_size, size, std=std), freeze=False)

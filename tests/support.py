@@ -61,6 +61,50 @@ def write_masked_lm(folder, family="bert", **more):
     return theirs, tokenizer
 
 
+def causal_config(family, vocab_size):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 64}
+    if family != "gpt2":
+        sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": family == "llama"}
+    if family == "qwen3":
+        sizes["head_dim"] = 16
+    return transformers.AutoConfig.for_model(
+        family, vocab_size=vocab_size, bos_token_id=0, eos_token_id=0, initializer_range=0.2, **sizes
+    )
+
+
+def tiny_decoder(family, vocab_size, **options):
+    from jumpflow.model.decoder import Decoder
+
+    config = causal_config(family, vocab_size)
+    config.shifts, config.mask_token_id = True, None
+    return Decoder(config.to_json_string(use_diff=False), 16, 0.0, **options)
+
+
+def write_causal_lm(folder, family):
+    """A tiny Hugging Face decoder with random weights and a chat template. It has 260 tokens, and 264 outputs."""
+    import transformers
+
+    template = (
+        "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+    )
+    backend = train_bpe([], 257).backend
+    backend.add_special_tokens(["<|spare|>", "<|turn|>", "<|end|>"])
+    backend.encode_special_tokens = False
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=template
+    )
+    config = causal_config(family, 264)
+    config.eos_token_id = tokenizer.eos_token_id
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    theirs.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return theirs
+
+
 def read_jsonl(path):
     return [json.loads(line) for line in Path(path).read_text().split("\n") if line]
 

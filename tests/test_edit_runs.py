@@ -119,7 +119,7 @@ def test_what_cannot_work_is_refused(cli, growing, mending, trained):
     for keys, reason in [
         ([*EDIT, "flow.block_size=4"], "positions that stay in place"),
         ([*EDIT, "data.rows=packed"], "needs data.rows=document"),
-        ([*EDIT, "model.time_conditioning=false"], "leave them out"),
+        ([*EDIT, "data.train=pairs.csv", "model.time_conditioning=false"], "leave them out"),
         ([*EDIT, "flow.source_distribution=uniform"], "would have no effect"),
         ([*FROM_SOURCE, "flow.path=mixture"], "needs flow.path=edit"),
         ([*FROM_SOURCE, "flow.loss_function=elbo"], "needs elbo"),

@@ -21,7 +21,7 @@ needs_mkl = pytest.mark.skipif(not products.HAS_MKL, reason="this build of torch
 @pytest.fixture
 def onednn(monkeypatch):
     """Sends even the smallest products to oneDNN, and counts them."""
-    for name, value in {"USES_ONEDNN": True, "LEAST_WORK": 1, "LEAST_WIDTH": 1}.items():
+    for name, value in {"USES_ONEDNN": True, "LEAST_WORK": 1, "LEAST_WIDTH": 1, "LEAST_PACKED": 1}.items():
         monkeypatch.setattr(products, name, value)
     monkeypatch.setattr(products, "onednn_linear", spy := Mock(wraps=products.onednn_linear))
     return spy
@@ -57,6 +57,7 @@ def test_a_linear_layer_has_torchs_values_and_derivatives(onednn, inputs, output
 @pytest.mark.parametrize("uses_onednn", [False, True])
 def test_packed_weights_give_the_same_and_are_never_stale(monkeypatch, uses_onednn):
     monkeypatch.setattr(products, "USES_ONEDNN", uses_onednn)
+    monkeypatch.setattr(products, "LEAST_PACKED", 1)
     layer, x = products.Linear(8, 6), torch.randn(2, 3, 8)
     for _ in range(2):
         with torch.no_grad(), products.fixed_weights():

@@ -3,7 +3,18 @@
 `kappas` is a grid from `Schedule.grid`. In a step, κ_t is its start and κ_s its end.
 """
 
+from .causal import autoregressive, speculative
 from .markov import ancestral, flow
-from .ordered import confidence, entropy_bounded, random_order, spread
+from .ordered import confidence, entropy_bounded, random_order, spread, threshold
 
-__all__ = ["ancestral", "confidence", "entropy_bounded", "flow", "random_order", "spread"]
+__all__ = [
+    "ancestral",
+    "autoregressive",
+    "confidence",
+    "entropy_bounded",
+    "flow",
+    "random_order",
+    "speculative",
+    "spread",
+    "threshold",
+]

@@ -56,3 +56,13 @@ def entropy_bounded(chain: Chain, gamma: float = 0.1) -> Steps:
         within_budget = draws.entropy[order[:-1]].cumsum() <= gamma
         kept = order[: 1 + np.count_nonzero(within_budget)]
         chain.tokens[masked[kept]] = draws.tokens[kept]
+
+
+@needs("masks")
+def threshold(chain: Chain, threshold: float = 0.9) -> Steps:
+    """Draw everywhere, and keep each draw that is at least so probable, and always the best (arXiv 2505.22618)."""
+    while len(masked := chain.masked()):
+        draws = yield Ask(masked, chain.revealed_share())
+        is_kept = draws.probability >= threshold
+        is_kept[draws.probability.argmax()] = True
+        chain.tokens[masked[is_kept]] = draws.tokens[is_kept]

@@ -13,6 +13,7 @@ import torch
 
 from ..config.fields import flatten
 from ..errors import UserError, brief
+from ..model.lora import in_pefts_format
 from ..parts import code
 from ..parts.weights import State
 from ..system.cache import digest
@@ -31,6 +32,8 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
         safetensors.torch.save_file(weights, folder / "model.safetensors")
     except safetensors.SafetensorError as error:
         raise UserError(f"Cannot write the export: {brief(error)}") from None
+    if rank := checkpoint.blueprint.config.model.lora_rank:
+        _write_adapter(*in_pefts_format(weights, rank), checkpoint.blueprint.config.data.tokenizer, folder)
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
@@ -47,6 +50,12 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
         spec["sha256"] = _vocabulary_hash(spec.pop("json"))
     (folder / "config.json").write_text(json.dumps(contents, indent=2) + "\n")
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
+
+
+def _write_adapter(config: dict[str, Any], tensors: State, base: str, folder: Path) -> None:
+    """For peft. We read the adapter from model.safetensors, with all the rest."""
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": base}, indent=2) + "\n")
+    (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors))
 
 
 def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkpoint:

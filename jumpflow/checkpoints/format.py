@@ -46,6 +46,8 @@ class Checkpoint:
     """The weights that are not trained. `model` and `ema` leave them out, and a work directory stores them once."""
     buffers: tuple[str, ...] = ()
     """Which entries of `model` and `ema` are no parameters."""
+    not_carried: tuple[str, ...] = ()
+    """Keys that say how another project's model runs as it stands, and that a fine-tuning does not take over."""
 
     def weights(self, which: str | None) -> tuple[str, State]:
         """The chosen weights with their name. By default, the EMA if there is one."""

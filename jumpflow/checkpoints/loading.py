@@ -28,8 +28,14 @@ HUB_PATH = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
 Fetch = Callable[[str], Path | None]  # the local copy of a file of a folder or repository, if it has that file
 
 
-def load_checkpoint(location: str | os.PathLike[str], cache_dir: str | None = None) -> Checkpoint:
-    location = os.fspath(location)
+def load_checkpoint(
+    location: str | os.PathLike[str], cache_dir: str | None = None, block_size: int | None = None
+) -> Checkpoint:
+    checkpoint = _load(os.fspath(location), cache_dir)
+    return checkpoint if block_size is None else foreign.diffusion_lms.with_block_size(checkpoint, block_size)
+
+
+def _load(location: str, cache_dir: str | None) -> Checkpoint:
     if location.startswith("hf://"):
         if not (match := HUB_PATH.fullmatch(location)):
             raise UserError(f"Expected hf://owner/name or hf://owner/name@revision, not {location}.")
@@ -109,7 +115,7 @@ def _from_folder(
         if "jumpflow_format" in config:
             with well_formed(description):
                 return exports.read_export(config, need)
-        return foreign.read(foreign.Published(name, config, need, options, cache_dir))
+        return foreign.read(foreign.Published(name, config, need, fetch, options, cache_dir))
     if latest := fetch(LATEST):
         return _from_file(latest, fetch, cache_dir)
     raise UserError(f"{location} holds no {LATEST} and no config.json. Is it a run that has saved, or an export?")

@@ -27,6 +27,9 @@ class Reading:
     valid_split: str | None = key(None, "The split to read for validation (default: validation).")
     max_documents: int | None = key(None, "Read no more documents than this.", at_least=1, at_most=UNLIMITED)
     max_tokens: int | None = key(None, "Stop reading once this many tokens are stored.", at_least=1, at_most=UNLIMITED)
+    conversations: bool | None = key(
+        None, "Read a table as chat data (default: if it is that, and has no text column)."
+    )
 
     def __post_init__(self) -> None:
         try:

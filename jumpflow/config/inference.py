@@ -12,7 +12,7 @@ from .train import DEFAULT_JUDGE, TRUST_CODE
 Weights = Literal["ema", "raw"]
 DType = Literal["float32", "bfloat16", "float16"]
 GRID_KEYS = ("steps", "scheduler_type", "exponent")  # they make the `kappas` of a sampler that takes a grid
-SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last")  # only some samplers can use them
+SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last", "threshold")  # only some samplers can use them
 Metric = Literal["elbo", "generative", "mauve"]
 
 
@@ -25,6 +25,9 @@ class Loading:
     compile: bool = key(False, "Use torch.compile on the network. It pays in long jobs only.")
     cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
     trust_code: bool = key(False, TRUST_CODE)
+    block_size: int | None = key(
+        None, "That of a published diffusion model, where its config does not say.", at_least=1, at_most=1024
+    )
 
     def path(self) -> str:
         if not self.work_dir:
@@ -53,7 +56,11 @@ class SampleOptions:
         at_least=-1000,
         at_most=1000,
     )
-    sampler: str = key("flow", "flow, ancestral, spread, random_order, confidence, entropy_bounded, or FILE.py:NAME.")
+    sampler: str = key(
+        "flow",
+        "flow, ancestral, spread, random_order, confidence, entropy_bounded, threshold, autoregressive, speculative, "
+        "or FILE.py:NAME.",
+    )
     steps: int | None = key(
         None, "Steps for a row or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
     )
@@ -71,6 +78,10 @@ class SampleOptions:
         None, "Draw a full-sequence model in blocks of this size: faster, but another law.", at_least=1, at_most=2**20
     )
     cuda_graph: bool = key(False, "Replay the network's calls as CUDA graphs.")
+    threshold: float | None = key(
+        None, "How probable a draw must be for sampler=threshold to keep it (default: 0.9).", at_least=0, at_most=1
+    )
+    chat: bool = key(False, "Take the prompt as a user's turn, in the model's chat template, and draw the reply.")
 
 
 @dataclass
@@ -90,6 +101,20 @@ class SampleConfig(SampleOptions, Loading):
         idle = [name for name in ("prompt_column", "label_column", "encoding", "unquoted") if getattr(self, name)]
         if idle and not self.prompt_file:
             raise UserError(f"{idle[0]} says how prompt_file is read, and there is none.")
+
+
+@dataclass
+class ChatConfig(SampleOptions, Loading):
+    system: str | None = key(None, "A system message, in place of the template's own.")
+    length: int | None = key(
+        None, "Tokens in a reply, at most (default: 256, or half a row).", at_least=1, at_most=10**7
+    )
+    sampler: str | None = key(None, "As in sample (default: speculative if the model is causal too, and else flow).")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        for name in ("prompt", "label", "num_samples", "batch_size", "stop_at_eos"):
+            if getattr(self, name) != getattr(SampleOptions, name):
+                raise UserError(f"{name} has no place in a conversation. Use jumpflow sample, with chat=true.")
 
 
 @dataclass

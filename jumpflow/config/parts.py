@@ -26,11 +26,13 @@ OBJECTIVES = {
     "generalized_kl": "jumpflow.flow.objectives.per_position:FlowBound",
     "elbo": "jumpflow.flow.objectives.per_position:ReversalBound",
     "distillation": "jumpflow.flow.objectives.distillation:Distillation",
+    "drafting": "jumpflow.flow.objectives.drafting:Drafting",
 }
 NETWORKS = {
     "transformer": "jumpflow.model.transformer:Transformer",
     "dit": "jumpflow.model.dit:DiT",
     "encoder": "jumpflow.model.encoder:from_config",
+    "decoder": "jumpflow.model.decoder:Decoder",
 }
 # Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
 IMPLIED = {"flow.distillation_rounds": ("flow.loss_function", "distillation")}

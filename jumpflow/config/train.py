@@ -20,7 +20,7 @@ class ModelConfig:
 
     architecture: str = key(
         "transformer",
-        "Ours, the DiT of published checkpoints, or a pretrained encoder (set by init_from).",
+        "Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).",
         parts=parts.NETWORKS,
     )
     length: int = key(128, "Tokens in a row.", at_least=2, at_most=2**20, binds=Binds.MODEL)
@@ -37,6 +37,13 @@ class ModelConfig:
     )
     options: dict[str, Any] = key(
         {}, "Further arguments for a network of your own: model.options.NAME=VALUE.", binds=Binds.MODEL
+    )
+    lora_rank: int | None = key(
+        None,
+        "Freeze a pretrained model, and train an adapter of this rank.",
+        at_least=1,
+        at_most=4096,
+        binds=Binds.MODEL,
     )
 
     def __post_init__(self) -> None:
@@ -74,6 +81,9 @@ class FlowConfig:
     )
     options: dict[str, Any] = key(
         {}, "Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE."
+    )
+    ar_weight: float = key(
+        0.0, "With blocks, also train the model to be autoregressive, at this weight.", at_least=0, at_most=1000
     )
 
     def default_steps(self, length: int, block_size: int | None = None) -> int:
@@ -211,6 +221,8 @@ class TrainConfig:
             raise UserError("data.rows=wrapped needs a model.length of at least 3.")
         if self.flow.block_size:
             self._check_blocks(self.flow.block_size)
+        elif self.flow.ar_weight:
+            raise UserError("flow.ar_weight trains the clean half of a block model's pass. Set flow.block_size too.")
 
     def _check_blocks(self, size: int) -> None:
         if self.model.length % size:

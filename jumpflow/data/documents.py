@@ -1,7 +1,7 @@
 """A corpus as a stream of documents. A long document comes in pieces, so that none has to fit in memory."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, repeat, takewhile
 from pathlib import Path
@@ -11,12 +11,14 @@ import numpy as np
 
 from ..config.data import Reading
 from ..errors import UserError, brief
+from ..system.logs import quiet
 from .cleaning import clean, clean_line
+from .conversations import Message, chat_columns, conversation
 from .corpora import Located
 from .files import explained, open_bytes, open_text
 from .first_cleaning import clean_as_at_first
 from .labels import label_of
-from .tables import READERS, Record, read_dataset
+from .tables import READERS, Columns, MissingColumn, Record, read_dataset
 
 PIECE = 16384  # characters or ids
 # Before the last single space between two words. The usual tokenizers split there anyway.
@@ -32,10 +34,21 @@ class Document(NamedTuple):
     """It can be read once, and only before the next document is asked for."""
     prompt: Piece | None = None
     label: str | None = None
+    messages: Sequence[Message] = ()
+    """A conversation has these, and no pieces."""
 
 
 def documents(corpus: Located) -> Iterator[Document]:
     return islice(_documents(corpus), corpus.reading.max_documents)
+
+
+def holds_conversations(corpus: Located) -> bool:
+    """A hub data set may be in the cache and out of reach, so it is not opened to see."""
+    has_tables = corpus.kind == "saved" or (corpus.kind == "files" and set(corpus.formats) & set(READERS))
+    if corpus.reading.conversations is not None or not has_tables:
+        return bool(corpus.reading.conversations)
+    with quiet():
+        return any(document.messages for document in islice(documents(corpus), 1))
 
 
 def _documents(corpus: Located) -> Iterator[Document]:
@@ -47,11 +60,13 @@ def _documents(corpus: Located) -> Iterator[Document]:
     }
     columns = {f"data.{role}_column": name for role, name in named.items() if name}
     if corpus.kind != "files":
-        yield from _from_records(read_dataset(corpus.path, corpus.kind == "saved", columns, reading), corpus)
+        yield from _from_table(partial(read_dataset, corpus.path, corpus.kind == "saved"), columns, corpus)
         return
     for file, form in zip(corpus.files, corpus.formats, strict=True):
         if form in READERS:
-            yield from _from_records(READERS[form](file, columns, reading), corpus)
+            yield from _from_table(partial(READERS[form], file), columns, corpus)
+        elif reading.conversations:
+            raise UserError(f"{file} has no columns for conversations. Use JSON, JSON Lines, CSV or Parquet.")
         elif len(columns) > 1:
             raise UserError(f"{file} has no columns for prompts or labels. Use JSON Lines, CSV or Parquet.")
         elif form != "text":
@@ -137,6 +152,31 @@ def _cut(whole: Piece) -> Iterable[Piece]:
     if isinstance(whole, str):
         return _pieces(whole[start : start + PIECE] for start in range(0, len(whole), PIECE))
     return np.split(whole, range(PIECE, len(whole), PIECE))
+
+
+def _from_table(
+    read: Callable[[Columns, Reading], Iterator[Record]], columns: Columns, corpus: Located
+) -> Iterator[Document]:
+    """It is read as conversations if it has their columns, and not the one for text."""
+    reading = corpus.reading
+    records = read({"data.conversations": "\0"} if reading.conversations else columns, reading)
+    try:
+        first = list(islice(records, 1))
+    except MissingColumn as error:
+        chat, is_named = chat_columns(error.header), len(columns) > 1 or reading.text_column
+        if reading.conversations and (is_named or not chat):
+            raise UserError(
+                f"With data.conversations, {corpus.path} needs messages, conversations, or instruction and output, "
+                "and no other column can be named."
+            ) from None
+        if not chat or is_named or reading.conversations is False:
+            raise
+        if corpus.kind == "hub" and not reading.conversations:
+            raise UserError(f"{corpus.path} holds chat data. Set data.conversations=true to read it as that.") from None
+        for where, cells in read(chat, reading):
+            yield Document(where, (), messages=conversation(cells, where))
+    else:
+        yield from _from_records(chain(first, records), corpus)
 
 
 def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Document]:

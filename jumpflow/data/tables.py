@@ -20,6 +20,13 @@ OVER_SEVERAL_LINES = re.compile(r"\[|\{([^\n]*[,\[{])?[^\S\n]*\n")  # an array, 
 NO_DELIMITER = "\x1f"
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
 Columns = dict[str, str]  # config key -> column name
+OPTIONAL = "optional "  # starts the key of a column that need not be there. Its cells are then None.
+
+
+class MissingColumn(UserError):
+    def __init__(self, message: str, header: Sequence[str]) -> None:
+        super().__init__(message)
+        self.header = header
 
 
 def _find(name: str, header: Sequence[str]) -> list[int]:
@@ -28,17 +35,21 @@ def _find(name: str, header: Sequence[str]) -> list[int]:
     return exact or [i for i, column in enumerate(header) if column.strip().casefold() == name.strip().casefold()]
 
 
-def positions(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[int]:
-    found = []
+def positions(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[int | None]:
+    found: list[int | None] = []
     for key, name in columns.items():
         matches = _find(name, header)
         if len(matches) > 1:
             raise UserError(f"{where} has {len(matches)} columns named {name!r}. Rename all but one.")
-        if not matches:
+        if not matches and not key.startswith(OPTIONAL):
             has = ", ".join(repr(column[:60]) for column in header[:30])
-            raise UserError(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.")
-        found += matches
+            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.", header)
+        found.append(matches[0] if matches else None)
     return found
+
+
+def _cells(row: Any, places: Sequence[Any]) -> list[Any]:
+    return [None if place is None else row[place] for place in places]
 
 
 def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
@@ -50,8 +61,8 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
             raise UserError(f'{where}: expected an object, such as {{"text": "..."}}, not {str(row)[:40]}.')
         if not header or list(row) != header:
             header = list(row)
-            names = [header[i] for i in positions(columns, header, where)]
-        yield where, [row[name] for name in names]
+            names = _cells(header, positions(columns, header, where))
+        yield where, _cells(row, names)
 
 
 def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
@@ -122,7 +133,7 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
                             f"{path}, line {line}: a quote makes one cell of several lines. If quotes are plain text "
                             "in this file, set data.unquoted=true, and if not, data.unquoted=false."
                         )
-                    yield f"{path}, line {line}", [row[i] for i in wanted]
+                    yield f"{path}, line {line}", _cells(row, wanted)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -140,8 +151,8 @@ def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Rec
             seekable = io.BytesIO(stream.read()) if path.suffix.lower() in DECOMPRESSORS else stream
             file = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
             header = file.schema_arrow.names
-            names = [header[i] for i in positions(columns, header, str(path))]
-            batches = file.iter_batches(batch_size=256, columns=list(set(names)))
+            names = _cells(header, positions(columns, header, str(path)))
+            batches = file.iter_batches(batch_size=256, columns=list(set(names) - {None}))
             yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()), names)
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {path} as Parquet: {brief(error)}") from None
@@ -165,7 +176,7 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
         stream = iter(rows)
         if (first := next(stream, None)) is not None:
             header = list(first)
-            yield from _numbered(path, chain([first], stream), [header[i] for i in positions(columns, header, path)])
+            yield from _numbered(path, chain([first], stream), _cells(header, positions(columns, header, path)))
     except UserError:
         raise
     except Exception as error:  # datasets raises many kinds, and its transports more
@@ -174,7 +185,7 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]], names: Sequence[str]) -> Iterator[Record]:
-    return ((f"{name}, row {number}", [row[name] for name in names]) for number, row in enumerate(rows, 1))
+    return ((f"{name}, row {number}", _cells(row, names)) for number, row in enumerate(rows, 1))
 
 
 READERS = {"json": read_json, "csv": read_csv, "parquet": read_parquet}

@@ -78,6 +78,7 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, ea
             turn=number,
             each_alone=each_alone,
             steps=config.steps,
+            causal=not each_alone and not number,
         )
 
     if not config.target_stderr:

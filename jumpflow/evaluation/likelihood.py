@@ -12,11 +12,13 @@ from torch import Tensor
 from ..errors import UserError
 from ..flow import Path, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
+from ..flow.causal import autoregressive_nats
 from ..parts.model import Model
 from ..rows.scoring import ScoredRows
 from ..system.console import progress
 from ..system.ranks import Ranks
 
+AUTOREGRESSIVE = "autoregressive"  # no bound, but the exact figure of a model's causal side
 DEFAULT_DRAWS = 16
 MOST_DRAWS = 4096  # where the pursuit of a target error ends
 
@@ -59,6 +61,8 @@ class Likelihood:
         result = {}
         for name, nats in self.bounds.items():
             mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
+            if name == AUTOREGRESSIVE:
+                stderr = 0.0
             result[name] = {
                 "nats_per_token": mean,
                 "stderr": stderr,
@@ -66,7 +70,7 @@ class Likelihood:
                 "bits_per_byte": to_bits and mean * to_bits,
                 "bits_per_byte_stderr": to_bits and stderr * to_bits,
                 "tokens": tokens,
-                "draws": self.draws,
+                "draws": 1 if name == AUTOREGRESSIVE else self.draws,
             }
             if self.path.bound_steps:
                 result[name]["steps"] = self.path.bound_steps
@@ -110,11 +114,13 @@ def measure(
     turn: int = 0,
     each_alone: bool = False,
     steps: int | None = None,
+    causal: bool = False,
 ) -> Likelihood:
     """`draws` network passes over each row. Each `turn` of one seed is independent of the others.
 
     With `each_alone`, a row's noise follows from its own tokens and the seed, and not from its place among the others.
-    `steps` is for a bound that depends on them. A path without bounds gives its loss.
+    `steps` is for a bound that depends on them. A path without bounds gives its loss. With `causal`, a model
+    that is autoregressive too also gives that figure.
     """
     path: Any = model.path
     if steps and path.bound_steps:
@@ -139,12 +145,25 @@ def measure(
     first_names = {integrand: name for name, integrand in reversed(list(path.bounds.items()))}
     second_names = set(path.bounds) - set(first_names.values())  # one bound may stand under two
     bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name not in second_names}
+    if causal and model.config.flow.ar_weight:
+        bounds[AUTOREGRESSIVE] = _autoregressive(model, rows, batch_size, ranks).expand(len(mine.elbo), -1)
     if not next(iter(bounds.values())).isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
     if exact:  # every replicate would be the same, and there are no levels of noise
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
         return Likelihood(rows, twice, torch.zeros_like(mine.by_noise), draws, path)
     return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws, path)
+
+
+def _autoregressive(model: Model, rows: ScoredRows, batch_size: int, ranks: Ranks) -> Tensor:
+    """Each row's nats. A text ends with its first EOS, so there is no fill."""
+    nats, unfilled = torch.zeros(len(rows), dtype=torch.float64), replace(rows, fill=False)
+    mine = range(ranks.rank, len(rows), ranks.size)
+    with model.running():
+        for first in range(0, len(mine), batch_size):
+            batch = list(mine[first : first + batch_size])
+            nats[batch] = autoregressive_nats(model.network, model.path, unfilled[batch])
+    return ranks.summed(nats)
 
 
 def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood]) -> Likelihood:
@@ -156,7 +175,7 @@ def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood])
         if result.stderr * margin <= target:
             break
         more = measure_turn(REPLICATES, result.draws // REPLICATES)
-        bounds = {name: torch.cat([nats, more.bounds[name]]) for name, nats in result.bounds.items()}
+        bounds = result.bounds | {name: torch.cat([result.bounds[name], nats]) for name, nats in more.bounds.items()}
         result = replace(
             result, bounds=bounds, by_noise=result.by_noise + more.by_noise, draws=result.draws + more.draws
         )

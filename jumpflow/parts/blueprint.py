@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..flow import FunctionPath, Objective, Path, Schedule, Source
+from ..flow.objectives.next_token import with_next_tokens
 from ..flow.objectives.per_position import PerPosition
 from ..model import Shape
 from ..rows.layout import Layout
@@ -53,7 +54,9 @@ class Blueprint:
 
     @cached_property
     def layout(self) -> Layout:
-        return replace(self._frame, resizes=self.path.resizes, has_source=bool(self.config.data.source_column))
+        flow, has_source = self.config.flow, bool(self.config.data.source_column)
+        fill_to = flow.block_size if flow.ar_weight or self.pretrained else None
+        return replace(self._frame, resizes=self.path.resizes, has_source=has_source, fill_to=fill_to)
 
     @property
     def _frame(self) -> Layout:
@@ -118,6 +121,8 @@ class Blueprint:
         objective = made if isinstance(made, Objective) else PerPosition(made)
         if copy is not None and copy not in objective.modules():
             raise UserError(f"{part} must be a module that keeps `reference` as an attribute, so that it is saved.")
+        if self.config.flow.ar_weight and not part.takes("ar_weight"):
+            objective.forward = partial(with_next_tokens, objective.forward, self.config.flow.ar_weight)  # type: ignore[method-assign]
         return objective
 
     def network_takes(self, argument: str) -> bool:
@@ -149,7 +154,10 @@ class Blueprint:
     def _new_network(self, device: str) -> nn.Module:
         part, model, shape = self.parts[NETWORK], self.config.model, self._shape
         offers = asdict(shape) | {"input_size": shape.input_size, "length": model.length}
-        offers |= {"shape": shape, "pretrained": self.pretrained}
+        offers |= {"shape": shape, "pretrained": self.pretrained, "lora_rank": model.lora_rank}
+        for name in ("causal", "lora_rank"):
+            if not offers[name] and (part.has_default(name) or name in model.options):
+                del offers[name]  # it is the network's own argument
         if shape.output_size is None and (part.has_default("output_size") or "output_size" in model.options):
             del offers["output_size"]  # it is the network's own argument
         else:
@@ -177,6 +185,7 @@ class Blueprint:
             time_conditioning=bool(model.time_conditioning),
             predicts_posterior=model.predicts_posterior,
             output_size=self.path.output_size,
+            causal=bool(self.config.flow.ar_weight),
         )
 
     @contextmanager

@@ -72,6 +72,8 @@ def check_needs(part: Part, options: Collection[str], path: Path, network: objec
     path_name = f"the {parts.source_name} source" if parts.source_name else parts[PATH]
     if unmet[0] == "masks":
         raise UserError(f"{part} needs the mask source; this model has {parts.source_name or parts[PATH]}.")
+    if unmet[0] == "causal":
+        raise UserError(f"{part} needs a model that is autoregressive too: one trained with flow.ar_weight.")
     raise UserError(f"{part} needs {unmet[0]}, which neither {path_name} nor the network has.")
 
 

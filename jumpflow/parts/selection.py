@@ -79,11 +79,13 @@ class Selection:
         """The keys under `flow`, and the options, that are set and that no part takes."""
         values, defaults = as_flat(self.config), as_flat(TrainConfig())
         parts, network = self.flow_parts(), self[NETWORK]
-        used = {"flow.sampling_steps", *(part.key for part in parts)}
+        used = {"flow.sampling_steps", "flow.ar_weight", *(part.key for part in parts)}
         used |= {key for argument, key in FLOW_KEYS.items() if any(part.takes(argument) for part in parts)}
         if not self[PATH].takes("block_size"):  # other parts may ask about blocks, but only a path can make them
             used.discard("flow.block_size")
         idle = [key for key in defaults if key.startswith("flow.") and key not in used and values[key] != defaults[key]]
+        if self.config.model.lora_rank and not network.takes("lora_rank"):
+            idle.append("model.lora_rank")
         for group, takers in (("flow", parts), ("model", [network])):
             options = getattr(self.config, group).options
             idle += [f"{group}.options.{name}" for name in options if not any(p.takes_option(name) for p in takers)]

@@ -29,10 +29,18 @@ def assign(module: nn.Module, state: State, device: torch.device, dtype: torch.d
 
     Its float32 parameters become `dtype`. All else keeps the type that it was made with: a table of frequencies
     would not survive bfloat16. The tensor objects stay, and with them ties, hooks and what is frozen.
+
+    A copy is for training, so frozen weights need none. Those that do not train are never widened to float32 if the
+    module `keeps_narrow_weights`.
     """
+    keeps_narrow = getattr(module, "keeps_narrow_weights", False) and dtype == torch.float32
     for name, own in tensors_of(module).items():
-        is_cast = isinstance(own, nn.Parameter) and own.dtype == torch.float32
-        values = state[name].detach().to(device, dtype if is_cast else own.dtype, copy=copy)
+        is_parameter = isinstance(own, nn.Parameter)
+        may_change = copy and (own.requires_grad or not is_parameter)
+        own_type = dtype if is_parameter and own.dtype == torch.float32 else own.dtype
+        if keeps_narrow and not may_change and state[name].dtype.itemsize == 2:
+            own_type = state[name].dtype
+        values = state[name].detach().to(device, own_type, copy=may_change)
         if own.is_meta:
             torch.utils.swap_tensors(own, nn.Parameter(values, own.requires_grad))
         else:

@@ -51,7 +51,7 @@ def bounds_in(data: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _kind(key: str, bound: Mapping[str, Any]) -> str:
     if bound["draws"] == 1:
-        return "none: exact"
+        return "none: exact, autoregressive" if key == "autoregressive" else "none: exact"
     if key in LOSSES:
         return f"none: {LOSSES[key]}"
     return name_of_bound(key, bound.get("steps")).replace(" bound", "")

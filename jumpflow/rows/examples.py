@@ -17,6 +17,15 @@ log = logging.getLogger(__name__)
 MOST_SPANS = 3
 
 
+def _warn_of_long_conversations(store: Store, layout: Layout) -> None:
+    by_length = store.summary.get("conversations", {})
+    if too_long := sum(count for length, count in by_length.items() if int(length) > layout.width):
+        log.warning(
+            f"{too_long:,} of {sum(by_length.values()):,} conversations outgrow a row of {layout.width:,} tokens, and "
+            f"lose their start or the end of a reply. model.length={max(map(int, by_length)):,} would hold them all."
+        )
+
+
 class Examples:
     def __init__(self, stores: Sequence[Store], layout: Layout, data: DataConfig, seed: int) -> None:
         self.stores, self.layout, self.data, self.seed = stores, layout, data, seed
@@ -24,7 +33,9 @@ class Examples:
         self.sizes = [len(s.documents) if by_document else math.ceil(len(s.tokens) / layout.width) for s in stores]
         self.weights = [Fraction(str(weight)) for weight in data.weights or self.sizes]
         longest = max(store.summary["longest"] for store in stores) - len(layout.eos)
-        if by_document and longest > layout.width:
+        for store in stores:
+            _warn_of_long_conversations(store, layout)
+        if by_document and longest > layout.width and not any("conversations" in store.summary for store in stores):
             log.warning(
                 f"Documents of up to {longest:,} tokens are cropped to {layout.width:,} (data.crop={data.crop}). "
                 "Raise model.length to keep them whole, or set data.max_length to leave them out."

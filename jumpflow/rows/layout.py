@@ -49,6 +49,8 @@ class Layout:
     """The path draws a text's length, so a document needs no fill."""
     has_source: bool = False
     """The prompt is what the path starts from. So it stands twice: given, and free before the text."""
+    fill_to: int | None = None
+    """A block size, if the fill stops where its block does."""
 
     @property
     def blank(self) -> int:
@@ -80,6 +82,8 @@ class Layout:
     def row(self, text: Ids, prompt: Ids = (), label: str | None = None, *, fill: bool = True) -> Row:
         """`text` is free, and `prompt` given. The two must fit in `width`."""
         spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill and not self.resizes else 0
+        if self.fill_to:
+            spare = min(spare, -(len(self.head(label)) + len(prompt) + len(text)) % self.fill_to)
         return Row.join(
             (self.head(label), self.score_frame),
             (prompt, False),

@@ -1,5 +1,6 @@
 """A sample while it is drawn: the rows that the network gets, and how they make up the whole."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from .windows import end_of, windows
 
 
 class Draft:
-    """Its canvas is filled a window at a time. With `until`, it ends at the first such token that is drawn."""
+    """Its canvas is filled a window at a time. It ends at the first of `ends` that is drawn."""
 
     def __init__(
         self,
@@ -21,9 +22,9 @@ class Draft:
         layout: Layout,
         rng: Generator,
         block_size: int | None,
-        until: int | None,
+        ends: Sequence[int],
     ) -> None:
-        self.number, self.prompt, self.canvas, self.rng, self.until = number, prompt, canvas, rng, until
+        self.number, self.prompt, self.canvas, self.rng, self.ends = number, prompt, canvas, rng, ends
         self.layout, self.head = layout, layout.head(prompt.label)
         self.row = Row(canvas.row.tokens.copy(), canvas.row.free)
         self.windows, self.part = windows(self.row, self.head, layout, block_size), slice(0)
@@ -46,7 +47,7 @@ class Draft:
         return Row(self.row.tokens[:end], self.row.free[:end]), self.canvas
 
     def _end(self) -> int | None:
-        return None if self.until is None else end_of(self.row, self.until)
+        return end_of(self.row, self.ends)
 
 
 class ResizingDraft(Draft):

@@ -13,14 +13,16 @@ from .. import flow
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow.graphs import Replayed
+from ..flow.requirements import always_needs
 from ..flow.sampling import check_approximate_cache, filled
 from ..parts.model import Model
 from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
+from ..tokens.chat import Chat
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
 from .drafts import Draft, ResizingDraft
-from .prompts import Prompt, canvas
+from .prompts import Prompt, canvas, chat_canvas
 from .windows import check_order
 
 log = logging.getLogger(__name__)
@@ -67,7 +69,11 @@ class Sampling:
         data, length = model.config.data, options.length or model.layout.width
         if length > self.layout.width and self.layout.rows == "document" and data.crop != "random":
             raise UserError(f"This model was trained on whole documents, so length is at most {self.layout.width}.")
-        self.canvases = [canvas(prompt, self.layout, length, data.paired) for prompt in prompts]
+        chat = Chat(model.tokenizer) if options.chat else None
+        self.canvases = [
+            chat_canvas(prompt, self.layout, length, chat) if chat else canvas(prompt, self.layout, length, data.paired)
+            for prompt in prompts
+        ]
         self.heads = [self.layout.head(prompt.label) for prompt in prompts]
         self.sampler = bind_sampler(options, model, min(length, self.layout.width))
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
@@ -75,16 +81,29 @@ class Sampling:
         if options.approximate_cache:
             check_approximate_cache(model.network, model.path)
         self.network = self._replayed() if options.cuda_graph else model.network
-        if block_size := model.path.block_size:
-            for own, head in zip(self.canvases, self.heads, strict=True):
-                check_order(own.row, head, self.layout, block_size)
-        stops = self.layout.rows == "document" if options.stop_at_eos is None else options.stop_at_eos
-        if stops and model.tokenizer.eos is None:
-            raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
+        self._check_order()
         if self.layout.resizes:
             self._check_resizing()
-        self.until = model.tokenizer.eos if stops and not self.layout.resizes else None
-        self.length = length
+        self.ends, self.length = self._ends(chat), length
+
+    def _check_order(self) -> None:
+        is_causal = always_needs(self.sampler, "causal")
+        if block_size := self.model.path.block_size:
+            for own, head in zip(self.canvases, self.heads, strict=True):
+                check_order(own.row, head, self.layout, block_size, is_causal)
+        if getattr(self.model.network, "frozen_causal", False) and not is_causal:
+            log.warning("This model was trained to draft, and not to sample as a flow. Use sampler=speculative.")
+
+    def _ends(self, chat: Chat | None) -> list[int]:
+        """The tokens at which a sample stops."""
+        stops = self.options.stop_at_eos
+        if stops is None:
+            stops = self.layout.rows == "document" or self.options.chat
+        if stops and not self.layout.eos:
+            raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
+        if not stops or self.layout.resizes:
+            return []
+        return chat.ends if chat else self.layout.eos
 
     def _check_resizing(self) -> None:
         """With masks, any revealed token stands for given text. Here the network must have seen some."""
@@ -168,7 +187,7 @@ class Sampling:
         prompt, rng = number // self.options.num_samples, np.random.default_rng([self.options.seed, number])
         kind = ResizingDraft if self.layout.resizes else Draft
         block_size = self.model.path.block_size
-        return kind(number, self.prompts[prompt], self.canvases[prompt], self.layout, rng, block_size, self.until)
+        return kind(number, self.prompts[prompt], self.canvases[prompt], self.layout, rng, block_size, self.ends)
 
     def _fill(self, rows: dict[Draft, Row], batch: list[Draft]) -> None:
         """Draw one row of each of these samples, into its place there."""
@@ -197,7 +216,7 @@ class Sampling:
                 [draft.rng for draft in drafts],
                 shaping=self.shaping,
                 guidance=self.options.guidance,
-                until=self.until,
+                ends=self.ends,
                 on_step=on_step,
                 banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
                 approximate_cache=self.options.approximate_cache,

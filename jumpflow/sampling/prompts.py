@@ -3,17 +3,19 @@
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from pathlib import Path
 
 from ..config.data import Reading
 from ..config.inference import SampleConfig
+from ..data.conversations import Message
 from ..data.files import format_of, open_text
 from ..data.labels import label_of
 from ..data.tables import READERS
 from ..errors import UserError
 from ..rows.layout import Layout, Row
+from ..tokens.chat import Chat
 from ..tokens.store import Store
 from ..tokens.tokenizers import Tokenizer
 
@@ -61,6 +63,22 @@ class Canvas:
                     new = new.removeprefix(" ")
                 text, response = text + new, response + new
         return text, response
+
+
+def chat_canvas(prompt: Prompt, layout: Layout, length: int, chat: Chat) -> Canvas:
+    """The prompt is a user's turn, unless it has its `ids` already. A sample's text shows it without the template."""
+    text, ids = prompt.text or "", list(prompt.ids or ())
+    if not ids:
+        if prompt.text is None or GAP.search(text):
+            raise UserError("chat=true needs a prompt to reply to, and one without a gap.")
+        try:
+            text.encode()
+            ids = chat.prompt([Message("user", text)])
+        except (UserError, UnicodeError) as error:
+            raise UserError(f"In the prompt {text[:40]!r}: {error}") from None
+    if ids[:1] == layout.head(None):  # the row starts with it already
+        del ids[0]
+    return replace(canvas(replace(prompt, ids=tuple(ids)), layout, length, False), texts=[f"{text}\n"])
 
 
 def canvas(prompt: Prompt, layout: Layout, length: int, paired: bool) -> Canvas:

@@ -53,9 +53,9 @@ class LiveView:
     Given text is bold, what just came is green, and what an edit just took away is struck out in red.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, titled: bool = True) -> None:
         self.spelling, self.resizes = Spelling(layout.tokenizer, OPEN_END if layout.resizes else MASK), layout.resizes
-        self.drawn_at = 0.0
+        self.drawn_at, self.titled = 0.0, titled
         self.before: dict[int, np.ndarray] = {}
         self.display = Live(console=stderr, auto_refresh=False, transient=True, redirect_stdout=False)
 
@@ -65,7 +65,9 @@ class LiveView:
         shown = dict(zip(numbers[:LIVE_SAMPLES], rows, strict=False))
         parts: list[Rule | Text] = []
         for number, row in shown.items():
-            parts += [Rule(f"sample {number + 1}"), self._text(self.before.get(number, row.tokens), row)]
+            if self.titled:
+                parts.append(Rule(f"sample {number + 1}"))
+            parts.append(self._text(self.before.get(number, row.tokens), row))
         self.before = {number: row.tokens.copy() for number, row in shown.items()}
         self.display.start()
         self.display.update(Group(*parts), refresh=True)

@@ -1,6 +1,6 @@
 """The rows in which a sample's canvas is filled: one, or a sliding window where the canvas outgrows a row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -28,9 +28,11 @@ def windows(canvas: Row, head: list[int], layout: Layout, block_size: int | None
         done = part.stop
 
 
-def check_order(canvas: Row, head: list[int], layout: Layout, block_size: int) -> None:
+def check_order(canvas: Row, head: list[int], layout: Layout, block_size: int, is_causal: bool) -> None:
     """A block is drawn before the later ones exist, so it cannot be given their text."""
     gap, given = np.flatnonzero(canvas.free)[0], np.flatnonzero(~canvas.free).max(initial=0)
+    if is_causal and given > gap:
+        raise UserError("This sampler draws from left to right, so it takes no text after a gap.")
     part = next(part for _, part in windows(canvas, head, layout, block_size) if gap < part.stop)
     first, last = ((len(head) + place - part.start) // block_size for place in (gap, given))
     if given >= part.stop or last > first:
@@ -40,7 +42,7 @@ def check_order(canvas: Row, head: list[int], layout: Layout, block_size: int) -
         )
 
 
-def end_of(canvas: Row, eos: int) -> int | None:
-    """Where the first EOS after the last given token is, if there is one."""
+def end_of(canvas: Row, ends: Sequence[int]) -> int | None:
+    """Where the first of `ends` after the last given token is, if there is one."""
     after = np.flatnonzero(~canvas.free).max(initial=-1) + 1
-    return next((after + place for place in np.flatnonzero(canvas.tokens[after:] == eos)), None)
+    return next((after + place for place in np.flatnonzero(np.isin(canvas.tokens[after:], ends))), None)

@@ -18,7 +18,9 @@ from torch import Tensor, nn
 LEAST_WORK = 2**24  # multiplications; below that, a call to oneDNN costs more than it saves
 LEAST_WIDTH = 512  # of a product whose left side must first be transposed
 FEW_ROWS = 64  # up to here, a product spends much of its time in laying out the weights
+LEAST_PACKED = 2**18  # weights; with fewer, few rows go faster through MKL
 PACK_AFTER = 12  # uses with few rows, which together lose about what packing costs
+WIDENED = 2**22  # weights that are in a wider type at once
 
 Place = tuple[int, torch.Size, tuple[int, ...]]
 CPU_FEATURES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -93,7 +95,9 @@ class _PackedWeights:
         self.copies: dict[Place, Tensor] = {}
 
     def get(self, weight: Tensor) -> Tensor | None:
-        """None for a weight that is seldom used, and for one that is computed, whose memory may soon be another's."""
+        """None for a small or seldom used weight, and for a computed one, whose memory may soon be another's."""
+        if USES_ONEDNN and weight.numel() < LEAST_PACKED:
+            return None
         if not isinstance(weight, nn.Parameter) and not isinstance(weight._base, nn.Parameter):
             return None
         place = (weight.data_ptr(), weight.shape, weight.stride())
@@ -143,3 +147,15 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class WideningLinear(nn.Linear):
+    """Its weights may have fewer bits than its input. They are then widened for each product, a piece at a time."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.weight.dtype == input.dtype or torch.is_autocast_enabled(input.device.type):
+            output = linear(input, self.weight)
+        else:
+            pieces = self.weight.split(max(1, WIDENED // self.in_features))
+            output = torch.cat([linear(input, piece.to(input.dtype)) for piece in pieces], dim=-1)
+        return output if self.bias is None else output + self.bias.to(output.dtype)

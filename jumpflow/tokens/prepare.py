@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..config.data import DataConfig
 from ..data.corpora import Located, training_corpora, validation_corpora
+from ..data.documents import holds_conversations
 from ..data.holdout import TRAIN, VALID, split_documents
 from ..data.overlap import kept_apart
 from ..data.tables import READERS
@@ -139,6 +140,8 @@ def _tokenizer(data: DataConfig, corpora: Corpora) -> Tokenizer:
         size = data.vocab_size or 0
         return Identity(size, size if data.eos_id is None and data.rows != "packed" else data.eos_id)
     if name in ("char", "bpe"):
+        if any(map(holds_conversations, corpora.train)):
+            raise UserError("Conversations need a chat template. Set init_from or data.tokenizer to a model with one.")
         key = (name, corpora.fingerprints(), data.vocab_size, _divisible(data))
         return cached_tokenizer(
             data.cache_dir, key, lambda: (_fit_characters if name == "char" else _fit_bpe)(data, corpora)

@@ -1,7 +1,8 @@
 """Tokenizers that are made once and kept: Hugging Face ones, from the hub or a path, and those in our cache."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,30 +25,55 @@ def hub_tokenizer(name: str, allow_unknown: bool, cache_dir: str | None) -> Toke
 def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
     """`name` is a hub id, a folder or a `tokenizer.json`. A tokenizer with no end-of-text token gets one added."""
     path = Path(name).expanduser()
-    try:
-        if path.is_file():
-            backend = tokenizers.Tokenizer.from_file(str(path))
-            eos = next((i for token in USUAL_EOS if (i := backend.token_to_id(token)) is not None), None)
-            bos = None
-        else:
-            from transformers import AutoTokenizer
+    if not path.is_file():
+        return from_wrapper(load_wrapper(name, "AutoTokenizer", **options), allow_unknown)
+    with _explained(name):
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    eos = next((i for token in USUAL_EOS if (i := backend.token_to_id(token)) is not None), None)
+    return _subwords(backend, eos, None, allow_unknown)
 
-            source = str(path) if path.is_dir() else name
-            wrapper = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **options)
-            if not hasattr(wrapper, "backend_tokenizer"):
-                raise ValueError("it has no tokenizer.json. For one that splits single letters, use char or bytes.")
-            backend = wrapper.backend_tokenizer
-            eos = wrapper.sep_token_id if wrapper.eos_token_id is None else wrapper.eos_token_id
-            bos = wrapper.cls_token_id if wrapper.bos_token_id is None else wrapper.bos_token_id
+
+def load_wrapper(name: str, kind: str, **options: Any) -> Any:
+    """transformers' tokenizer of the class `kind`."""
+    import transformers
+
+    path = Path(name).expanduser()
+    with _explained(name):
+        source = str(path) if path.is_dir() else name
+        wrapper = getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
+        if not hasattr(wrapper, "backend_tokenizer"):
+            raise ValueError("it has no tokenizer.json. For one that splits single letters, use char or bytes.")
+    return wrapper
+
+
+def from_wrapper(wrapper: Any, allow_unknown: bool) -> Subwords:
+    eos = wrapper.sep_token_id if wrapper.eos_token_id is None else wrapper.eos_token_id
+    bos = wrapper.cls_token_id if wrapper.bos_token_id is None else wrapper.bos_token_id
+    chat = None
+    if wrapper.chat_template:
+        named = {name: token for name, token in wrapper.special_tokens_map.items() if isinstance(token, str)}
+        chat = {"template": wrapper.get_chat_template(), "tokens": named}
+    return _subwords(wrapper.backend_tokenizer, eos, bos, allow_unknown, chat)
+
+
+def _subwords(
+    backend: tokenizers.Tokenizer, eos: int | None, bos: int | None, allow_unknown: bool, chat: Any = None
+) -> Subwords:
+    if eos is None:
+        backend.add_special_tokens([EOS])
+        eos = backend.get_vocab()[EOS]
+    return Subwords(backend.to_str(), eos, eos if bos is None else bos, allow_unknown, chat)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # both libraries raise bare exceptions
         raise UserError(
             f"Cannot load the tokenizer {name}: {brief(error)}\n"
             "data.tokenizer is bytes, char, bpe, ids, a hub name, a folder or a tokenizer.json."
         ) from None
-    if eos is None:
-        backend.add_special_tokens([EOS])
-        eos = backend.get_vocab()[EOS]
-    return Subwords(backend.to_str(), eos, eos if bos is None else bos, allow_unknown)
 
 
 def cached_tokenizer(cache_dir: str | None, key: Any, make: Callable[[], Tokenizer]) -> Tokenizer:

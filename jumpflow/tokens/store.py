@@ -30,7 +30,7 @@ class Store:
     counts: np.ndarray
     summary: dict[str, Any]
     """`bytes` of text (0 for data that came as ids), the `longest` document, how many were `filtered`, `sha256`,
-    and whether the tokenizer was `lossy` on it."""
+    and whether the tokenizer was `lossy` on it. Chat data also counts its `conversations`, by their length."""
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -101,21 +101,25 @@ class StoreWriter:
         self.tokens, self.index = (folder / "tokens.bin").open("wb"), (folder / "documents.bin").open("wb")
         self.labels: dict[str, int] = {}
         self.size = self.start = self.given = self.text_bytes = 0
-        self.summary = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False, "lossy": False}
+        self.summary: dict[str, Any] = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False, "lossy": False}
 
     def add(self, ids: Ids, text_bytes: int) -> None:
         self.tokens.write(ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids))
         self.size += len(ids)
         self.text_bytes += text_bytes
 
-    def end_prompt(self) -> None:
-        self.size += self.tokens.write(self.eos) // self.width
+    def end_prompt(self, separated: bool = True) -> None:
+        """A chat template has its own way to say where the prompt ends."""
+        if separated:
+            self.size += self.tokens.write(self.eos) // self.width
         self.given, self.text_bytes = self.size - self.start, 0
         self.summary["prompted"] = True
 
-    def end_document(self, label: str | None) -> None:
+    def end_document(self, label: str | None, has_ended: bool = True) -> None:
+        """A text that was cut off gets no EOS."""
         if self.size - self.start in self.lengths:
-            self.size += self.tokens.write(self.eos) // self.width
+            if has_ended:
+                self.size += self.tokens.write(self.eos) // self.width
             number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
             self.index.write(array("q", (self.size, self.given, number, self.text_bytes)))
             self.summary["bytes"] += self.text_bytes

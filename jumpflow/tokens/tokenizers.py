@@ -81,12 +81,16 @@ class Characters(Tokenizer):
 
 
 class Subwords(Tokenizer):
-    """Anything that the `tokenizers` library can run, from its JSON."""
+    """Anything that the `tokenizers` library can run, from its JSON. `chat` has a template and its tokens' names."""
 
-    def __init__(self, json: str, eos: int, bos: int, allow_unknown: bool = False) -> None:
+    def __init__(
+        self, json: str, eos: int, bos: int, allow_unknown: bool = False, chat: dict[str, Any] | None = None
+    ) -> None:
         import tokenizers
 
         self.spec = {"kind": "subwords", "json": json, "eos": eos, "bos": bos, "allow_unknown": allow_unknown}
+        if chat:
+            self.spec["chat"] = chat
         self.backend = backend = tokenizers.Tokenizer.from_str(json)
         backend.no_truncation()
         backend.no_padding()

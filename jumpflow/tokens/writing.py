@@ -1,10 +1,12 @@
 """Tokenizing a stream of documents into stores, a batch at a time."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from ..data.documents import Document, Piece
 from ..errors import UserError
+from .chat import Chat
 from .store import StoreWriter
 from .tokenizers import Identity, Ids, Tokenizer
 
@@ -37,9 +39,41 @@ class Pipeline:
         for side, document in stream:
             if all(self.full):
                 break
-            if not self.full[side]:
+            if self.full[side]:
+                continue
+            if document.messages:
+                self._write_conversation(side, document)
+            else:
                 self._queue_document(side, document)
         self._flush()
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def _write_conversation(self, side: int, document: Document) -> None:
+        """Each reply is a document, whose prompt is all that came before it. So it never sees a later turn."""
+        if self.parts:
+            self._flush()
+        writer, chat, longest = self.writers[side], self._chat, 0
+        try:
+            "".join(content for _, content in document.messages).encode()
+            replies = list(chat.replies(document.messages))
+        except (UserError, UnicodeError) as error:
+            raise UserError(f"{document.where}: {error}") from None
+        if not replies:
+            raise UserError(f"{document.where}: the conversation has no turn of the assistant, so nothing to learn.")
+        for prompt, reply, text in replies:
+            before = writer.size
+            writer.add(prompt, 0)
+            writer.end_prompt(separated=False)
+            writer.add(reply, len(text.encode()))
+            writer.end_document(None)
+            longest = max(longest, writer.size - before)
+            self.on_tokens(writer.size - before)
+        by_length = writer.summary.setdefault("conversations", {})
+        by_length[longest] = by_length.get(longest, 0) + 1
+        self.full[side] = writer.size >= self.caps[side]
 
     def _queue_document(self, side: int, document: Document) -> None:
         if document.prompt is not None:

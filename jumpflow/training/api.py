@@ -14,6 +14,7 @@ from ..config.arguments import Arguments, Request, stated_keys
 from ..config.composing import compose, group_overrides
 from ..config.fields import ADDED, flatten, is_key
 from ..config.train import TrainConfig
+from ..data.conversations import ALPACA, TURNS
 from ..errors import UserError
 from ..parts.code import Given
 from ..parts.selection import BUILT_IN, OBJECTIVE
@@ -102,7 +103,7 @@ def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
         raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")
     text_column = stated.get("data.text_column") or "text"
     named = filter(None, (text_column, *(stated.get(f"data.{role}_column") for role in ("prompt", "source", "label"))))
-    wanted = {name.strip().casefold() for name in named}
+    wanted = {name.strip().casefold() for name in named} | {*TURNS, *ALPACA}
     lines = []
     for item in texts:
         row = item if isinstance(item, Mapping) else {text_column: item}

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from torch import nn
 
 from ..errors import UserError
+from ..flow import Objective
 from ..parts.blueprint import Blueprint
 from ..parts.checks import check_needs, require_blocks
 from ..parts.selection import NETWORK, OBJECTIVE, PATH
@@ -19,8 +20,11 @@ BYTES_A_PARAMETER = 12  # at least
 SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_conditioning")
 
 
-def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[str]) -> None:
-    """Make every part once, and refuse what cannot work. Warn of the `stated` keys that the network ignores."""
+def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[str]) -> Objective:
+    """Make every part once, and refuse what cannot work. Warn of the `stated` keys that the network ignores.
+
+    The objective that it returns is for asking what it needs.
+    """
     config, parts, path = blueprint.config, blueprint.parts, blueprint.path
     if blueprint.labels and not any(map(blueprint.network_takes, ("input_size", "n_labels"))):
         raise UserError(f"{parts[NETWORK]} takes no labels: it has no argument input_size, which counts their ids.")
@@ -30,6 +34,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     _check_size(blueprint, network)
     _warn_of_idle_keys(blueprint, network, stated)
 
+    _check_causal(blueprint, network)
     check_needs(parts[OBJECTIVE], config.flow.options, path, network, parts)
     objective = blueprint.objective(reference=blueprint.skeleton)
     tensors_of(objective)
@@ -42,6 +47,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
             f"{parts[PATH]} has no flow_step to draw samples with in training. "
             "Set training.num_samples=0 and training.perplexity_freq=0."
         )
+    return objective
 
 
 def _check_edits(blueprint: Blueprint) -> None:
@@ -60,6 +66,17 @@ def _check_edits(blueprint: Blueprint) -> None:
         raise UserError(f"{path_part} makes rows of any length, and {network} takes a fixed one.")
     if path.resizes and (data.rows != "document" or data.crop != "start"):
         raise UserError(f"{path_part} draws where a text ends, so it needs data.rows=document and data.crop=start.")
+
+
+def _check_causal(blueprint: Blueprint, network: nn.Module) -> None:
+    if not blueprint.config.flow.ar_weight:
+        return
+    if not blueprint.path.masks:
+        raise UserError("flow.ar_weight needs the mask source: only a mask tells the network which token to predict.")
+    if not getattr(network, "causal", False) or not hasattr(network, "encode_both"):
+        raise UserError(f"flow.ar_weight needs a network that can be causal, and {blueprint.parts[NETWORK]} cannot.")
+    if blueprint.config.model.time_conditioning:
+        raise UserError("With flow.ar_weight, drafts come from a network that takes no time: drop time_conditioning.")
 
 
 def _check_network(blueprint: Blueprint, network: nn.Module) -> None:

@@ -13,9 +13,11 @@ from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
 from ..config.train import FlowConfig
+from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
 from ..data.labels import known_as, warn_of_odd_labels
 from ..errors import UserError
+from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
@@ -23,6 +25,7 @@ from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
 from .pairing import check_parts
+from .replies import with_own_replies
 from .settings import Stated
 from .workdir import WorkDir
 
@@ -43,13 +46,16 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = _resume(settings.resumed(stated, stored, checkpoint), checkpoint)
     elif folder and stored and settings.goes_on_from(stated, stored):
         selection = settings.fresh(stated, stored, folder.stored_code())
-        plan = _start(selection, _origin(stored | stated.keys))
+        plan = _start(selection, _origin(stored | stated.keys), stated)
     elif origin := _origin(stated.keys):
-        plan = _start(settings.fine_tuned(stated, origin), origin)
+        plan = _start(settings.fine_tuned(stated, origin), origin, stated)
     else:
-        plan = _start(settings.fresh(stated), None)
+        plan = _start(settings.fresh(stated), None, stated)
     _check_same_embeddings(plan.blueprint, stated)
-    check_parts(plan.blueprint, plan.weights, stated.keys)
+    objective = check_parts(plan.blueprint, plan.weights, stated.keys)
+    if reply_length := getattr(objective, "own_replies", None):
+        assert plan.weights is not None
+        plan = replace(plan, data=with_own_replies(plan.data, plan.blueprint, plan.weights, reply_length))
     for store in (*plan.data.train, *plan.data.valid.values()):
         plan.blueprint.layout.check_pairs_fit(store)
     return plan
@@ -69,11 +75,16 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
 
 
-def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
+def _start(selection: Selection, origin: Checkpoint | None, stated: Stated) -> Plan:
     """A run at step 0, with new weights or with those of `origin`."""
     config = selection.config
+    corpora = Corpora.find(config.data)
+    if any(map(holds_conversations, corpora.train)):
+        if stated.keys.get("data.rows") not in (None, "document") or config.data.paired:
+            raise UserError("Each reply of a conversation takes a row. Leave out data.rows and data.prompt_column.")
+        config.data.rows = "document"
     if origin is None:
-        data = prepare(config.data, Corpora.find(config.data))
+        data = prepare(config.data, corpora)
         counts = _token_counts(selection, data)
         embeddings = _embeddings(config.flow.metric, data.tokenizer)
         blueprint = Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code, embeddings=embeddings)
@@ -82,7 +93,7 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
     old = origin.blueprint
     if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
         raise UserError(f"data.rows={config.data.rows} needs an EOS id, and the model of init_from has none.")
-    data = prepare(config.data, Corpora.find(config.data), tolerant(old.tokenizer, config.data.allow_unknown))
+    data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown))
     blueprint = Blueprint(
         config,
         data.tokenizer,
@@ -93,7 +104,10 @@ def _start(selection: Selection, origin: Checkpoint | None) -> Plan:
         first_seed=old.seed,
         embeddings=old.embeddings,
     )
-    return Plan(blueprint, data, _with_new_labels(origin.weights(None)[1], old, blueprint))
+    weights = _with_new_labels(origin.weights(None)[1], old, blueprint)
+    if config.model.lora_rank and not old.config.model.lora_rank:
+        weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)
+    return Plan(blueprint, data, weights)
 
 
 def _embeddings(metric: str, tokenizer: Tokenizer) -> torch.Tensor | None:

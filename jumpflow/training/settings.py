@@ -96,6 +96,8 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     # The user's own code may be given anew, mended or moved. The weights must still fit it.
     given_anew = [key for key in stated.code if is_users(before[key])]
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
+    if before["model.lora_rank"] and values["model.lora_rank"] != before["model.lora_rank"]:
+        raise UserError(f"The model of init_from has an adapter of rank {before['model.lora_rank']}, which stays.")
     if changes := _changes(fixed, before, values):
         raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
 
@@ -113,7 +115,8 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
 def _carried(stated: Stated, origin: Checkpoint) -> Keys:
     """What a fine-tuning takes from its origin, unless it is told otherwise."""
     before = as_flat(origin.blueprint.config)
-    carried = {name: before[name] for name in _bound(before, [Binds.WEIGHTS, Binds.MODEL])}
+    kept = _bound(before, [Binds.WEIGHTS, Binds.MODEL])
+    carried = {name: before[name] for name in kept if name not in origin.not_carried}
     for chooser, name in IMPLIED.values():  # the key that implied this part is not carried
         if carried.get(chooser) == name:
             del carried[chooser]

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from ..config.inference import SampleOptions
-from ..evaluation.likelihood import measure, summary_line
+from ..evaluation.likelihood import AUTOREGRESSIVE, measure, summary_line
 from ..evaluation.quality import Judge, quality
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
@@ -33,12 +33,14 @@ class Validation:
     def bounds(self, model: Model, step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, rows in self.rows.items():
-            likelihood = measure(model, rows, self.training.eval_draws, 0, self.batch_size, self.ranks)
+            likelihood = measure(model, rows, self.training.eval_draws, 0, self.batch_size, self.ranks, causal=True)
             summary = likelihood.summary()
             first = summary[likelihood.first]
             log.info(
                 f"step {step:,}: {name} {summary_line(first)} ({name_of_bound(likelihood.first, first.get('steps'))})"
             )
+            if AUTOREGRESSIVE in summary:
+                log.info(f"step {step:,}: {name} {summary_line(summary[AUTOREGRESSIVE])} (autoregressive, exact)")
             values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
             values |= {bound: figures["nats_per_token"] for bound, figures in summary.items() if bound != "elbo"}
             values["bound_steps"] = first.get("steps")

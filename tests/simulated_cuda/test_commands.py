@@ -15,6 +15,7 @@ KINDS = {
     "unigram": ["flow.source_distribution=unigram", "flow.block_size=4", "model.predicts_posterior=true"],
     "own": [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses"],
     "metric": ["flow.path=metric"],
+    "causal": ["flow.block_size=4", "flow.ar_weight=1"],
     "edits": ["flow.path=edit", "data.train=a.jsonl", "data.source_column=kind"],
     "examples": [
         f"flow.path={ROOT}/examples/path.py:FrequentFirst",
@@ -34,7 +35,8 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
     assert all(weights.is_cpu for weights in saved("parts")["ema"].values())
 
     options = ["sampler=confidence", "label=x", "guidance=2", "top_p=0.9"] if kind == "documents" else []
-    assert len(cli.sample("parts", trust, "steps=2", "num_samples=2", *options)) == 2
+    options += ["prompt=x"] * (kind == "edits") + ["sampler=speculative"] * (kind == "causal")
+    assert len(cli.sample("parts", trust, *["steps=2"] * (kind != "causal"), "num_samples=2", *options)) == 2
     on_cuda, on_cpu = (
         cli.evaluate("parts", trust, "draws=2", "max_tokens=64", key) for key in ("seed=0", "device=cpu")
     )

@@ -1,12 +1,31 @@
 """Other projects' checkpoints, read as ours. Each kind has a file, and a published one a line in `READERS`."""
 
+from ...errors import UserError
 from ..format import Checkpoint
-from . import masked_lm, mdlm
+from . import causal_lm, diffusion_lms, masked_lm, mdlm
 from .published import Published
 
 __all__ = ["Published", "read"]
-READERS = {"mdlm": mdlm.read}  # by the model_type of config.json
+READERS = {  # by the model_type of config.json
+    "mdlm": mdlm.read,
+    "llada": diffusion_lms.read_llada,
+    "Dream": diffusion_lms.read_dream,
+    "sdar": diffusion_lms.read_sdar,
+    "a2d-qwen3": diffusion_lms.read_a2d,
+    **dict.fromkeys(causal_lm.FAMILIES, causal_lm.read),
+}
 
 
 def read(published: Published) -> Checkpoint:
-    return READERS.get(published.config.get("model_type", ""), masked_lm.read)(published)
+    from transformers import logging
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    kind = str(published.config.get("model_type"))
+    if kind not in READERS and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise UserError(
+            f"{published.name} has the model_type {kind}, and is no jumpflow export, MDLM or masked language model. "
+            f"Of causal models, these open: {', '.join(causal_lm.FAMILIES.values())}; and LLaDA, Dream, SDAR and A2D."
+        )
+    return READERS.get(kind, masked_lm.read)(published)

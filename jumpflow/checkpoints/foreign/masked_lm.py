@@ -21,8 +21,6 @@ def read(published: Published) -> Checkpoint:
     from ...model.encoder import Encoder
 
     name, options = published.name, published.hub_options
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         masked_lm, report = transformers.AutoModelForMaskedLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options

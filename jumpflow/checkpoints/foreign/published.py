@@ -14,6 +14,8 @@ class Published:
     config: dict[str, Any]
     need: Callable[[str], Path]
     """The local copy of one of its files."""
+    fetch: Callable[[str], Path | None]
+    """The same, for a file that it need not have."""
     hub_options: dict[str, Any]
     """For `from_pretrained`."""
     cache_dir: str | None

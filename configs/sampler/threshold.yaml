@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.threshold
+end_first: true

@@ -1,0 +1,55 @@
+"""Samplers that draw from left to right, by the causal side of a model that was trained with `flow.ar_weight`."""
+
+from collections.abc import Generator
+
+import torch
+from torch import Tensor
+
+from ..causal import AskNext, NextLaws
+from ..chains import Chain
+from ..drawing import inverted
+from ..requirements import needs
+
+CausalSteps = Generator[AskNext, NextLaws, None]
+
+
+def _draw(chain: Chain, law: Tensor) -> int:
+    return int(inverted(law[None], torch.from_numpy(1 - chain.rng.random(1))))
+
+
+def _happens(chain: Chain, probability: float) -> bool:
+    return chain.rng.random() < probability
+
+
+@needs("causal")
+def autoregressive(chain: Chain) -> CausalSteps:
+    """One token a pass."""
+    for position in chain.free.tolist():
+        laws = yield AskNext(position)
+        chain.tokens[position] = _draw(chain, laws.after(0))
+
+
+@needs("causal")
+def speculative(chain: Chain) -> CausalSteps:
+    """The same law, in fewer passes: the flow drafts tokens from q, and the causal side, p, verifies them.
+
+    From the left, a draft is kept with probability min(1, p/q). At the first refusal a token is drawn from
+    max(p − q, 0), and if all are kept, one more from p. The same pass drafts anew for each of those outcomes.
+    """
+    position, end = int(chain.free[0]), int(chain.free[-1]) + 1
+    proposals: list[Tensor] = []
+    while position < end:
+        proposals = proposals[: end - position - 1]
+        drafts = [_draw(chain, q) for q in proposals]
+        laws = yield AskNext(position, drafts, drafting=True)
+
+        kept, p = 0, laws.after(0)
+        for draft, q in zip(drafts, proposals, strict=True):
+            if not _happens(chain, min(1, float(p[draft] / q[draft]))):
+                p = (p - q).clamp_min(0)
+                break
+            kept += 1
+            p = laws.after(kept)
+        chain.tokens[position : position + kept + 1] = [*drafts[:kept], _draw(chain, p)]
+        position += kept + 1
+        proposals = list(laws.drafted_after(kept))

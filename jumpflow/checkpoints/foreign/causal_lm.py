@@ -1,0 +1,113 @@
+"""A Hugging Face causal language model. As it stands it is autoregressive, and fine-tuning makes it a flow."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import safetensors
+import safetensors.torch
+
+from ...config.fields import build
+from ...config.train import TrainConfig
+from ...errors import UserError, brief
+from ...parts.blueprint import Blueprint
+from ...parts.weights import State, misfits, tensors_of
+from ...tokens.pretrained import load_tokenizer
+from ...tokens.tokenizers import Subwords
+from ..format import Checkpoint, Damaged, well_formed
+from .published import Published
+
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt2": "GPT-2"}
+LENGTH = 1024
+INDEX = "model.safetensors.index.json"
+DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
+NO_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # older releases stored them
+AS_IT_STANDS = {"flow.block_size": 1, "flow.ar_weight": 1.0}
+
+
+def read(published: Published) -> Checkpoint:
+    tokenizer = load_tokenizer(published.name, False, **published.hub_options)
+    theirs = published.config | {"shifts": True, "mask_token_id": None}
+    checkpoint = as_decoder(published, theirs, tokenizer, AS_IT_STANDS, _with_gpt2s_prefix)
+    return replace(checkpoint, not_carried=(*checkpoint.not_carried, *AS_IT_STANDS))
+
+
+def _with_gpt2s_prefix(name: str) -> str:
+    return f"transformer.{name}" if name.startswith(("h.", "wte.", "wpe.", "ln_f.")) else name
+
+
+def as_decoder(
+    published: Published,
+    theirs: dict[str, Any],
+    tokenizer: Subwords,
+    keys: dict[str, Any],
+    renamed: Callable[[str], str],
+) -> Checkpoint:
+    """`theirs` is the config of a stock class. Rows of the output that pad it beyond the tokenizer are left out."""
+    config = _stock_config(published.name, theirs, tokenizer.vocab_size)
+    starts_texts = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos]
+    keys = keys | {
+        "model.architecture": "decoder",
+        "model.length": min(LENGTH, config.max_position_embeddings),
+        "model.hidden_size": config.hidden_size,
+        "model.n_blocks": config.num_hidden_layers,
+        "model.n_heads": config.num_attention_heads,
+        "model.time_conditioning": False,
+        "data.tokenizer": published.name,
+        "data.rows": "wrapped" if starts_texts else "packed",
+    }
+    blueprint = Blueprint(build(TrainConfig, keys), tokenizer, pretrained=config.to_json_string(use_diff=False))
+    network: Any = blueprint.skeleton()
+    wanted = tensors_of(network)
+    table = next(name for name, tensor in wanted.items() if tensor is network.embedding.weight)
+
+    stored = _mapped_weights(published).items()
+    state = {f"body.{renamed(name)}": tensor for name, tensor in stored if not name.endswith(NO_WEIGHTS)}
+    for name in {table, "body.lm_head.weight"} & state.keys():
+        state[name] = state[name][: tokenizer.vocab_size]
+    if config.tie_word_embeddings:
+        state.pop("body.lm_head.weight", None)
+    if "mask" in wanted and table in state:
+        state["mask"] = state[table].mean(0).float()
+    if odd := misfits(network, state):
+        names = ", ".join(name.removeprefix("body.") for name in odd[:3])
+        raise UserError(f"The weights of {published.name} do not fit its config: {len(odd)} differ, such as {names}.")
+    return Checkpoint(blueprint, model=state, not_carried=("model.length",))
+
+
+def _stock_config(name: str, theirs: dict[str, Any], vocab_size: int) -> Any:
+    from transformers import AutoConfig
+
+    if "quantization_config" in theirs:
+        raise UserError(f"{name} is quantized. Use the model that it was made from.")
+    with well_formed(f"The config.json of {name}"):
+        try:
+            config = AutoConfig.for_model(**{key: value for key, value in theirs.items() if key != "auto_map"})
+        except Exception as error:  # its validators raise many kinds
+            raise ValueError(brief(error)) from None
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()) or theirs.get("add_cross_attention"):
+        raise UserError(f"{name} has sliding-window or cross attention, which jumpflow does not compute.")
+    if config.vocab_size < vocab_size:
+        raise UserError(f"The tokenizer of {name} has {vocab_size:,} tokens, and its weights {config.vocab_size:,}.")
+    config.vocab_size, config.pad_token_id = vocab_size, None  # the pad's embedding would get no gradient
+    for key in filter(lambda key: hasattr(config, key), DROPOUTS):
+        setattr(config, key, 0.0)
+    return config
+
+
+def _mapped_weights(published: Published) -> State:
+    """Nothing is read until it is used, and then it is in memory once."""
+    files = ["model.safetensors"]
+    if index := published.fetch(INDEX):
+        with well_formed(index):
+            files = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
+            if any("/" in file for file in files):
+                raise ValueError("it names a file in another folder")
+    state: State = {}
+    for path in map(published.need, files):
+        try:
+            state |= safetensors.torch.load_file(path)
+        except safetensors.SafetensorError:
+            raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
+    return state

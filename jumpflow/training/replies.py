@@ -1,0 +1,92 @@
+"""A frozen model's own replies to the data's prompts, for an objective that trains on those."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..checkpoints.format import hash_of
+from ..config.inference import SampleOptions
+from ..data.conversations import Message
+from ..errors import UserError
+from ..parts.blueprint import Blueprint
+from ..parts.model import Model
+from ..parts.weights import State, tensors_of
+from ..sampling.generate import Sampling
+from ..sampling.prompts import Prompt
+from ..system.cache import VERSION, cache_root, cached, digest
+from ..system.console import progress
+from ..system.hardware import pick_device
+from ..tokens.chat import Chat
+from ..tokens.prepare import Prepared
+from ..tokens.store import Store, StoreWriter
+
+log = logging.getLogger(__name__)
+ROWS = 64  # that are answered at once
+
+
+def with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, length: int) -> Prepared:
+    """Greedy replies of up to `length` tokens. They are written once, and then found in the cache."""
+    config = blueprint.config
+    if config.data.paired:
+        raise UserError("The model writes the responses itself. Name the column of prompts as data.text_column.")
+    frozen = [name for name, tensor in tensors_of(blueprint.skeleton()).items() if not tensor.requires_grad]
+    model_hash = hash_of({name: weights[name].float() for name in frozen})
+
+    def answered(store: Store) -> Store:
+        def fill(folder: Path) -> None:
+            model = Model(blueprint, weights, pick_device(config.training.device), torch.float32)
+            _write_replies(model, _prompts(store, model), length, folder / "all")
+
+        key = digest(
+            VERSION, store.summary["sha256"], blueprint.tokenizer.spec, model_hash, length, config.model.length
+        )
+        return Store.open(cached(cache_root(config.data.cache_dir) / "replies" / key, fill) / "all")
+
+    valid = {name: answered(store) for name, store in data.valid.items()} if config.training.eval_freq else data.valid
+    return replace(data, train=[answered(store) for store in data.train], valid=valid)
+
+
+def _prompts(store: Store, model: Model) -> list[tuple[int, ...]]:
+    """A conversation's, or else each text: as a user's turn if the model has a chat template. Each comes once."""
+    tokenizer = model.tokenizer
+    chat = Chat(tokenizer) if "chat" in tokenizer.spec else None
+    prompts = []
+    for index in range(len(store.documents)):
+        given, text, _ = store.document(index)
+        ids = given.tolist() or text[:-1].tolist()
+        prompts.append(tuple(chat.prompt([Message("user", tokenizer.decode(ids))]) if chat and not len(given) else ids))
+    return sorted(set(prompts), key=lambda ids: (len(ids), ids))
+
+
+def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, folder: Path) -> None:
+    fitting = [ids for ids in prompts if len(ids) + length < model.layout.width]
+    message = f"leave no room for a reply of {length} tokens in model.length={model.layout.length:,}"
+    if not fitting:
+        raise UserError(f"The prompts {message}.")
+    if len(fitting) < len(prompts):
+        log.warning(f"{len(prompts) - len(fitting):,} of {len(prompts):,} prompts {message}, and are left out.")
+    is_chat = "chat" in model.tokenizer.spec
+    with (
+        closing(StoreWriter(folder, model.tokenizer, None, None)) as writer,
+        progress("Writing replies", len(fitting), "prompts") as bar,
+    ):
+        for first in range(0, len(fitting), ROWS):
+            batch = fitting[first : first + ROWS]
+            keys = {
+                "sampler": "autoregressive",
+                "temperature": 0,
+                "num_samples": 1,
+                "batch_size": ROWS,
+                "chat": is_chat,
+            }
+            options = SampleOptions(length=len(batch[-1]) + length, **keys)  # type: ignore[arg-type]
+            for ids, sample in zip(batch, Sampling(model, options, [Prompt(ids=ids) for ids in batch]), strict=True):
+                writer.add(ids, 0)
+                writer.end_prompt(separated=False)
+                writer.add(sample.generated[:length], len(sample.response.encode()))
+                writer.end_document(None, has_ended=len(ids) + len(sample.generated) < options.length)  # type: ignore[operator]
+                bar.advance()
+        writer.finish()

@@ -1,0 +1,65 @@
+"""Low-rank adapters (LoRA, arXiv 2106.09685) on the linear layers of a pretrained model's blocks, by peft."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from jumpflow.errors import extra
+
+ADAPTER = re.compile(r"body\.(?P<layer>.+)\.(?P<factor>lora_[AB])\.default\.weight")
+Gate = Callable[[], Tensor | None]
+
+
+def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
+    """GPT-2 calls its own Conv1D."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
+    }
+
+
+def add_adapter(body: nn.Module, blocks: nn.Module, rank: int, gate: Gate | None = None) -> None:
+    """All else in `body` is frozen. `gate` gives 1 or 0 for each position, [B, T, 1], or None for 0 everywhere."""
+    peft = extra("lora", "peft")
+    in_blocks = set(blocks.modules())
+    layers = {name: layer for name, layer in linear_layers(body).items() if layer in in_blocks}
+    is_transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())
+    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=is_transposed)
+    peft.inject_adapter_in_model(config, body)
+    if gate:
+        for layer in map(body.get_submodule, layers):
+            layer.forward = partial(_gated, layer, gate)
+
+
+def _gated(layer: Any, gate: Gate, x: Tensor) -> Tensor:
+    y, is_on = layer.base_layer(x), gate()
+    if is_on is None:
+        return y
+    return y + F.linear(F.linear(x, layer.lora_A.default.weight) * is_on, layer.lora_B.default.weight)
+
+
+def with_new_adapter(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """A model's weights under the names of its adapted form, `wanted`, with an adapter that adds nothing yet."""
+    generator, adapted = torch.Generator().manual_seed(seed), {}
+    for name, like in wanted.items():
+        if match := ADAPTER.fullmatch(name):
+            bound = (match["factor"] == "lora_A") / math.sqrt(like.shape[1])
+            adapted[name] = torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
+        else:
+            adapted[name] = weights[name.replace(".base_layer.", ".")]
+    return adapted
+
+
+def in_pefts_format(weights: Mapping[str, Tensor], rank: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What adapter_config.json and adapter_model.safetensors hold."""
+    matches = {name: match for name in weights if (match := ADAPTER.fullmatch(name))}
+    layers = sorted({match["layer"] for match in matches.values()})
+    tensors = {f"base_model.model.{m['layer']}.{m['factor']}.weight": weights[name] for name, m in matches.items()}
+    return {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}, tensors

@@ -1,0 +1,241 @@
+"""A model that is both a flow and autoregressive: its causal side, its drafts, and the law of its samplers."""
+
+import math
+from collections import Counter
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same_run, losses, randomised, tiny_decoder
+
+import jumpflow
+from jumpflow import flow
+from jumpflow.flow.causal import autoregressive_nats, first_state
+from jumpflow.flow.objectives.next_token import with_next_tokens
+from jumpflow.flow.objectives.per_position import PerPosition
+from jumpflow.flow.rows import padded
+from jumpflow.flow.terms import cross_entropy
+from jumpflow.model import DiT, Shape, Transformer
+
+V = 3
+KINDS = ["transformer", "dit", "llama", "gpt2"]
+BOTH = ["flow.block_size=4", "flow.ar_weight=1"]
+
+
+def network_of(kind, scale=0.4):
+    if kind in ("transformer", "dit"):
+        return randomised({"transformer": Transformer, "dit": DiT}[kind](Shape(V, 16, 2, 2, 8, causal=True)), scale)
+    return randomised(tiny_decoder(kind, V, causal=True), scale)
+
+
+def path_of(block_size):
+    return flow.MixturePath(flow.MaskSource(V), block_size=block_size)
+
+
+@torch.no_grad()
+def next_logits(network, block_size, tokens):
+    """[B, L, V]: at each position, those of its own token, from the pass that training takes."""
+    rows, length = tokens.shape
+    t, everywhere = torch.zeros(rows, math.ceil(length / block_size)), torch.arange(rows * length)
+    masks = torch.full_like(tokens, V)
+    clean = network.encode_both(block_size, tokens, masks, t, everywhere[:0], masks > 0, None, everywhere)
+    first = first_state(network, path_of(block_size)).expand(rows, 1, -1)
+    return network.head(torch.cat([first, clean.view(rows, length, -1)[:, :-1]], dim=1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_exact_figure_is_a_law_and_that_of_the_pass_in_training(kind):
+    network, rows = network_of(kind), torch.tensor(list(product(range(V), repeat=5)))
+    nats = autoregressive_nats(network, path_of(4), flow.Sequences.of(rows))
+    assert (-nats).exp().sum() == pytest.approx(1, abs=1e-5)
+    each = F.cross_entropy(next_logits(network, 4, rows).mT, rows, reduction="none").double()
+    torch.testing.assert_close(nats, each.sum(1), atol=1e-4, rtol=0)
+    uneven = padded([(rows[7, :3].numpy(), np.ones(3, bool)), (rows[99].numpy(), np.arange(5) > 1)])
+    expected = torch.stack([each[7, :3].sum(), each[99, 2:].sum()])
+    torch.testing.assert_close(autoregressive_nats(network, path_of(4), uneven), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_a_draft_is_the_flows_posterior_for_a_block_of_masks_after_a_cache_is_cut_back(kind):
+    network, rng = network_of(kind), np.random.default_rng(0)
+    rows, none = rng.integers(V, size=(3, 12)), [np.zeros(0, int)] * 3
+    cache = network.causal_cache(3, 3, 12)
+    cache.encode(
+        [0, 1, 2],
+        [0, 0, 0],
+        [np.r_[row[:n], (row[n:9] + 1) % V] for row, n in zip(rows, (2, 0, 7), strict=True)],
+        none,
+        none,
+    )
+    anchors = [np.array([2, 5]), np.array([8])]
+    causal, drafts = cache.encode([0, 2], [2, 7], [rows[0, 2:6], rows[2, 7:9]], anchors, anchors)
+
+    clean = torch.from_numpy(rows)
+    torch.testing.assert_close(
+        network.head(causal), next_logits(network, 3, clean)[[0, 0, 2], [3, 6, 9]], atol=1e-4, rtol=0
+    )
+    at, masks = torch.tensor([4, 5, 7, 8, 34, 35]), torch.full_like(clean, V)
+    expected = network.encode_blocks(3, clean, masks, torch.zeros(3, 4), at, masks > 0, None)
+    torch.testing.assert_close(drafts, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_block_cache_gives_what_the_training_pass_does(kind):
+    network, path, seen = network_of(kind), path_of(3), []
+
+    def spying(chain):
+        for position in chain.rng.permutation(chain.masked())[:, None]:
+            before, draws = chain.tokens.copy(), (yield flow.Ask(position, 0.5))
+            chain.tokens[position] = draws.tokens
+            seen.append((chain.rng, before, position[0], draws))
+
+    start = padded([(np.ones(9, int), np.arange(9) > 3), (np.ones(8, int), np.ones(8, bool))])
+    rngs = np.random.default_rng(0).spawn(2)
+    tokens = flow.sample(network, path, spying, start, rngs)
+    for row, length in enumerate((9, 8)):
+        own = [each[1:] for each in seen if each[0] is rngs[row]]
+        for (block, position, draws), place in zip(own, np.flatnonzero(start.free[row]), strict=True):
+            first = place // 3 * 3
+            x_t = flow.Sequences.of(torch.cat([tokens[row, :first], torch.from_numpy(block)])[None, :length])
+            log_p = flow.log_posterior(network, path, x_t, torch.tensor([0.5]))[0, first + position, draws.tokens[0]]
+            assert draws.probability[0] == pytest.approx(log_p.exp().item(), abs=1e-4)
+
+
+def exact_law(network, prompt, count, shaping, guidance=1):
+    rows = torch.tensor([[*prompt, *rest] for rest in product(range(V), repeat=count)])
+    logits = next_logits(network, 3, rows)
+    nulls = next_logits(network, 3, rows.masked_fill(torch.arange(rows.shape[1]) < len(prompt), V))
+    probs = shaping.probabilities(nulls.lerp(logits, guidance).flatten(0, 1)).view(*rows.shape, V)
+    chances = probs.gather(2, rows[..., None])[:, len(prompt) :, 0].prod(1)
+    return dict(zip(map(tuple, rows.tolist()), chances.tolist(), strict=True))
+
+
+class Branching:
+    """Stands for a generator, and is asked for every outcome in turn: that makes an enumeration of a sampler's law."""
+
+    def __init__(self, choices):
+        self.choices, self.used, self.chance, self.others = list(choices), 0, 1.0, []
+
+    def choose(self, chances):
+        possible = np.flatnonzero(np.asarray(chances) > 1e-12).tolist()
+        if self.used == len(self.choices):
+            self.others += [[*self.choices, other] for other in possible[1:]]
+            self.choices.append(possible[0])
+        self.used += 1
+        self.chance *= float(chances[self.choices[self.used - 1]])
+        return self.choices[self.used - 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shaping", "guidance"),
+    [
+        ("transformer", flow.Shaping(), 1),
+        ("llama", flow.Shaping(0.7, top_k=2), 1),
+        ("transformer", flow.Shaping(1.5, top_p=0.8), 2),
+        ("gpt2", flow.Shaping(0), 1),
+    ],
+)
+def test_speculative_sampling_has_exactly_the_autoregressive_law(monkeypatch, kind, shaping, guidance):
+    """Every branch is a row, so the rows of a batch advance unequally."""
+    monkeypatch.setattr("jumpflow.flow.samplers.causal._draw", lambda chain, law: chain.rng.choose(law / law.sum()))
+    monkeypatch.setattr("jumpflow.flow.samplers.causal._happens", lambda chain, p: chain.rng.choose([1 - p, p]))
+    network, prompts = network_of(kind, 0.3), [(), (2, 0)]
+    for sampler in (flow.samplers.speculative, flow.samplers.autoregressive):
+        law, pending = Counter(), [(prompt, []) for prompt in prompts]
+        while pending:
+            start = padded([(np.array([*p, 0, 0, 0, 0]), np.arange(len(p) + 4) >= len(p)) for p, _ in pending])
+            rngs = [Branching(choices) for _, choices in pending]
+            tokens = flow.sample(network, path_of(3), sampler, start, rngs, shaping=shaping, guidance=guidance)
+            for (prompt, _), row, rng in zip(pending, tokens.tolist(), rngs, strict=True):
+                law[tuple(row[: len(prompt) + 4])] += rng.chance
+            pending = [(prompt, other) for (prompt, _), rng in zip(pending, rngs, strict=True) for other in rng.others]
+        for prompt in prompts:
+            exact = exact_law(network, prompt, 4, shaping, guidance)
+            assert sum(abs(law[row] - chance) for row, chance in exact.items()) < 1e-4
+
+
+def test_real_draws_follow_that_law_in_fewer_passes():
+    network, count, calls = network_of("transformer", 0.25), 1500, Counter()
+    start, rngs = flow.Sequences.of(torch.zeros(count, 4, dtype=int)), np.random.default_rng(0).spawn(count)
+    tokens = flow.sample(
+        network, path_of(3), flow.samplers.speculative, start, rngs, on_step=lambda _, rows: calls.update(rows)
+    )
+    found, exact = Counter(map(tuple, tokens.tolist())), exact_law(network, (), 4, flow.Shaping())
+    chi_square = sum((found[row] - count * p) ** 2 / (count * p) for row, p in exact.items())
+    assert chi_square < 125 and set(calls.values()) == {3, 4}  # 80 degrees of freedom
+
+
+@pytest.mark.parametrize("for_bound", [False, True])
+def test_the_term_is_the_mean_next_token_loss_and_takes_no_pass_of_its_own(for_bound):
+    network, tokens, passes = network_of("transformer"), torch.randint(V, (4, 8)), []
+    network.embedding.register_forward_hook(lambda *_: passes.append(1))
+
+    def loss(forward):
+        rngs = np.random.default_rng(0).spawn(4)
+        return forward(network, flow.Batch(flow.Sequences.of(tokens), [0.2, 0.8, 0.4, 0.6], rngs, path_of(4), 2))
+
+    plain = PerPosition(cross_entropy, for_bound)
+    alone, both = loss(plain), loss(partial(with_next_tokens, plain, 0.5))
+    assert len(passes) == 2 and both.count == alone.count
+    by_row = F.cross_entropy(next_logits(network, 4, tokens).mT, tokens, reduction="none")[:, 1:].mean(1)
+    assert by_row.min() <= both.figures["autoregressive"] <= by_row.max()
+    assert not for_bound or both.figures["autoregressive"].item() == pytest.approx(by_row.mean().item(), abs=1e-5)
+    torch.testing.assert_close(both.total - alone.total, 0.5 * both.count * both.figures["autoregressive"])
+
+
+def test_threshold_keeps_the_probable_draws_and_always_the_best():
+    chain = flow.Chain(np.full(4, V), np.arange(4), flow.MaskSource(V), np.random.default_rng(0))
+    steps = flow.samplers.threshold(chain, threshold=0.8)
+    next(steps)
+    ask = steps.send(flow.Draws(np.array([0, 1, 2, 1]), np.array([0.9, 0.5, 0.8, 0.1]), np.zeros(4)))
+    assert ask.at.tolist() == [1, 3]
+    steps.send(flow.Draws(np.array([0, 1]), np.array([0.2, 0.3]), np.zeros(2)))
+    assert chain.tokens.tolist() == [0, V, 2, 1]
+
+
+def test_a_run_learns_both_and_reports_the_exact_figure(cli):
+    run = cli.train("run", *BOTH, "optim.n_iters=120", "data.rows=document", "data.split_by=line", "model.length=28")
+    result = cli.evaluate(run, "draws=2")
+    exact = result["autoregressive"]
+    assert exact.keys() == result["elbo"].keys() and (exact["stderr"], exact["draws"]) == (0, 1)
+    assert math.log(27) / 25 < exact["nats_per_token"] < 0.3 and losses(run)[-1]["valid/autoregressive"] < 0.3
+
+    model = jumpflow.load(run)
+    greedy = partial(model.sample, prompt=["the ", "one bird l"], num_samples=1, temperature=0)
+    slow, fast = greedy(sampler="autoregressive"), greedy(sampler="speculative")
+    assert [each.text for each in slow] == [each.text for each in fast] and slow[0].text.endswith(".")
+    assert slow[0].calls == len(slow[0].generated) + 1 > 1.5 * fast[0].calls
+    assert model.sample(sampler="speculative", batch_size=1) == model.sample(sampler="speculative")
+    assert (
+        model.sample(sampler="threshold", threshold=0.5)[0].calls
+        < model.sample(sampler="threshold", threshold=1)[0].calls
+    )
+    assert "takes no text after a gap" in cli.error(
+        "sample", "work_dir=run", "sampler=speculative", "prompt=a<mask:1>d"
+    )
+
+
+def test_it_resumes_exactly_and_does_not_depend_on_micro_batches(cli):
+    keys = [*BOTH, "data.prefix_rate=0.5"]
+    cli.train("whole", *keys)
+    cli.train("parts", *keys, "training.stop_at=3")
+    cli("train", "work_dir=parts")
+    assert_same_run("whole", "parts")
+    assert_same_run("whole", cli.train("micro", *keys, "training.micro_batch_size=3"), 1e-3)
+    assert len(cli.sample("whole", "sampler=speculative", "length=40")[0]["tokens"]) == 40
+
+
+def test_what_cannot_work_is_refused(cli, trained):
+    for keys, reason in (
+        (["flow.ar_weight=1"], "Set flow.block_size too"),
+        ([*BOTH, "flow.source_distribution=uniform"], "needs the mask source"),
+        ([*BOTH, "model.time_conditioning=true"], "takes no time"),
+        (["model.lora_rank=4"], "model.lora_rank would have no effect"),
+    ):
+        assert reason in cli.error("train", *cli.small, "work_dir=run", *keys)
+    assert "trained with flow.ar_weight" in cli.error("sample", f"work_dir={trained()}", "sampler=speculative")
+    assert "no use for threshold" in cli.error("sample", f"work_dir={trained()}", "threshold=0.5")
