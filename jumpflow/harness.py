@@ -3,6 +3,7 @@
 python -m jumpflow.harness --model jumpflow --model_args work_dir=runs/mine --tasks lambada_openai
 """
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +15,16 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build
 from .config.inference import SampleOptions
+from .data.conversations import Message
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS
 from .rows.layout import Row
 from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
+from .tokens.chat import Chat
 
+log = logging.getLogger(__name__)
 GENERATED_TOKENS = 256  # the harness's usual default
 
 
@@ -30,7 +34,10 @@ class _Differs(Exception):
 
 @register_model("jumpflow")
 class JumpflowLM(LM):
-    """A log-likelihood is minus the path's bound. Further keyword arguments are keys of `jumpflow sample`."""
+    """A log-likelihood is minus the path's bound. With `chat`, a context is a user's turn.
+
+    Further keyword arguments are keys of `jumpflow sample`.
+    """
 
     def __init__(
         self,
@@ -45,14 +52,17 @@ class JumpflowLM(LM):
         label: str | None = None,
         trust_code: bool = False,
         block_size: int | None = None,
+        row_length: int | None = None,
+        chat: bool = False,
         **sampling: Any,
     ) -> None:
         super().__init__()
         # The harness's command passes cuda:0 unless told otherwise, on any machine.
         device = None if device == "cuda:0" else device
-        checkpoint = load_checkpoint(work_dir, block_size=block_size)
+        checkpoint = load_checkpoint(work_dir, block_size=block_size, row_length=row_length)
         self.model = checkpoint.ready(weights, device, dtype or "float32", trust_code=trust_code)
-        self.run = Run(self.model)
+        self.run, self.chat = Run(self.model), Chat(self.model.tokenizer) if chat else None
+        self.has_cropped = False
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {
             "seed": seed,
@@ -98,7 +108,15 @@ class JumpflowLM(LM):
 
     def _score(self, texts: list[str], prompts: list[str] | None) -> list[Score]:
         labels = None if self.label is None else [self.label] * len(texts)
-        return self.run.score(texts, prompts=prompts, labels=labels, whole=False, draws=self.draws, **self.common)
+        if prompts:
+            longest = max(range(len(texts)), key=lambda i: len(prompts[i]) + len(texts[i]))
+            self._given(prompts[longest], len(self.run.tokenizer.encode(texts[longest])))
+        options: dict[str, Any] = {
+            "whole": False,
+            "draws": self.draws,
+            "chat": bool(self.chat and prompts),
+        } | self.common
+        return self.run.score(texts, prompts=prompts, labels=labels, **options)
 
     def _is_greedy(self, context: str, text: str) -> bool:
         """With masks a revealed token is final, so sampling stops at the first that differs: mostly after one call."""
@@ -120,13 +138,22 @@ class JumpflowLM(LM):
         except _Differs:
             return False
 
-    def _sampling(self, context: str, count: int, options: dict[str, Any]) -> Sampling:
-        """A context that does not fit loses its start."""
+    def _given(self, context: str, count: int) -> tuple[int, ...]:
+        """A context that does not fit beside so many tokens loses its start."""
         layout = self.model.layout
         ids = self.run.tokenizer.encode(context) + (layout.eos if self.run.config.data.paired else [])
+        if self.chat:
+            ids = self.chat.prompt([Message("user", context)])
         given = tuple(layout.cropped_prompt(np.array(ids, int), count).tolist())
+        if len(given) < len(ids) and not self.has_cropped:
+            self.has_cropped = True
+            log.warning(f"Contexts that do not fit a row of {layout.width:,} tokens lose their start.")
+        return given
+
+    def _sampling(self, context: str, count: int, options: dict[str, Any]) -> Sampling:
+        layout, given = self.model.layout, self._given(context, count)
         length = min(len(given) + count, layout.width) if layout.rows == "document" else len(given) + count
-        checked = build(SampleOptions, options | {"num_samples": 1, "length": length})
+        checked = build(SampleOptions, options | {"num_samples": 1, "length": length, "chat": bool(self.chat)})
         return Sampling(self.model, checked, [Prompt(label=self.label, ids=given)])
 
 

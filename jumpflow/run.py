@@ -12,6 +12,7 @@ from . import flow
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build, check
 from .config.inference import EvalConfig, Loading, SampleOptions
+from .data.conversations import Message
 from .data.labels import stated_label
 from .errors import UserError
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
@@ -20,6 +21,7 @@ from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
 from .system.ranks import Ranks
+from .tokens.chat import Chat
 from .tokens.store import Store
 from .tokens.tokenizers import Identity
 
@@ -37,15 +39,17 @@ def load(
     cache_dir: str | None = None,
     trust_code: bool = False,
     block_size: int | None = None,
+    row_length: int | None = None,
 ) -> "Run":
     """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
 
     `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed. A model whose network,
-    path or schedule is a user's needs `trust_code`, as opening it runs that code. `block_size` is that of a published
-    diffusion model, where its config does not say.
+    path or schedule is a user's needs `trust_code`, as opening it runs that code. `block_size` and `row_length`
+    are for a published language model.
     """
-    check(Loading, {"block_size": block_size})
-    return Run(load_checkpoint(path, cache_dir, block_size).ready(weights, device, dtype, compile, trust_code))
+    check(Loading, {"block_size": block_size, "row_length": row_length})
+    checkpoint = load_checkpoint(path, cache_dir, block_size, row_length)
+    return Run(checkpoint.ready(weights, device, dtype, compile, trust_code))
 
 
 class Run:
@@ -79,11 +83,13 @@ class Run:
         draws: int = DEFAULT_DRAWS,
         seed: int = 0,
         batch_size: int = 16,
+        chat: bool = False,
     ) -> list[Score]:
         """The path's bound for each text, given its prompt and its label if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
-        a document a row. A text's score depends on the text and the seed, and not on the other texts.
+        a document a row. A text's score depends on the text and the seed, and not on the other texts. With `chat`, each
+        text is the reply to its prompt, in the model's chat template.
         """
         require_bounds(self._model)
         lists = [part for part in (texts, prompts, labels) if part is not None]
@@ -101,9 +107,15 @@ class Run:
         sizes = [self._text_bytes(text, own) for text, own in zip(texts, ids, strict=True)]
         if not ids:
             return []
-        store = Store.in_memory([own + layout.eos for own in ids], given, names, sizes)
         if whole is None:
             whole = layout.rows == "document"
+        if chat:
+            if not prompts:
+                raise UserError("chat=True needs prompts to reply to.")
+            template = Chat(self.tokenizer)
+            given = [template.prompt([Message("user", prompt)]) for prompt in prompts]
+            ids = [own + template.ends[:-1] for own in ids] if whole else ids
+        store = Store.in_memory([own + layout.eos for own in ids], given, names, sizes)
         rows = ScoredRows.by_document(store, layout, ends=whole)
         return measure(model, rows, **keys, ranks=Ranks(), each_alone=True).scores()
 

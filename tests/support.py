@@ -82,7 +82,7 @@ def tiny_decoder(family, vocab_size, **options):
     return Decoder(config.to_json_string(use_diff=False), 16, 0.0, **options)
 
 
-def write_causal_lm(folder, family):
+def write_causal_lm(folder, family, starts_texts=False):
     """A tiny Hugging Face decoder with random weights and a chat template. It has 260 tokens, and 264 outputs."""
     import transformers
 
@@ -93,8 +93,9 @@ def write_causal_lm(folder, family):
     backend = train_bpe([], 257).backend
     backend.add_special_tokens(["<|spare|>", "<|turn|>", "<|end|>"])
     backend.encode_special_tokens = False
+    first = {"bos_token": "<|spare|>", "add_bos_token": True} if starts_texts else {}
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", chat_template=template
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=template, **first
     )
     config = causal_config(family, 264)
     config.eos_token_id = tokenizer.eos_token_id

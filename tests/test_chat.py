@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet
 import pytest
@@ -13,6 +14,7 @@ from support import shared, write_causal_lm, write_jsonl
 
 import jumpflow
 from jumpflow.data.conversations import Message
+from jumpflow.harness import JumpflowLM
 from jumpflow.rows.examples import Examples
 from jumpflow.tokens.chat import Chat
 from jumpflow.training.plan import make_plan
@@ -75,7 +77,8 @@ def test_a_reply_ends_with_the_templates_own_token(name):
     chat = Chat(jumpflow.load(shared(f"reference-runs/{name}")).tokenizer)
     expected = {"llada": [340, 321], "a2d-qwen3": [322]}.get(name, [322, 320])
     ((_, reply, _),) = chat.replies([Message("user", "a"), Message("assistant", "")])
-    assert chat.ends == expected and reply == expected[:-1]
+    thinking = chat._ids("<think>\n\n</think>\n\n") if name in ("sdar", "a2d-qwen3") else []
+    assert chat.ends == expected and reply == thinking + expected[:-1]
 
 
 @pytest.mark.parametrize("name", ["chat_alpaca.json", "chat_sharegpt.json", "chat_openai.jsonl"])
@@ -112,6 +115,11 @@ def test_a_model_learns_to_reply_and_is_talked_to(cli, lm, monkeypatch, trained)
     for sampler in ("flow", "threshold", "speculative"):
         samples = run.sample(prompt=["say yes", "say no"], chat=True, num_samples=1, sampler=sampler, temperature=0)
         assert [sample.text for sample in samples] == ["say yes\nyes!", "say no\nno!"]
+    right, wrong = run.score(["yes!", "no!"], prompts=["say yes"] * 2, chat=True)
+    assert right.nats + 1 < wrong.nats
+    harness, asked = JumpflowLM("run", chat=True), SimpleNamespace(args=("say no", {"until": [], "max_gen_toks": 8}))
+    assert harness.generate_until([asked]) == ["no!"]
+    assert harness.loglikelihood([SimpleNamespace(args=("say no", "no!"))])[0][1]
 
     monkeypatch.setattr("sys.stdin", io.StringIO("say hi\n\nsay no\nsay yes\n"))
     output = cli("chat", "work_dir=run", "temperature=0", "length=8")

@@ -124,7 +124,7 @@ def test_what_cannot_work_is_refused(cli, growing, mending, trained):
         ([*FROM_SOURCE, "flow.path=mixture"], "needs flow.path=edit"),
         ([*FROM_SOURCE, "flow.loss_function=elbo"], "needs elbo"),
         ([*FROM_SOURCE, "data.span_rate=0.1"], "the whole text is edited"),
-        ([*FROM_SOURCE, "model.length=8"], "set data.max_length=7"),
+        ([*FROM_SOURCE, "model.length=8"], "set data.max_length=6"),
         ([*FROM_SOURCE, "data.source_column=absent"], "data.source_column"),
     ]:
         assert reason in cli.error("train", *cli.small, *keys, "work_dir=run")

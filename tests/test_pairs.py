@@ -7,7 +7,7 @@ from itertools import combinations, product
 from pathlib import Path
 
 import pytest
-from support import assert_same_run, read_jsonl, write_jsonl, write_masked_lm
+from support import assert_same_run, read_jsonl, write_causal_lm, write_jsonl, write_masked_lm
 
 FEATURES = {
     "source": ["mask", "uniform", "unigram", "hybrid", "metric"],
@@ -122,6 +122,33 @@ def test_two_ranks_give_the_results_of_one(cli, commands):
             cli(*command, f"work_dir=two{number}")
         assert read_jsonl(f"one{number}/out.jsonl") == read_jsonl(f"two{number}/out.jsonl")
         assert bound(f"one{number}") == pytest.approx(bound(f"two{number}"))
+
+
+def test_two_ranks_give_the_results_of_one_with_edits_and_causal_models(cli, commands):
+    write_causal_lm("causal", "llama")
+    own, both = [*cli.small, "data.tokenizer=bytes"], ["flow.block_size=4", "flow.ar_weight=1"]
+    pretrained = ["init_from=causal", "model.length=32", "training.precision=float32", "training.batch_size=4"]
+    runs = [
+        ([*own, "flow.path=edit"], []),
+        ([*own, "flow.path=edit", "data.source_column=start", "training.strategy=fsdp"], []),
+        ([*own, *both, "training.strategy=fsdp"], ["sampler=speculative"]),
+        ([*pretrained, *both, "training.strategy=fsdp"], ["sampler=speculative"]),
+        ([*pretrained, "experiment=draft", "flow.options.reply_length=4"], ["sampler=speculative"]),
+    ]
+
+    def jobs(name):
+        for number, (keys, options) in enumerate(runs):
+            folder, common = f"{name}{number}", ["data.train=a.jsonl", "optim.optimizer=adamw", "optim.n_iters=2"]
+            yield ["train", f"work_dir={folder}", *keys, *common, "training.eval_tokens=32", "training.num_samples=0"]
+            yield ["sample", f"work_dir=two{number}", *options, "prompt=a", "length=8", f"output={folder}/out.jsonl"]
+
+    Path("jobs.py").write_text(f"from jumpflow.cli import main\nfor job in {list(jobs('two'))!r}:\n    main(job)\n")
+    cli.spawn(ranks=2, program=["jobs.py"])
+    for job in jobs("one"):
+        cli(*job)
+    for number in range(len(runs)):
+        assert_same_run(f"one{number}", f"two{number}", 2e-4)
+        assert read_jsonl(f"one{number}/out.jsonl") == read_jsonl(f"two{number}/out.jsonl")
 
 
 @pytest.mark.parametrize("reason", REFUSALS)

@@ -78,6 +78,16 @@ def test_it_becomes_a_flow_that_learns_resumes_and_exports(cli, tune, family, ke
     assert cli.sample("export", *options) == cli.sample("whole", *options, "batch_size=1")
 
 
+def test_a_model_whose_texts_start_with_a_token_has_it_on_every_kind_of_row(cli, tune):
+    theirs = write_causal_lm("lm", "llama", starts_texts=True)
+    tune("lm", "run", "experiment=draft", "model.length=64", "flow.options.reply_length=4", "data.max_documents=4")
+    for folder in ("lm", "run"):
+        run = jumpflow.load(folder)
+        (sample,) = run.sample(prompt="the", sampler="speculative", temperature=0, num_samples=1, length=9)
+        assert sample.tokens == generated(theirs, [257, *run.tokenizer.encode("the")], 6)[1:]
+    assert run._model.layout.row([5], np.array([257, 9])).tokens.tolist() == [257, 9, 5]
+
+
 def test_a_mask_keeps_the_shift_and_padding_is_not_seen():
     theirs = write_causal_lm("lm", "llama")
     blueprint = jumpflow.load("lm")._model.blueprint
@@ -102,7 +112,9 @@ def test_an_adapter_alone_trains_and_peft_reads_it(cli, tune, kind):
     assert all("lora_" in name or name == "mask" for name in checkpoint["model"])
     assert checkpoint["ema"].keys() == checkpoint["model"].keys() == checkpoint["training"]["optimizers"].keys()
     assert len(list(Path("run/checkpoints").glob("frozen_*"))) == 1
-    assert "rank 2, which stays" in cli.error("train", "init_from=run", "work_dir=more", "model.lora_rank=3")
+    assert "must stay as it is" in cli.error("train", "init_from=run", "work_dir=more", "model.lora_rank=3")
+    as_drafter = ["experiment=draft", "init_from=run", "data.train=any.txt", "model.lora_rank=2"]
+    assert "frozen_causal (was None" in cli.error("train", *as_drafter)
 
     cli("export", "work_dir=run", "output=export")
     tokens, network = torch.tensor([[5, 6, 7, 8]]), jumpflow.load("export").network
@@ -165,7 +177,7 @@ def test_what_cannot_be_converted_is_refused(cli, tune):
     for key, reason in (("model.length=128", "at most 64"), ("model.dropout=0.1", "runs without any")):
         with pytest.raises(SystemExit, match=reason):
             tune("lm", "run", key)
-    assert "for a published diffusion model" in cli.error("sample", "work_dir=lm", "block_size=4")
+    assert "for SDAR and A2D" in cli.error("sample", "work_dir=lm", "block_size=4")
     Path("lm/model.safetensors").write_bytes(Path("lm/model.safetensors").read_bytes()[:-9])
     assert "cut short" in cli.error("sample", "work_dir=lm")
 
@@ -237,4 +249,6 @@ def test_a_variant_is_refused_and_a_block_size_can_be_given(cli):
     ):
         assert f"{next(iter(changes))}: " in cli.error("sample", f"work_dir={edited(copy_of(name), **changes)}")
     assert jumpflow.load(copy_of("sdar"), block_size=16).path.block_size == 16
+    assert jumpflow.load(copy_of("llada"), row_length=2048).config.model.length == 2048
+    assert "approximate_cache" in cli.error("sample", f"work_dir={copy_of('llada')}", "block_size=32")
     assert jumpflow.load(shutil.move(copy_of("a2d-qwen3"), "a2d-bd3lm")).path.block_size == 32

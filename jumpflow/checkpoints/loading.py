@@ -29,10 +29,13 @@ Fetch = Callable[[str], Path | None]  # the local copy of a file of a folder or 
 
 
 def load_checkpoint(
-    location: str | os.PathLike[str], cache_dir: str | None = None, block_size: int | None = None
+    location: str | os.PathLike[str],
+    cache_dir: str | None = None,
+    block_size: int | None = None,
+    row_length: int | None = None,
 ) -> Checkpoint:
     checkpoint = _load(os.fspath(location), cache_dir)
-    return checkpoint if block_size is None else foreign.diffusion_lms.with_block_size(checkpoint, block_size)
+    return foreign.causal_lm.resized(checkpoint, block_size, row_length) if block_size or row_length else checkpoint
 
 
 def _load(location: str, cache_dir: str | None) -> Checkpoint:
@@ -140,6 +143,8 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
         except Exception as error:  # its transports raise many kinds
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
+            if not isinstance(try_to_load_from_cache(repo, file, **options), str | None):
+                return None  # offline, and the cache knows that there is no such file
             if file != LATEST and isinstance(try_to_load_from_cache(repo, LATEST, **options), str):
                 return None  # offline, with a run's folder in the cache
             raise UserError(f"Cannot get hf://{repo}: {brief(error)}") from None

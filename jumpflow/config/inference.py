@@ -26,7 +26,10 @@ class Loading:
     cache_dir: str | None = key(None, "Where downloads and tokens are cached.")
     trust_code: bool = key(False, TRUST_CODE)
     block_size: int | None = key(
-        None, "That of a published diffusion model, where its config does not say.", at_least=1, at_most=1024
+        None, "That of a published SDAR or A2D model, if it is not the usual one.", at_least=1, at_most=1024
+    )
+    row_length: int | None = key(
+        None, "The tokens that a published language model sees at once (default: 1,024).", at_least=2, at_most=2**20
     )
 
     def path(self) -> str:

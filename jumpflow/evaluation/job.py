@@ -89,7 +89,7 @@ def evaluating_each(configs: Sequence[Judging], outputs: Mapping[str, str | None
 
 
 def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
-    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size)
+    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
     reports_a_bound = isinstance(config, EvalConfig) and ("elbo" in config.wanted or config.scores)
     dtype = config.dtype or ("float32" if reports_a_bound else None)
     model = checkpoint.ready(config.weights, config.device, dtype, config.compile, config.trust_code)

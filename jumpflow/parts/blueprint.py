@@ -1,6 +1,7 @@
 """Everything about a model but its weights, and how its parts are made from that."""
 
 import inspect
+import json
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -62,7 +63,8 @@ class Blueprint:
     def _frame(self) -> Layout:
         """As much of the layout as does not depend on the path."""
         data = self.config.data
-        return Layout(data.rows or "packed", self.config.model.length, self.tokenizer, self.labels, data.score_frame)
+        layout = Layout(data.rows or "packed", self.config.model.length, self.tokenizer, self.labels, data.score_frame)
+        return replace(layout, starts_texts=json.loads(self.pretrained or "{}").get("starts_texts", False))
 
     @cached_property
     def path(self) -> Path:

@@ -51,6 +51,8 @@ class Layout:
     """The prompt is what the path starts from. So it stands twice: given, and free before the text."""
     fill_to: int | None = None
     """A block size, if the fill stops where its block does."""
+    starts_texts: bool = False
+    """Every row starts with the BOS, as in a model's pretraining."""
 
     @property
     def blank(self) -> int:
@@ -73,7 +75,8 @@ class Layout:
             raise UserError(f"The model has no label {label!r}. {known}")
         if self.labels:
             return [self.blank if label is None else self.blank + 1 + self.labels.index(label)]
-        return [self.tokenizer.bos] if self.rows == "wrapped" and self.tokenizer.bos is not None else []
+        has_bos = self.rows == "wrapped" or self.starts_texts
+        return [self.tokenizer.bos] if has_bos and self.tokenizer.bos is not None else []
 
     @property
     def tail(self) -> list[int]:
@@ -81,9 +84,12 @@ class Layout:
 
     def row(self, text: Ids, prompt: Ids = (), label: str | None = None, *, fill: bool = True) -> Row:
         """`text` is free, and `prompt` given. The two must fit in `width`."""
+        if self.starts_texts and list(prompt[:1]) == self.head(None):  # a chat template has its own
+            prompt = prompt[1:]
         spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill and not self.resizes else 0
         if self.fill_to:
-            spare = min(spare, -(len(self.head(label)) + len(prompt) + len(text)) % self.fill_to)
+            has_ended = list(text[-1:]) == self.eos
+            spare = min(spare, -(len(self.head(label)) + len(prompt) + len(text)) % self.fill_to) * has_ended
         return Row.join(
             (self.head(label), self.score_frame),
             (prompt, False),
@@ -95,10 +101,10 @@ class Layout:
 
     def check_pairs_fit(self, store: Store) -> None:
         """A source and a target that were cropped would no longer belong together."""
-        if self.has_source and (longest := store.summary["longest"] - len(self.eos)) > self.width:
+        if self.has_source and (longest := store.summary["longest"]) > self.width:
             raise UserError(
                 f"A source and its target take up to {longest:,} tokens, and a row has room for {self.width:,}. "
-                f"Raise model.length, or set data.max_length={self.width} to leave the longer ones out."
+                f"Raise model.length, or set data.max_length={self.width - 1} to leave the longer ones out."
             )
 
     def cropped_prompt(self, prompt: np.ndarray, text_length: int) -> np.ndarray:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def converse(config: ChatConfig) -> None:
     keep_freed_memory()
-    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size)
+    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     conversation = Conversation(model, config)
     for line in _lines():

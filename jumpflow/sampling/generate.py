@@ -139,7 +139,8 @@ class Sampling:
         has_no_condition = any(prompt.label is None and own.row.free.all() for prompt, own in pairs)
         if guided and has_no_condition:
             raise UserError("Guidance steers towards a prompt or a label. Give one of them.")
-        had_conditions = data.paired or self.layout.labels or data.prefix_rate or data.span_rate
+        had_prompts = data.paired or (self.options.chat and self.layout.rows == "document")
+        had_conditions = had_prompts or self.layout.labels or data.prefix_rate or data.span_rate
         saw_blanks = had_conditions and data.condition_dropout
         knows_masks = self.model.path.masks and not self.model.path.block_size
         if guided and not saw_blanks and not knows_masks:

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def sample(config: SampleConfig) -> None:
     keep_freed_memory()
-    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size)
+    checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
     inputs: list[Any] = [*named_files(asdict(config)), *data_files(checkpoint.blueprint.config.data)]
     check_outputs({"output": config.output, "replay": config.replay}, inputs)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from ..data.conversations import Message
@@ -39,6 +40,20 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The conversation so far, and what opens the assistant's turn."""
+        return self._tokens(messages, add_generation_prompt=True)
+
+    def replies(self, messages: Sequence[Message]) -> Iterator[tuple[list[int], list[int], str]]:
+        """For each turn of the assistant: its prompt, its tokens up to where an EOS would follow, and its text.
+
+        A template may trim a reply, or put something before it. Where its tokens run into the prompt's, it is as given.
+        """
+        for number, (role, content) in enumerate(messages):
+            if role == "assistant":
+                prompt, whole = self.prompt(messages[:number]), self._tokens(messages[: number + 1])
+                reply = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self.tokenizer.encode(content)
+                yield prompt, [*takewhile(lambda token: token not in self.ends, reply), *self.ends[:-1]], content
+
+    def _tokens(self, messages: Sequence[Message], **options: Any) -> list[int]:
         names: list[str] = []
 
         def escaped(match: re.Match[str]) -> str:
@@ -47,15 +62,9 @@ class Chat:
 
         safe = [Message(role, self.in_text.sub(escaped, content)) for role, content in messages]
         ids: list[int] = []
-        for number, part in enumerate(ESCAPE.split(self._rendered(safe, add_generation_prompt=True))):
+        for number, part in enumerate(ESCAPE.split(self._rendered(safe, **options))):
             ids += self.tokenizer.encode(names[int(part)]) if number % 2 else self._ids(part)
         return ids
-
-    def replies(self, messages: Sequence[Message]) -> Iterator[tuple[list[int], list[int], str]]:
-        """For each turn of the assistant: its prompt, its tokens up to where an EOS would follow, and its text."""
-        for number, (role, content) in enumerate(messages):
-            if role == "assistant":
-                yield self.prompt(messages[:number]), self.tokenizer.encode(content) + self.ends[:-1], content
 
     @cached_property
     def ends(self) -> list[int]:

@@ -75,18 +75,14 @@ def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, fo
     ):
         for first in range(0, len(fitting), ROWS):
             batch = fitting[first : first + ROWS]
-            keys = {
-                "sampler": "autoregressive",
-                "temperature": 0,
-                "num_samples": 1,
-                "batch_size": ROWS,
-                "chat": is_chat,
-            }
-            options = SampleOptions(length=len(batch[-1]) + length, **keys)  # type: ignore[arg-type]
-            for ids, sample in zip(batch, Sampling(model, options, [Prompt(ids=ids) for ids in batch]), strict=True):
+            most = len(batch[-1]) + length
+            options = SampleOptions(num_samples=1, length=most, batch_size=ROWS, temperature=0, chat=is_chat)
+            sampling = Sampling(model, replace(options, sampler="autoregressive"), [Prompt(ids=ids) for ids in batch])
+            for ids, sample in zip(batch, sampling, strict=True):
+                has_ended = len(sample.generated) < length
                 writer.add(ids, 0)
                 writer.end_prompt(separated=False)
                 writer.add(sample.generated[:length], len(sample.response.encode()))
-                writer.end_document(None, has_ended=len(ids) + len(sample.generated) < options.length)  # type: ignore[operator]
+                writer.end_document(None, has_ended)
                 bar.advance()
         writer.finish()

@@ -96,8 +96,9 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     # The user's own code may be given anew, mended or moved. The weights must still fit it.
     given_anew = [key for key in stated.code if is_users(before[key])]
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
-    if before["model.lora_rank"] and values["model.lora_rank"] != before["model.lora_rank"]:
-        raise UserError(f"The model of init_from has an adapter of rank {before['model.lora_rank']}, which stays.")
+    of_its_adapter = ["model.lora_rank", *_names_within(values, "model.options")] if before["model.lora_rank"] else []
+    if changes := _changes(of_its_adapter, before, values):
+        raise UserError(f"The model of init_from has an adapter, which must stay as it is: {', '.join(changes)}.")
     if changes := _changes(fixed, before, values):
         raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
 

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 import safetensors.torch
 
-from ...config.fields import build
+from ...config.fields import as_flat, build
 from ...config.train import TrainConfig
 from ...errors import UserError, brief
 from ...parts.blueprint import Blueprint
@@ -46,7 +46,7 @@ def as_decoder(
 ) -> Checkpoint:
     """`theirs` is the config of a stock class. Rows of the output that pad it beyond the tokenizer are left out."""
     config = _stock_config(published.name, theirs, tokenizer.vocab_size)
-    starts_texts = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos]
+    config.starts_texts = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos]
     keys = keys | {
         "model.architecture": "decoder",
         "model.length": min(LENGTH, config.max_position_embeddings),
@@ -55,7 +55,6 @@ def as_decoder(
         "model.n_heads": config.num_attention_heads,
         "model.time_conditioning": False,
         "data.tokenizer": published.name,
-        "data.rows": "wrapped" if starts_texts else "packed",
     }
     blueprint = Blueprint(build(TrainConfig, keys), tokenizer, pretrained=config.to_json_string(use_diff=False))
     network: Any = blueprint.skeleton()
@@ -99,7 +98,7 @@ def _stock_config(name: str, theirs: dict[str, Any], vocab_size: int) -> Any:
 def _mapped_weights(published: Published) -> State:
     """Nothing is read until it is used, and then it is in memory once."""
     files = ["model.safetensors"]
-    if index := published.fetch(INDEX):
+    if not published.fetch(files[0]) and (index := published.fetch(INDEX)):
         with well_formed(index):
             files = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
             if any("/" in file for file in files):
@@ -111,3 +110,22 @@ def _mapped_weights(published: Published) -> State:
         except safetensors.SafetensorError:
             raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
     return state
+
+
+def resized(checkpoint: Checkpoint, block_size: int | None, row_length: int | None) -> Checkpoint:
+    """A published model, with the sizes that its config leaves open."""
+    blueprint = checkpoint.blueprint
+    theirs = json.loads(blueprint.pretrained or "{}") if checkpoint.not_carried else {}
+    if block_size and not (theirs.get("model_type") == "qwen3" and theirs["mask_token_id"] is not None):
+        raise UserError(
+            "block_size is for SDAR and A2D, whose releases differ in it. "
+            "To draw a full-sequence model in blocks, use approximate_cache."
+        )
+    if not theirs:
+        raise UserError("row_length is for a published language model. A run has the length that it was trained at.")
+    block_size = block_size or blueprint.config.flow.block_size
+    length = row_length or blueprint.config.model.length
+    keys = {"flow.block_size": block_size, "model.length": length - length % (block_size or 1)}
+    return replace(
+        checkpoint, blueprint=replace(blueprint, config=build(TrainConfig, as_flat(blueprint.config) | keys))
+    )

@@ -5,11 +5,8 @@ A config is read strictly: a switch that is on, and that is not known here, may 
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from ...config.fields import as_flat, build
-from ...config.train import TrainConfig
 from ...errors import UserError
 from ...tokens.pretrained import from_wrapper, load_wrapper
 from ..format import Checkpoint, well_formed
@@ -125,16 +122,3 @@ def _read(
         raise UserError(f"Neither the config of {published.name} nor its tokenizer says which token is the mask.")
     theirs = theirs | {"shifts": shifts, "mask_token_id": mask}
     return as_decoder(published, theirs, tokenizer, {"flow.block_size": block_size}, renamed)
-
-
-def with_block_size(checkpoint: Checkpoint, size: int) -> Checkpoint:
-    """Releases of one family differ in it, and their configs seldom say so."""
-    blueprint = checkpoint.blueprint
-    if not checkpoint.not_carried or blueprint.config.flow.ar_weight:
-        raise UserError(
-            "block_size is for a published diffusion model. Any other has the one that it was trained with."
-        )
-    keys = {"flow.block_size": size, "model.length": max(size, blueprint.config.model.length // size * size)}
-    return replace(
-        checkpoint, blueprint=replace(blueprint, config=build(TrainConfig, as_flat(blueprint.config) | keys))
-    )
