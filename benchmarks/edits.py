@@ -5,7 +5,6 @@ The two runs take one thread each, side by side, in a folder that is then delete
 
 import argparse
 import json
-import statistics
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +18,7 @@ from jumpflow.cli import main as command
 
 KINDS = {"mask": {"data.rows": "document"}, "edit": {"flow.path": "edit"}}
 COMMON = {"data.tokenizer": "char", "training.eval_freq": 0}
-SECONDS = 180  # of training, on molecules
+STEPS = {"mask": 2700, "edit": 2250}  # on molecules, which take about the same time
 
 
 def on_names(file: Path, folder: Path, keys: dict[str, Any]) -> tuple[dict[str, float], dict[int, list[int]]]:
@@ -50,10 +49,7 @@ def on_molecules(file: Path, folder: Path, keys: dict[str, Any]) -> list[str]:
 
     keys = COMMON | keys | {"data.train": file, "data.text_column": "smiles", "model.length": 32}
     keys |= {"training.batch_size": 64, "training.snapshot": 10**6}
-    ticks: list[float] = []
-    probe = keys | {"optim.n_iters": 80, "work_dir": folder / "probe"}
-    jumpflow.train(probe, callbacks=lambda line: ticks.append(now()))
-    steps = round(SECONDS / statistics.median(np.diff(ticks)) * 10)
+    steps = STEPS[folder.name]
     started = now()
     run = jumpflow.train(keys | {"optim.n_iters": steps, "work_dir": folder / "run"})
     seconds = now() - started

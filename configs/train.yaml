@@ -34,11 +34,11 @@ data:
   valid: null                           # Validation data, or a [list] (default: hold out part of data.train).
   holdout: null                         # The share to hold out (default: 0.1), or N for the last N documents.
   corpora: {}                           # Named corpora: data.corpora.NAME.path=..., with reading keys of their own.
-  tokenizer: bpe                        # bytes, char, bpe (trained on the corpus), ids (already tokens), a hub name or a path.
+  tokenizer: bpe                        # bytes, char, smiles, bpe (trained on the corpus), ids (already tokens), a hub name or a path.
   vocab_size: null                      # The size of the vocabulary, for bpe (default: 1024) and ids.
   eos_id: null                          # The id that ends a document, for data.tokenizer=ids.
   allow_unknown: false                  # Let a tokenizer replace what it cannot represent by its unknown token.
-  rows: null                            # Documents joined by EOS; that between BOS and EOS; or one a row (the default with prompts or labels).
+  rows: null                            # Documents joined by EOS; that between BOS and EOS; or one a row (the default with conditions or sequences).
   score_frame: false                    # Noise and score the BOS and EOS of wrapped rows too, as MDLM does.
   crop: start                           # Which part of a document is trained on, if it outgrows its row.
   min_length: null                      # Leave out documents of fewer tokens.
@@ -50,6 +50,8 @@ data:
   num_workers: null                     # Threads that tokenize (default: all cores).
   reading_rules: 2                      # Which rules files are read by. A run of format 1 has 1, and goes on with them.
   source_column: null                   # With flow.path=edit, a column of texts that the flow starts from.
+  label_bins: null                      # Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges.
+  label_edges: null                     # The edges that label_bins came to. The run fills them in.
 
 model:
   architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).
@@ -99,6 +101,10 @@ training:
   device: null                          # cpu, cuda or mps (default: the best that is there).
   precision: null                       # Default: bfloat16 where it is the faster.
   strategy: ddp                         # Replicate the model over the ranks, or shard it.
+  metrics: null                         # A task metric for each validation, or a [list].
+  metric_samples: 128                   # Samples for those metrics, and at most one for each prompt.
+  sampling: {}                          # How samples are drawn in training: training.sampling.KEY=VALUE, as in sample.
+  best: valid/nats_per_token            # The logged figure that picks the best checkpoint. max: or min: before it sets the direction.
 
 optim:
   optimizer: muon                       # Muon on the blocks' matrices and AdamW on the rest, or AdamW.

@@ -5,7 +5,7 @@ With blocks, a chain is one block of a row.
 """
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -60,18 +60,22 @@ class Ask:
     """A token that is taken out of the posterior first."""
     temperature: float | None = None
     """A positive one, in place of the sampling's own."""
+    top_two: bool = False
+    """Also give each posterior's two largest probabilities."""
 
 
 @dataclass(frozen=True)
 class Draws:
-    """The answer to an `Ask`: a token for each index, its probability, and the entropy if it was asked for.
+    """The answer to an `Ask`: a token for each index, its probability, and what else was asked for.
 
-    The last two are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
+    All figures are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
     """
 
     tokens: np.ndarray
     probability: np.ndarray
     entropy: np.ndarray
+    top_two: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)), kw_only=True)
+    """[n, 2], the larger first."""
 
 
 Steps = Generator[Ask, Draws, None]

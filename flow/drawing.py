@@ -58,9 +58,9 @@ def answer(
         for temperature in {ask.temperature for ask in asks}
         if temperature is not None
     }
-    wants_entropy = any(ask.entropy for ask in asks)
+    wants_entropy, wants_top_two = any(ask.entropy for ask in asks), any(ask.top_two for ask in asks)
 
-    results = []  # for each chunk, [n, 3]: the tokens, the probabilities and the entropies
+    results = []  # for each chunk, a column each for the tokens, the probabilities, the entropies and any top two
     for chunk, logits in chunks:
         if banned is not None:
             ids = torch.arange(logits.shape[1], device=logits.device)
@@ -80,13 +80,14 @@ def answer(
             reported = torch.where(own >= 0, own, tokens)
         probability = probs.gather(1, reported)
         entropy = torch.special.entr(probs).sum(-1, keepdim=True) if wants_entropy else torch.zeros_like(probability)
-        results.append(torch.cat([tokens, probability, entropy], dim=1))
+        top_two = [probs.topk(2).values] if wants_top_two else []
+        results.append(torch.cat([tokens, probability, entropy, *top_two], dim=1))
 
-    drawn = torch.cat(results).cpu().numpy().T if results else np.zeros((3, 0))
+    drawn = torch.cat(results).cpu().numpy().T if results else np.zeros((5, 0))
     if np.isnan(drawn).any():
         raise FloatingPointError("the denoiser's logits are not finite")
     parts = np.split(drawn, np.cumsum(counts)[:-1], axis=1)
-    return [Draws(tokens.astype(np.int64), probability, entropy) for tokens, probability, entropy in parts]
+    return [Draws(part[0].astype(np.int64), part[1], part[2], top_two=part[3:].T) for part in parts]
 
 
 def _by_position(values: list[int | None], counts: list[int]) -> Tensor | None:

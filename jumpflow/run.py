@@ -1,5 +1,6 @@
 """The Python interface: `jumpflow.load`, and the `Run` that it returns."""
 
+import operator
 import os
 import re
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from .config.inference import EvalConfig, Loading, SampleOptions
 from .data.conversations import Message
 from .data.labels import stated_label
 from .errors import UserError
+from .evaluation import probes
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
 from .parts.model import Model
 from .rows.scoring import ScoredRows
@@ -123,6 +125,22 @@ class Run:
         has_bits_a_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text, ids)
         return len(text.encode()) if has_bits_a_byte else 0
 
+    def embed(self, texts: Sequence[str], *, batch_size: int = 16) -> Tensor:
+        """[n, D], in float32 on the CPU: the last layer's mean state over each clean text's own tokens."""
+        check(EvalConfig, {"batch_size": batch_size})
+        if not (listed := _strings("texts", texts)):
+            raise UserError("embed needs at least one text.")
+        return probes.embeddings(self._model, listed, batch_size)
+
+    def log_odds(self, text: str, mutants: Sequence[str], offset: int = 1, *, batch_size: int = 16) -> list[float]:
+        """For each mutant, such as `A24G` or `A24G:L25P`: Σ log p(new) − log p(old), with all its sites masked.
+
+        `offset` is the number of the text's first token. Mutants of the same sites share a pass.
+        """
+        check(EvalConfig, {"batch_size": batch_size})
+        (text,) = _strings("text", [text])
+        return probes.log_odds(self._model, text, _strings("mutants", mutants), operator.index(offset), batch_size)
+
     def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
         """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""
         tokens = torch.as_tensor(x_t).cpu().long()
@@ -136,3 +154,12 @@ class Run:
         with self._model.running():
             rows = flow.Sequences(tokens, tokens <= size)
             return flow.log_posterior(self.network, self.path, rows, times.expand(len(tokens)))
+
+
+def _strings(name: str, values: Sequence[str]) -> list[str]:
+    if isinstance(values, str):
+        raise UserError(f"{name} is a list of strings, and not one string.")
+    listed = list(values)
+    if not all(isinstance(value, str) and not SURROGATE.search(value) for value in listed):
+        raise UserError(f"{name} must hold Unicode characters, as a string.")
+    return listed

@@ -136,6 +136,12 @@ class Decoder(Network):
         outputs = self.run(Pass(tokens, torch.arange(length, device=tokens.device)[None], visible))
         return picked(outputs, self.predictors(at, length))
 
+    def own_states(self, block_size: int | None, tokens: Tensor, present: Tensor) -> Tensor:
+        """The output at each clean token, [B, L, D]. With the shift, those of `encode` are the token's before it."""
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        visible = self.sees(block_size or len(positions), tokens, positions, positions < 0, present)
+        return self.run(Pass(tokens, positions[None], visible))
+
     def sees(self, size: int, tokens: Tensor, positions: Tensor, is_noisy: Tensor, present: Tensor | None) -> Tensor:
         """[B, 1, T, T], for an input of clean and noisy blocks.
 

@@ -14,6 +14,8 @@ from jumpflow.errors import UserError
 from .lora import add_adapter
 from .network import Network
 
+ESM_BOS = 0
+
 
 class Encoder(Network):
     """The model's last linear layer becomes the head, untied from the embedding; all before it is the first half."""
@@ -23,14 +25,17 @@ class Encoder(Network):
         decoder = masked_lm.get_output_embeddings()
         self.mask_token = masked_lm.config.mask_token_id
         self.head = nn.Linear(decoder.in_features, vocab_size)
-        bias = torch.zeros(vocab_size) if decoder.bias is None else decoder.bias[:vocab_size]
-        self.head.load_state_dict({"weight": decoder.weight[:vocab_size], "bias": bias})
+        bias = torch.zeros(vocab_size) if decoder.bias is None else decoder.bias
         for name, module in list(masked_lm.named_modules()):
             own_bias = getattr(module, "bias", None)
             if module is decoder:
                 masked_lm.set_submodule(name, nn.Identity())
             elif name and isinstance(own_bias, Tensor) and len(own_bias) == decoder.out_features:
-                module.bias = None  # some models keep a second handle on the decoder's bias
+                # Some models keep a second handle on the decoder's bias. ESM keeps the only one, and adds it itself.
+                bias = own_bias if decoder.bias is None else bias
+                del module.bias
+                module.bias = 0
+        self.head.load_state_dict({"weight": decoder.weight[:vocab_size], "bias": bias[:vocab_size]})
         self.body = masked_lm
         stacks = [module for module in masked_lm.modules() if isinstance(module, nn.ModuleList)]
         # These two are parts of `body` already, and must not be registered a second time.
@@ -52,8 +57,16 @@ class Encoder(Network):
     def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
         tokens = tokens.masked_fill(tokens == self.head.out_features, self.mask_token)
         seen = torch.ones_like(tokens) if present is None else present.long()
+        if getattr(self.body.config, "token_dropout", False):
+            # ESM divides by the share of tokens that are no masks. So a row of nothing else gets its BOS back.
+            is_blank = ((tokens == self.mask_token) | (seen == 0)).all(1)
+            tokens[:, 0].masked_fill_(is_blank, ESM_BOS)
         hidden = self.body(input_ids=tokens, attention_mask=seen).logits  # its output layer is gone
         return rearrange(hidden, "b l d -> (b l) d").index_select(0, at)
+
+    def own_states(self, block_size: int | None, tokens: Tensor, present: Tensor) -> Tensor:
+        """transformers' `last_hidden_state`, [B, L, D]. Those of `encode` have been through a part of the head."""
+        return self.body.base_model(input_ids=tokens, attention_mask=present.long()).last_hidden_state
 
 
 def from_config(

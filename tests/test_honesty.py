@@ -209,6 +209,6 @@ def test_every_sampler_keeps_the_mean_length_of_a_trained_model(cli):
     run = jumpflow.load(
         cli.train("run", "data.train=a.jsonl", "data.rows=document", "training.batch_size=32", "optim.n_iters=200")
     )
-    for sampler in ("flow", "spread", "random_order", "confidence", "entropy_bounded"):
+    for sampler in ("flow", "spread", "random_order", "confidence", "margin", "entropy_bounded"):
         mean = np.mean([len(sample.text) for sample in run.sample(sampler=sampler, num_samples=400, batch_size=400)])
         assert mean == pytest.approx(np.mean([*map(len, texts)]), rel=0.1), sampler

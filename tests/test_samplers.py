@@ -112,6 +112,28 @@ def test_confidence_order_keeps_the_more_probable_draw():
     assert_drawn_from(draw(Exact("mask"), "mask", bound("confidence", grid(2)), rows=6000, length=2), law)
 
 
+class Fixed:
+    """Each position has a law of its own. It notes how many masks are left, and where."""
+
+    predicts_posterior = True
+
+    def __init__(self, laws):
+        self.laws, self.head, self.masked = torch.tensor(laws).log(), nn.Linear(3, 3, bias=False), []
+        self.head.weight.data = torch.eye(3)
+
+    def encode(self, tokens, t, at, free, present):
+        self.masked.append(at.tolist())
+        return self.laws[at]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_margin_order_reveals_where_the_top_two_differ_most(temperature):
+    laws = [[0.5, 0.49, 0.01], [0.45, 0.27, 0.28], [0.1, 0.3, 0.6], [0.36, 0.4, 0.24]]  # margins: .01, .17, .3, .04
+    denoiser = Fixed(laws)
+    draw(denoiser, "mask", bound("margin", grid(4)), rows=1, length=4, shaping=flow.Shaping(temperature))
+    assert denoiser.masked == [[0, 1, 2, 3], [0, 1, 3], [0, 3], [0]]
+
+
 @pytest.mark.parametrize(
     ("shaping", "expected"),
     [

@@ -5,7 +5,7 @@
 
 from .causal import autoregressive, speculative
 from .markov import ancestral, flow
-from .ordered import confidence, entropy_bounded, random_order, spread, threshold
+from .ordered import confidence, entropy_bounded, margin, random_order, spread, threshold
 
 __all__ = [
     "ancestral",
@@ -13,6 +13,7 @@ __all__ = [
     "confidence",
     "entropy_bounded",
     "flow",
+    "margin",
     "random_order",
     "speculative",
     "spread",

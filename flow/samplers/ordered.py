@@ -1,11 +1,11 @@
 """Samplers for the mask source, which differ in the order in which they reveal positions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
-from ..chains import Ask, Chain, Steps
+from ..chains import Ask, Chain, Draws, Steps
 from ..requirements import needs
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -38,12 +38,25 @@ def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> 
 @needs("masks")
 def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
     """Draw everywhere, and keep the most probable draws, as many as the schedule allows. This changes the law."""
+    yield from _best_first(chain, kappas, greedy_last, lambda draws: draws.probability)
+
+
+@needs("masks")
+def margin(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
+    """As `confidence`, but reveal where the two most probable tokens differ most (arXiv 2502.06768)."""
+    yield from _best_first(chain, kappas, greedy_last, lambda draws: draws.top_two @ [1, -1], top_two=True)
+
+
+def _best_first(
+    chain: Chain, kappas: Sequence[float], greedy_last: bool, rank: Callable[[Draws], np.ndarray], top_two: bool = False
+) -> Steps:
     for kappa_s in kappas[1:]:
         masked = chain.masked()
         to_reveal = len(masked) - round((1 - kappa_s) * len(chain.free))
         if to_reveal > 0:
-            draws = yield Ask(masked, chain.revealed_share(), greedy=greedy_last and to_reveal == len(masked))
-            kept = np.argsort(-draws.probability, kind="stable")[:to_reveal]
+            greedy = greedy_last and to_reveal == len(masked)
+            draws = yield Ask(masked, chain.revealed_share(), greedy=greedy, top_two=top_two)
+            kept = np.argsort(-rank(draws), kind="stable")[:to_reveal]
             chain.tokens[masked[kept]] = draws.tokens[kept]
 
 

@@ -19,7 +19,7 @@ from ..errors import UserError, brief
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
 from ..parts.model import Model
-from ..parts.selection import BUILT_IN, FOR_INFERENCE
+from ..parts.selection import FOR_INFERENCE, is_code_key
 from ..parts.weights import State
 from ..system.hardware import pick_device, pick_dtype
 from ..tokens.tokenizers import from_spec
@@ -134,7 +134,7 @@ def migrated(contents: dict[str, Any]) -> dict[str, Any]:
         )
     for older in range(version, FORMAT):
         contents = MIGRATIONS[older](contents)
-    if strange := set(contents["code"]) - set(BUILT_IN):  # they become the names of folders
+    if strange := {key for key in contents["code"] if not is_code_key(key)}:
         raise UserError(f"The stored code is damaged: {strange.pop()} is no key that names a part.")
     return contents
 

@@ -2,11 +2,13 @@
 
 import json
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..config.criterion import BOUND, Criterion, is_of_a_metric
 from ..errors import UserError, brief
 
 log = logging.getLogger(__name__)
@@ -61,12 +63,19 @@ def read_results(folder: Path) -> list[dict[str, Any]]:
     return results
 
 
-def best_validation(metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    """The line with the lowest bound, or an empty one. Lines from before a resume changed the measure do not count."""
+def best_validation(metrics: list[dict[str, Any]], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The best line by the dotted `config`, or an empty one. Those from before the measure changed do not count."""
+    criterion = Criterion.of(config.get("training.best", BOUND), config.get("training.metrics"))
     changed_at = max(line.get(MEASURED_ANEW, -1) for line in [{}, *metrics])
     comparable = [line for line in metrics if line["step"] > changed_at or line.get(MEASURED_ANEW) == changed_at]
-    lines = [line for line in comparable if "valid/nats_per_token" in line]
-    return min(lines, key=lambda line: line["valid/nats_per_token"], default={})
+    costs = {number: cost for number, line in enumerate(comparable) if (cost := criterion.cost(line)) is not None}
+    return comparable[min(costs, key=costs.__getitem__)] if costs else {}
+
+
+def metric_names(metrics: list[dict[str, Any]], config: Mapping[str, Any]) -> list[str]:
+    """What the task metrics have logged."""
+    names = dict.fromkeys(name for line in metrics for name in line)
+    return [name for name in names if is_of_a_metric(name, config.get("training.metrics"))]
 
 
 def run_folder(location: str) -> Path | None:

@@ -6,14 +6,17 @@ from ..config.inference import EvalConfig, SampleOptions
 from ..errors import UserError
 
 KEYS = EvalConfig
-FOR_SAMPLES = {*hints(SampleOptions), "judge", "judge_batch_size"} - {"seed", "batch_size", "steps"}
-FOR_BOUNDS = {"draws", "target_stderr", "scores", "score_frame"}
+FOR_SAMPLES = set(hints(SampleOptions)) - {"seed", "batch_size", "steps"}
+FOR_JUDGE = {"judge", "judge_batch_size"}
+FOR_BOUNDS = {"draws", "target_stderr", "score_frame"}
 
 
 def run(request: Request) -> None:
     config = build(EvalConfig, request.stated)
     config.path()
-    for keys, users in ((FOR_SAMPLES, ["generative", "mauve"]), (FOR_BOUNDS, ["elbo"])):
+    judged, tasks = ["generative", "mauve"], config.task_metrics
+    uses = [(FOR_SAMPLES, judged + tasks), (FOR_JUDGE, judged), (FOR_BOUNDS, ["elbo"]), ({"scores"}, ["elbo", *tasks])]
+    for keys, users in uses:
         if config.wanted.isdisjoint(users) and (idle := sorted({name.split(".")[0] for name in request.stated} & keys)):
             raise UserError(
                 f"{', '.join(idle)} would have no effect. Add {users[0]} to metrics, as in metrics=[elbo,generative]."

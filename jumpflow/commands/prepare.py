@@ -10,6 +10,7 @@ KEYS = TrainConfig
 
 
 def run(request: Request) -> None:
+    from ..data.corpora import with_default_rows
     from ..tokens.prepare import Corpora, prepare
 
     if request.stated.get("init_from"):
@@ -18,7 +19,7 @@ def run(request: Request) -> None:
         plan = make_plan(request.stated, None)
         corpora, data = Corpora.find(plan.blueprint.config.data), plan.data
     else:  # without a checkpoint to read, torch is not needed
-        config = build(TrainConfig, with_path_defaults(request.stated)).data
+        config = build(TrainConfig, with_path_defaults(with_default_rows(request.stated))).data
         data = prepare(config, corpora := Corpora.find(config))
     stores = [("train", corpus.name, store) for corpus, store in zip(corpora.train, data.train, strict=True)]
     stores += [("valid", name, store) for name, store in data.valid.items()]

@@ -161,7 +161,8 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
     arguments.verbatim.pop(name, None)  # the last word on a key wins
     arguments.reset = [key for key in arguments.reset if key != name]
     # The name of a built-in part is a choice, not text. A path to a user's part is text.
-    is_text = is_users(value) if declaration.parts else str in alternatives(declaration.kind)
+    names_code = is_users(value) or any(map(is_users, value.strip("[]").split(",")))
+    is_text = names_code if declaration.parts else str in alternatives(declaration.kind)
     if word.startswith("~"):
         arguments.reset.append(name)
     elif is_text and not arguments.multirun:

@@ -6,6 +6,8 @@ from typing import Literal
 from ..errors import UserError
 from .fields import UNLIMITED, Binds, key, listed
 
+MOST_BINS = 1000
+
 
 @dataclass
 class Reading:
@@ -63,7 +65,7 @@ class DataConfig(Reading):
     corpora: dict[str, Corpus] = key({}, "Named corpora: data.corpora.NAME.path=..., with reading keys of their own.")
     tokenizer: str = key(
         "bpe",
-        "bytes, char, bpe (trained on the corpus), ids (already tokens), a hub name or a path.",
+        "bytes, char, smiles, bpe (trained on the corpus), ids (already tokens), a hub name or a path.",
         binds=Binds.WEIGHTS,
     )
     vocab_size: int | None = key(
@@ -78,7 +80,8 @@ class DataConfig(Reading):
     )
     allow_unknown: bool = key(False, "Let a tokenizer replace what it cannot represent by its unknown token.")
     rows: Literal["packed", "wrapped", "document"] | None = key(
-        None, "Documents joined by EOS; that between BOS and EOS; or one a row (the default with prompts or labels)."
+        None,
+        "Documents joined by EOS; that between BOS and EOS; or one a row (the default with conditions or sequences).",
     )
     score_frame: bool = key(False, "Noise and score the BOS and EOS of wrapped rows too, as MDLM does.")
     crop: Literal["start", "random"] = key("start", "Which part of a document is trained on, if it outgrows its row.")
@@ -103,9 +106,15 @@ class DataConfig(Reading):
     source_column: str | None = key(
         None, "With flow.path=edit, a column of texts that the flow starts from.", binds=Binds.MODEL
     )
+    label_bins: int | list[float] | None = key(
+        None, "Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges."
+    )
+    label_edges: list[float] | None = key(None, "The edges that label_bins came to. The run fills them in.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.label_bins is not None:
+            self._check_bins(self.label_bins)
         if self.source_column:
             self._check_source()
         conditional = self.paired or any(part.label_column for part in (self, *self.corpora.values()))
@@ -129,6 +138,12 @@ class DataConfig(Reading):
     def paired(self) -> bool:
         """Whether documents are prompts with responses. A source is read and stored as a prompt is."""
         return bool(self.source_column) or any(part.prompt_column for part in (self, *self.corpora.values()))
+
+    def _check_bins(self, bins: int | list[float]) -> None:
+        if not any(part.label_column for part in (self, *self.corpora.values())):
+            raise UserError("data.label_bins needs a column of numbers. Set data.label_column.")
+        if not (2 <= bins <= MOST_BINS if isinstance(bins, int) else bins == sorted(set(bins))):
+            raise UserError(f"data.label_bins is from 2 to {MOST_BINS:,} classes, or a [list] of rising edges.")
 
     def _check_source(self) -> None:
         if self.prompt_column:

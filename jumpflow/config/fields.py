@@ -170,7 +170,9 @@ def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     for name, given in values.items():
         declaration = declared(schema, name)
         value = _convert(name, given, declaration.kind)
-        if declaration.parts and value is not None:
+        if declaration.parts and isinstance(value, list):
+            value = [_part_name(name, item, declaration.parts) for item in value]
+        elif declaration.parts and value is not None:
             value = _part_name(name, value, declaration.parts)
         for limit, bound in declaration.limits.items():
             for item in listed(value):

@@ -5,15 +5,16 @@ from typing import Any, Literal
 
 from ..errors import UserError
 from .data import Reading
-from .fields import MOST_SEED, UNLIMITED, key
-from .parts import SCHEDULES
+from .fields import MOST_SEED, UNLIMITED, key, listed
+from .parts import METRICS, SCHEDULES
 from .train import DEFAULT_JUDGE, TRUST_CODE
 
 Weights = Literal["ema", "raw"]
 DType = Literal["float32", "bfloat16", "float16"]
 GRID_KEYS = ("steps", "scheduler_type", "exponent")  # they make the `kappas` of a sampler that takes a grid
 SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last", "threshold")  # only some samplers can use them
-Metric = Literal["elbo", "generative", "mauve"]
+MEASURES = ("elbo", "generative", "mauve")  # what `metrics` takes beside task metrics
+JUDGED_SAMPLES = 64
 
 
 @dataclass
@@ -61,8 +62,8 @@ class SampleOptions:
     )
     sampler: str = key(
         "flow",
-        "flow, ancestral, spread, random_order, confidence, entropy_bounded, threshold, autoregressive, speculative, "
-        "or FILE.py:NAME.",
+        "flow, ancestral, spread, random_order, confidence, margin, entropy_bounded, threshold, autoregressive, "
+        "speculative, or FILE.py:NAME.",
     )
     steps: int | None = key(
         None, "Steps for a row or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
@@ -94,7 +95,7 @@ class SampleConfig(SampleOptions, Loading):
     label_column: str | None = key(None, "Its column of labels (default: label).")
     encoding: str | None = key(None, "The encoding of prompt_file (default: UTF-8).")
     unquoted: bool | None = key(None, "Quotes in that table are plain text, and enclose no cells.")
-    output: str | None = key(None, "A .jsonl file that gets one object a sample.")
+    output: str | None = key(None, "A file for the samples: FASTA or .smi by its name, and else JSON Lines.")
     live: bool = key(False, "Watch the text emerge in the terminal.")
     replay: str | None = key(None, "An .html file that gets a replay of the first samples.")
 
@@ -122,7 +123,7 @@ class ChatConfig(SampleOptions, Loading):
 
 @dataclass
 class Judging(SampleOptions, Reading, Loading):
-    num_samples: int = key(64, "Samples to draw and judge.", at_least=1, at_most=10**6)
+    num_samples: int = key(JUDGED_SAMPLES, "Samples to draw and judge.", at_least=1, at_most=10**6)
     data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
     allow_unknown: bool = key(False, "As data.allow_unknown, for a run that was trained without it.")
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores samples: a hub name or a folder.")
@@ -132,11 +133,18 @@ class Judging(SampleOptions, Reading, Loading):
 @dataclass
 class EvalConfig(Judging):
     score_frame: bool | None = key(None, "As data.score_frame (default: as in training).")
-    metrics: Metric | list[Metric] = key("elbo", "What to measure, or a [list]: the bounds, sample quality, MAUVE.")
+    num_samples: int | None = key(  # type: ignore[assignment]
+        None, "Samples to judge (default: 64, but a task metric takes every prompt).", at_least=1, at_most=10**6
+    )
+    metrics: str | list[str] = key(
+        "elbo",
+        "What to measure, or a [list]: the bounds, sample quality, MAUVE, or a task metric.",
+        parts=dict.fromkeys(MEASURES, "") | METRICS,
+    )
     draws: int | None = key(None, "Network passes over each row (default: 16).", at_least=2, at_most=10**5)
     target_stderr: float | None = key(None, "Instead, add passes until the error is this many nats a token.", above=0)
     output: str | None = key(None, "A .json file for the results (default: a new one under the run's evals/).")
-    scores: str | None = key(None, "A .jsonl file that gets each document's own bound.")
+    scores: str | None = key(None, "A .jsonl file that gets each document's own bound, or each sample's scores.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,7 +153,11 @@ class EvalConfig(Judging):
 
     @property
     def wanted(self) -> set[str]:
-        return {self.metrics} if isinstance(self.metrics, str) else set(self.metrics)
+        return set(listed(self.metrics))
+
+    @property
+    def task_metrics(self) -> list[str]:
+        return [name for name in dict.fromkeys(listed(self.metrics)) if name not in MEASURES]
 
 
 @dataclass

@@ -34,6 +34,7 @@ NETWORKS = {
     "encoder": "jumpflow.model.encoder:from_config",
     "decoder": "jumpflow.model.decoder:Decoder",
 }
+METRICS = {"exact_match": "jumpflow.evaluation.metrics:exact_match"}
 # Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
 IMPLIED = {"flow.distillation_rounds": ("flow.loss_function", "distillation")}
 # The defaults that a path changes.
@@ -52,3 +53,8 @@ def is_users(name: str) -> bool:
     """Whether a part's name has the form FILE.py:NAME or package.module:NAME."""
     location, _, attribute = name.rpartition(":")
     return bool(location) and all(word.isidentifier() for word in attribute.split("."))
+
+
+def bare_name(name: str) -> str:
+    """A part's name without its file or module. A metric's figures go by it."""
+    return name.rpartition(":")[2]

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from ..errors import UserError
 from . import parts
+from .criterion import BOUND, Criterion
 from .data import DataConfig
 from .fields import MOST_SEED, UNLIMITED, Binds, key
 
@@ -133,10 +134,24 @@ class TrainingConfig:
     strategy: Literal["ddp", "fsdp"] = key(
         "ddp", "Replicate the model over the ranks, or shard it.", binds=Binds.NOTHING
     )
+    metrics: str | list[str] | None = key(None, "A task metric for each validation, or a [list].", parts=parts.METRICS)
+    metric_samples: int = key(
+        128, "Samples for those metrics, and at most one for each prompt.", at_least=1, at_most=10**6
+    )
+    sampling: dict[str, Any] = key({}, "How samples are drawn in training: training.sampling.KEY=VALUE, as in sample.")
+    best: str = key(
+        BOUND, "The logged figure that picks the best checkpoint. max: or min: before it sets the direction."
+    )
 
     def __post_init__(self) -> None:
         if self.patience and not self.eval_freq:
             raise UserError("training.patience counts validations, so training.eval_freq cannot be 0.")
+        if not self.eval_freq and (self.metrics or not self.criterion.name.startswith((BOUND, "samples/"))):
+            raise UserError("training.metrics and training.best need validations, so training.eval_freq cannot be 0.")
+
+    @property
+    def criterion(self) -> Criterion:
+        return Criterion.of(self.best, self.metrics)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from ..config.locations import find_preset, preset_names
 from ..errors import UserError
 from ..system.cache import digest, file_hash
 from ..system.logs import quiet
-from .files import FORMATS, format_of
+from .files import FORMATS, SEQUENCE_FORMATS, format_of
 from .listing import list_files
 
 DEFAULT_HOLDOUT = 0.1
@@ -79,6 +79,17 @@ def data_files(data: DataConfig) -> list[Path]:
         with suppress(UserError, OSError), quiet():
             files += list_files(os.path.expanduser(path), rules=2)[0]
     return files
+
+
+def with_default_rows(keys: dict[str, Any]) -> dict[str, Any]:
+    """A new run's dotted keys. Proteins and molecules take a row each, unless they say otherwise."""
+    formats = set()
+    for name in listed(keys.get("data.train")):
+        with suppress(UserError, OSError), quiet():  # what is wrong with the files is said when they are read
+            files, _ = list_files(os.path.expanduser(keys.get(f"data.corpora.{name}.path") or name), rules=2)
+            formats |= {format_of(file, Reading(), keys.get("data.reading_rules", 2)) for file in files[:1]}
+    has_sequences = formats & set(SEQUENCE_FORMATS.values()) or keys.get("data.tokenizer") == "smiles"
+    return keys | {"data.rows": "document"} if has_sequences and not keys.get("data.rows") else keys
 
 
 def training_corpora(data: DataConfig) -> list[Located]:
@@ -159,7 +170,7 @@ def _find(path: str, reading: Reading, rules: int) -> tuple[Literal["files", "sa
         return "files", tuple(sorted(files))
     if matches:
         raise UserError(f"There are no files in {path}.")
-    if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS):
+    if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS, *SEQUENCE_FORMATS):
         return "hub", ()
     presets = ", ".join(preset_names())
     raise UserError(f"No file or folder matches {path}.\nData is a path, a glob, a hub id (owner/name) or: {presets}.")

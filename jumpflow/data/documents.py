@@ -18,6 +18,7 @@ from .corpora import Located
 from .files import explained, open_bytes, open_text
 from .first_cleaning import clean_as_at_first
 from .labels import label_of
+from .sequences import read_fasta, read_smi
 from .tables import READERS, Columns, MissingColumn, Record, read_dataset
 
 PIECE = 16384  # characters or ids
@@ -69,6 +70,8 @@ def _documents(corpus: Located) -> Iterator[Document]:
             raise UserError(f"{file} has no columns for conversations. Use JSON, JSON Lines, CSV or Parquet.")
         elif len(columns) > 1:
             raise UserError(f"{file} has no columns for prompts or labels. Use JSON Lines, CSV or Parquet.")
+        elif form in ("fasta", "smi"):
+            yield from _from_sequences(file, form, reading)
         elif form != "text":
             yield from _from_array(file, form)
         elif reading.clean and corpus.rules > 1:
@@ -93,6 +96,15 @@ def _checked(chunks: Iterable[str], path: Path, reading: Reading) -> Iterator[st
             if "\0" in chunk:  # UTF-16 and binary files can pass for UTF-8
                 raise UnicodeError
             yield chunk
+
+
+def _from_sequences(path: Path, form: str, reading: Reading) -> Iterator[Document]:
+    with open_text(path, reading.encoding) as file:
+        if form == "fasta":  # a chromosome may be one line
+            records = read_fasta(_checked(iter(lambda: file.readline(PIECE), ""), path, reading), path)
+        else:
+            records = read_smi(_checked(file, path, reading), path)
+        yield from (Document(where, _pieces(chunks)) for where, chunks in records)
 
 
 def _from_benchmark_lines(path: Path, reading: Reading, benchmark: str) -> Iterator[Document]:

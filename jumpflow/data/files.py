@@ -29,6 +29,8 @@ FORMATS = {
     ".npy": "npy",
     ".bin": "bin",
 }
+# Rules 1 read these as plain text.
+SEQUENCE_FORMATS = dict.fromkeys((".fasta", ".fa", ".faa", ".fna"), "fasta") | {".smi": "smi"}
 
 
 def _open_zstandard(path: Path) -> Any:
@@ -46,7 +48,7 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 
 
 def format_of(path: Path, reading: Reading, rules: int = 2) -> str:
-    """A value of `FORMATS`, or `text`. A file of JSON Lines under another name is read so if a column is named."""
+    """A value of the tables above, or `text`. JSON Lines under another name is read so if a column is named."""
     name = path.name.lower()
     if path.suffix.lower() in DECOMPRESSORS:
         name = Path(name).stem
@@ -55,6 +57,8 @@ def format_of(path: Path, reading: Reading, rules: int = 2) -> str:
     suffix = Path(name).suffix
     if suffix in (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"):
         raise UserError(f"{path} is a {suffix} file. Unpack it, or save it as text, CSV or JSON Lines.")
+    if suffix in SEQUENCE_FORMATS and rules > 1:
+        return SEQUENCE_FORMATS[suffix]
     if suffix in FORMATS or rules == 1 or not _starts_with_an_object(path):
         return FORMATS.get(suffix, "text")
     if reading.text_column or reading.prompt_column or reading.label_column:

@@ -16,6 +16,7 @@ from ..data.corpora import Located, data_files, locate, validation_corpora
 from ..data.overlap import sources
 from ..errors import UserError
 from ..system.logs import quiet
+from ..tokens.bins import binned
 from ..tokens.prepare import Corpora, named_stores
 from ..tokens.store import Store
 from ..tokens.tokenizers import tolerant
@@ -58,7 +59,7 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
     for corpus, (name, store) in zip(corpora, named_stores(corpora, tokenizer, data).items(), strict=True):
         if caps != Reading():
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
-        sets.append(DataSet(name, store, _describe(corpus, store), corpus.files))
+        sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files))
     return sets
 
 

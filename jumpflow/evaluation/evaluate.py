@@ -10,15 +10,19 @@ from typing import Any
 
 from ..checkpoints.records import run_folder
 from ..config.inference import EvalConfig
+from ..config.parts import is_users
 from ..errors import UserError, extra
-from ..reports.tables import bound_table, bounds_in, quality_table
+from ..parts.code import Code
+from ..reports.tables import bounds_in, result_tables
 from ..rows.layout import Layout
 from ..rows.scoring import ScoredRows
 from ..system.atomic import write_text
 from ..system.console import print_table
 from .job import Evaluation, evaluating_each
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until, require_bounds
+from .metrics import Metric, distinct
 from .quality import Judge, mauve_score
+from .tasks import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +31,18 @@ def evaluate(config: EvalConfig) -> None:
     metrics = config.wanted
     if "mauve" in metrics:
         extra("mauve", "mauve")
+    task_metrics = distinct([_metric(name) for name in config.task_metrics])
     with evaluating_each([config], {"output": config.output, "scores": config.scores}) as (job,):
         # Whatever can be refused is set up before the long work starts.
-        if config.scores:
+        if config.scores and "elbo" in metrics:
             require_bounds(job.model)
         if "elbo" in metrics and not job.model.path.bounds:
             log.warning(f"This model has no bound, so its loss is reported. {job.model.path.why_no_bounds}".strip())
         if config.steps and metrics == {"elbo"} and not job.model.path.bound_steps:
             raise UserError("steps would have no effect. Add generative to metrics, as in metrics=[elbo,generative].")
-        judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if metrics - {"elbo"} else None
+        tasks = {data.name: job.task(task_metrics, data.store) for data in job.sets if task_metrics}
+        is_judged = metrics & {"generative", "mauve"}
+        judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if is_judged else None
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
         if "elbo" in metrics:
             for data in job.sets:
@@ -43,8 +50,13 @@ def evaluate(config: EvalConfig) -> None:
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]
             result = dict(bounds_in(first)) | result
+        outcomes = {name: task.run(f"Sampling for {name}") for name, task in tasks.items()}
+        for name, outcome in outcomes.items():
+            task = {"metrics": list(outcome.verdicts), "samples": len(outcome.samples)}
+            result["datasets"][name] |= outcome.summary() | {"task": task}
+            result = outcome.summary() | result  # the first set's stay
         if config.scores:
-            _write_scores(job, config, Path(config.scores).expanduser())
+            _write_scores(job, config, outcomes, Path(config.scores).expanduser())
         if judging:
             (samples, ours), (real, theirs) = job.judged(*judging), job.real(*judging)
             result["generative"] = {"judge": config.judge, "samples": ours, "real": theirs}
@@ -52,9 +64,13 @@ def evaluate(config: EvalConfig) -> None:
                 ours["mauve"] = mauve_score(samples, real, job.model, judging[1], config.seed)
         if job.ranks.is_first:
             result |= job.record()
-            for header, rows in filter(None, (bound_table(result), quality_table(result))):
+            for header, rows in result_tables(result):
                 print_table(header, rows)
             _save(result, config)
+
+
+def _metric(name: str) -> Metric:
+    return Metric("metrics", name, Code.named("metrics", name) if is_users(name) else None)
 
 
 def _layout(job: Evaluation, config: EvalConfig) -> Layout:
@@ -89,16 +105,24 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, ea
     return likelihood
 
 
-def _write_scores(job: Evaluation, config: EvalConfig, path: Path) -> None:
-    """Each document is scored in rows of its own, as `Run.score` does."""
+def _write_scores(job: Evaluation, config: EvalConfig, outcomes: dict[str, Outcome], path: Path) -> None:
+    """A line for each sample, with the bound of the document that it answers; then one for each other document.
+
+    A document is scored in rows of its own, as `Run.score` does.
+    """
     layout = _layout(job, config)
     lines: list[str] = []
     for data in job.sets:
-        rows = ScoredRows.by_document(data.store, layout, ends=layout.rows == "document")
-        scores = _bounds(job, config, rows, f"the documents of {data.name}", each_alone=True).scores()
-        lines += (
-            json.dumps({"data": data.name, "document": i} | asdict(score)) + "\n" for i, score in enumerate(scores)
-        )
+        bounds: dict[Any, dict[str, Any]] = {}
+        if "elbo" in config.wanted:
+            rows = ScoredRows.by_document(data.store, layout, ends=layout.rows == "document")
+            scores = _bounds(job, config, rows, f"the documents of {data.name}", each_alone=True).scores()
+            bounds = {number: asdict(score) for number, score in enumerate(scores)}
+        records = list(outcomes[data.name].records()) if outcomes else []
+        answered = {record.get("document") for record in records}
+        records += [{"document": number} for number in bounds if number not in answered]
+        for record in records:
+            lines.append(json.dumps({"data": data.name} | record | bounds.get(record.get("document"), {})) + "\n")
     job.ranks.on_first(lambda: write_text(path, "".join(lines)))
 
 

@@ -8,18 +8,21 @@ from typing import Any
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.fields import subset
-from ..config.inference import EvalConfig, Judging, SampleOptions
+from ..config.inference import JUDGED_SAMPLES, EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
-from ..sampling.prompts import Prompt, prompts_like
+from ..sampling.prompts import prompts_like, with_stated
 from ..system.cache import digest
 from ..system.console import progress
 from ..system.hardware import keep_freed_memory, memory_advice, name_of
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
+from ..tokens.store import Store
 from .datasets import DataSet, find_data
+from .metrics import Metric
 from .quality import Judge, quality, real_samples
+from .tasks import Task, has_prompts
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,16 @@ class Evaluation:
 
     def sampling(self, **changes: Any) -> Sampling:
         """Samples under the config's prompt and label, or else under those of the first set's documents."""
-        options = replace(subset(SampleOptions, self.config), **changes)
-        prompts = prompts_like(self.sets[0].store, self.model.layout, options.num_samples)
-        if options.prompt is not None:
-            prompts = [Prompt(options.prompt, prompt.label) for prompt in prompts]
-        prompts = [replace(prompt, label=options.label or prompt.label) for prompt in prompts]
-        return Sampling(self.model, replace(options, num_samples=1), prompts, self.ranks)
+        options = replace(subset(SampleOptions, self.config), num_samples=1, **changes)
+        prompts = prompts_like(self.sets[0].store, self.model.layout, self.config.num_samples or JUDGED_SAMPLES)
+        return Sampling(self.model, options, with_stated(prompts, options), self.ranks)
+
+    def task(self, metrics: Sequence[Metric], store: Store) -> Task:
+        options = subset(SampleOptions, self.config)
+        count = self.config.num_samples or (len(store.documents) if has_prompts(store, options) else JUDGED_SAMPLES)
+        task = Task(metrics, self.model, replace(options, num_samples=count), store, self.ranks)
+        task.warn_of_long_documents()
+        return task
 
     def judged(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
         """The samples' drawn tokens, and their quality and cost."""
@@ -75,7 +82,7 @@ class Evaluation:
     def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
         """The same for real text, from the first set, in runs as long as what is drawn."""
         length = max(int(canvas.row.free.sum()) for canvas in sampling.canvases)
-        real = real_samples(self.sets[0].store, self.model, self.config.num_samples, length)
+        real = real_samples(self.sets[0].store, self.model, len(sampling), length)
         return real, quality(real, self.model, judge, self.ranks)
 
 
@@ -90,7 +97,7 @@ def evaluating_each(configs: Sequence[Judging], outputs: Mapping[str, str | None
 
 def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
     checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
-    reports_a_bound = isinstance(config, EvalConfig) and ("elbo" in config.wanted or config.scores)
+    reports_a_bound = isinstance(config, EvalConfig) and "elbo" in config.wanted
     dtype = config.dtype or ("float32" if reports_a_bound else None)
     model = checkpoint.ready(config.weights, config.device, dtype, config.compile, config.trust_code)
     sets = find_data(config, checkpoint)

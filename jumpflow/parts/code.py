@@ -19,7 +19,7 @@ NEVER_COPIED = {"jumpflow", *sys.stdlib_module_names}
 
 
 class Given(str):
-    """A loss that was given from Python as the function or the class itself. It reads as its name in a config."""
+    """A part that was given from Python as the function or the class itself. It reads as its name in a config."""
 
     target: Callable[..., Any]
 

@@ -25,7 +25,7 @@ class Part:
     name: str
     target: Callable[..., Any]
     options_key: str
-    """Where the user gives it further arguments, as in `flow.options`."""
+    """Where the user gives it further arguments, as in `flow.options`, if anywhere."""
     leading: int = 0
     """How many arguments it gets by position when it is called, as a sampler gets its chain."""
     wrapper_takes: tuple[str, ...] = ()
@@ -70,8 +70,9 @@ class Part:
         arguments |= {name: value for name, value in options.items() if self.takes_option(name)}
         for name, parameter in self._declared.items():
             if name not in arguments and parameter.default is parameter.empty:
+                advice = f"Set {self.options_key}.{name}=VALUE." if self.options_key else "Give it a default."
                 raise UserError(
-                    f"{self} has an argument {name}, which nothing gives. Set {self.options_key}.{name}=VALUE. "
+                    f"{self} has an argument {name}, which nothing gives. {advice} "
                     f"On offer are: {', '.join(offers) or 'none'}."
                 )
         return partial(self.target, **arguments)

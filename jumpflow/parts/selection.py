@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..config.fields import as_flat, leaves
-from ..config.parts import is_users
+from ..config.fields import as_flat, leaves, listed
+from ..config.parts import bare_name, is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
 from .code import FROM_PYTHON, Code
@@ -15,7 +15,8 @@ from .resolver import Part, resolve
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
 NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
-FOR_INFERENCE = [key for key in BUILT_IN if key != OBJECTIVE]
+METRICS = "training.metrics"
+FOR_INFERENCE = [key for key in BUILT_IN if key not in (OBJECTIVE, METRICS)]
 # The keys that the parts under `flow` are offered, by the name of the argument.
 FLOW_KEYS = {
     name: key for name, _, _ in leaves(FlowConfig) if (key := f"flow.{name}") not in (*BUILT_IN, "flow.options")
@@ -26,6 +27,21 @@ OBJECTIVE_KEYS = FLOW_KEYS | {
     "patience": "training.patience",
     "init_from": "init_from",
 }
+
+
+def users_parts(values: Mapping[str, Any], keys: Iterable[str] = BUILT_IN) -> dict[str, str]:
+    """The names of the user's parts, by the key that their code is stored under. Each metric has one of its own."""
+    return {
+        f"{key}.{bare_name(name)}" if key == METRICS else key: name
+        for key in keys
+        for name in listed(values.get(key))
+        if is_users(name)
+    }
+
+
+def is_code_key(key: str) -> bool:
+    """Whether code may be stored under it. It becomes the name of a folder."""
+    return key in BUILT_IN or (key.startswith(f"{METRICS}.") and all(word.isidentifier() for word in key.split(".")))
 
 
 @dataclass(frozen=True)
@@ -56,8 +72,8 @@ class Selection:
 
     def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
-        names = as_flat(self.config)
-        code = {key: self.code.get(key, Code()) for key in keys if is_users(names[key])}
+        names = users_parts(as_flat(self.config), keys)
+        code = {key: self.code.get(key, Code()) for key in names}
         stored = {
             key: own for key, own in code.items() if not own.is_trusted and not names[key].startswith(FROM_PYTHON)
         }

@@ -11,7 +11,7 @@ from ..config.parts import is_users
 from ..config.train import FlowConfig
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
-from .tables import as_markdown, bound_name, bound_table, figure, markdown_text, quality_table
+from .tables import as_markdown, bound_name, figure, markdown_text, result_tables
 
 CARD = """---
 library_name: jumpflow
@@ -88,13 +88,12 @@ def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[
         return is_at_step and result["environment"]["time"] >= last_start
 
     results = filter(is_of_these_weights, read_results(folder))
-    parts = [
-        as_markdown(table) for result in results for table in (bound_table(result), quality_table(result)) if table
-    ]
+    parts = [as_markdown(table) for result in results for table in result_tables(result)]
 
-    validations = {line["step"]: line for line in read_metrics(folder) if "valid/nats_per_token" in line}
+    metrics, criterion = read_metrics(folder), checkpoint.blueprint.config.training.criterion
+    validations = {line["step"]: line for line in metrics if "valid/nats_per_token" in line}
     its_best = (checkpoint.training or {}).get("history", {}).get("best")
-    wrote_this_log = any(line["valid/nats_per_token"] == its_best for line in validations.values())
+    wrote_this_log = its_best is not None and its_best in map(criterion.cost, metrics)
     if wrote_this_log and weights == "ema" and (line := validations.get(checkpoint.step)):
         name = bound_name(checkpoint.blueprint.config.flow.path, [line])
         bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])

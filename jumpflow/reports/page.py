@@ -10,11 +10,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..checkpoints.records import best_validation, read_lines, read_results
+from ..checkpoints.records import best_validation, metric_names, read_lines, read_results
 from ..system.logs import printable
 from .paper import study_table
 from .study import Study
-from .tables import Table, bound_name, bound_table, figure, quality_table
+from .tables import Table, bound_name, figure, result_tables
 
 MOST_POINTS = 500  # on a curve; more are averaged
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
@@ -88,7 +88,7 @@ def _bound_names(runs: Sequence[_Run]) -> str:
 def _overview(runs: Sequence[_Run]) -> Table:
     rows = []
     for run in runs:
-        best, step = best_validation(run.metrics), run.metrics[-1]["step"] if run.metrics else 0
+        best, step = best_validation(run.metrics, run.config), run.metrics[-1]["step"] if run.metrics else 0
         bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         steps = f"{step:,} of {run.config['optim.n_iters']:,}"
         bits, at_step = figure(best.get("valid/bits_per_byte"), 3), figure(best.get("step"), 0)
@@ -113,17 +113,20 @@ def _plots(runs: Sequence[_Run]) -> str:
         ("Generative perplexity", "step", [run.curve("samples/generative_perplexity") for run in runs]),
         ("Sample entropy (nats)", "step", [run.curve("samples/entropy") for run in runs]),
     ]
+    logged = (name for run in runs for name in metric_names(run.metrics, run.config))
+    plots += [(printable(name), "step", [run.curve(name) for run in runs]) for name in dict.fromkeys(logged)]
     images = []
     for title, x_label, curves in (plot for plot in plots if any(x for x, _ in plot[2])):
         picture = Figure(figsize=(5.5, 3.3), layout="constrained")
         axes = picture.subplots()
         for run, (x, y) in zip(runs, curves, strict=True):
             axes.plot(x, y, color=run.colour, marker="o" if len(x) < 30 else None, markersize=3)
-        axes.set(title=title, xlabel=x_label)
+        axes.set_title(title, parse_math=False)
+        axes.set_xlabel(x_label)
         axes.grid(alpha=0.25)
         picture.savefig(svg := io.BytesIO(), format="svg")
         images.append(
-            f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
+            f'<img alt="{_text(title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
         )
     return "".join(images)
 
@@ -131,9 +134,7 @@ def _plots(runs: Sequence[_Run]) -> str:
 def _results(run: _Run) -> str:
     return "".join(
         f"<h3>{_text(run.name)}, step {result['model']['step']:,}, {_text(result['model']['weights'])} weights"
-        f" {_text(result['model'].get('weights_hash', ''))}</h3>"
-        + _table(bound_table(result))
-        + _table(quality_table(result))
+        f" {_text(result['model'].get('weights_hash', ''))}</h3>" + "".join(map(_table, result_tables(result)))
         for result in read_results(run.folder)
     )
 

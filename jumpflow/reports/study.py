@@ -9,13 +9,13 @@ from typing import Any
 
 from ..checkpoints.format import migrated, read_file, stored_keys
 from ..checkpoints.loading import LATEST
-from ..checkpoints.records import best_validation, read_config, read_metrics, read_results
+from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics, read_results
 from ..config.fields import ADDED, Binds, as_flat, build, declared, listed
 from ..config.parts import is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
-from .tables import bound_name, bounds_in, name_of_bound
+from .tables import bound_name, bounds_in, name_of_bound, sampling_settings, task_figures
 
 SEED = "training.seed"
 
@@ -72,6 +72,7 @@ class Record:
             "validation data": digest(data.get("valid") or data.get("train")),
             "tokenizer (only bits a byte then compare)": digest(self.saved.get("tokenizer")),
             "bound": self.bound_name,
+            "choice of the best checkpoint": self.config["training.best"],
             "rows that are validated on": [
                 self.config[key] for key in ("training.eval_tokens", "data.rows", "data.score_frame")
             ],
@@ -80,12 +81,13 @@ class Record:
     @cached_property
     def figures(self) -> dict[str, float]:
         """The best validation, and the latest evaluation of each data set at the last step."""
-        best = best_validation(self.metrics)
+        best = best_validation(self.metrics, self.config)
         is_usual = self.bound_name == name_of_bound("elbo")
         found = {
             f"{'bound' if is_usual else self.bound_name} (nats a token)": best.get("valid/nats_per_token"),
             "bits a byte": best.get("valid/bits_per_byte"),
         }
+        found |= {name.removeprefix("valid/"): best[name] for name in metric_names([best], self.config)}
         for result in read_results(self.folder):
             if (result["model"]["step"], result["model"]["weights"]) != (self.step, "ema"):
                 continue
@@ -94,6 +96,9 @@ class Record:
                 if bound:
                     which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
                     found[f"eval, {name}, {bound['tokens']:,} tokens{which} (nats a token)"] = bound["nats_per_token"]
+                for metric, value, _ in task_figures(data):
+                    samples = f"{data['task']['samples']:,} samples{sampling_settings(result)}"
+                    found[f"eval, {name}, {metric}, {samples}"] = value
         return {name: value for name, value in found.items() if value is not None}
 
 

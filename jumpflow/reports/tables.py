@@ -89,15 +89,46 @@ def quality_table(result: dict[str, Any]) -> Table | None:
         return None
     mauve = "mauve" in generative["samples"]
     header = ["text", f"generative perplexity ({generative['judge']})", *QUALITY_HEADER, *["MAUVE"] * mauve]
+    settings = sampling_settings(result)
+    rows = [
+        [f"{figures['samples']} {name}", *quality_cells(figures), *[figure(figures.get("mauve"), 3)] * mauve]
+        for name, figures in ((f"samples{settings}", generative["samples"]), ("real", generative["real"]))
+    ]
+    return header, rows
+
+
+def sampling_settings(result: dict[str, Any]) -> str:
+    """In brackets, those that are not the defaults."""
     defaults, config = asdict(SampleOptions()), result["config"]
     shown = [
         key
         for key in defaults
         if key not in ("num_samples", "seed", "batch_size") and config.get(key, defaults[key]) != defaults[key]
     ]
-    settings = f" ({', '.join(f'{key}={config[key]}' for key in shown)})" if shown else ""
+    return f" ({', '.join(f'{key}={config[key]}' for key in shown)})" if shown else ""
+
+
+def metric_figures(name: str, summary: Mapping[str, Any]) -> Iterator[tuple[str, float, float | None]]:
+    """A task metric's figures, each with its name and any standard error."""
+    if summary.keys() == {"mean", "stderr"}:
+        yield name, summary["mean"], summary["stderr"]
+    else:
+        yield from ((f"{name}/{key}", value, None) for key, value in summary.items())
+
+
+def task_figures(data: Mapping[str, Any]) -> list[tuple[str, float, float | None]]:
+    """Those of one data set's result."""
+    return [each for name in data.get("task", {}).get("metrics", ()) for each in metric_figures(name, data[name])]
+
+
+def task_table(result: dict[str, Any]) -> Table | None:
     rows = [
-        [f"{figures['samples']} {name}", *quality_cells(figures), *[figure(figures.get("mauve"), 3)] * mauve]
-        for name, figures in ((f"samples{settings}", generative["samples"]), ("real", generative["real"]))
+        [name, metric, figure(value, 4, error), f"{data['task']['samples']:,}"]
+        for name, data in result["datasets"].items()
+        for metric, value, error in task_figures(data)
     ]
-    return header, rows
+    return (["data", "metric", "value", f"samples{sampling_settings(result)}"], rows) if rows else None
+
+
+def result_tables(result: dict[str, Any]) -> list[Table]:
+    return [table for table in (bound_table(result), task_table(result), quality_table(result)) if table]

@@ -32,8 +32,12 @@ class _Entry:
     """In a document's row, draw its end before the sampler starts."""
 
 
+def built_in_samplers() -> dict[str, Path]:
+    return {file.stem: file for file in sorted((CONFIGS / "sampler").glob("*.yaml"))}
+
+
 def _entry(name: str) -> _Entry:
-    known = {file.stem: file for file in sorted((CONFIGS / "sampler").glob("*.yaml"))}
+    known = built_in_samplers()
     file = known.get(name) or Path(name).expanduser()
     if is_users(name) and not file.is_file():
         return _Entry(name)

@@ -1,22 +1,21 @@
 """A sampling job from start to finish: its prompts, its ranks, its watchers and its outputs."""
 
-import json
 import logging
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.inference import SampleConfig
 from ..data.corpora import data_files
-from ..system.atomic import is_stream
 from ..system.console import progress, stderr
 from ..system.hardware import keep_freed_memory, memory_advice
 from ..system.logs import printable
 from ..system.ranks import joined
 from .generate import Sampling
+from .output import SampleFile
 from .prompts import Prompt, read_prompts
 from .watching import REPLAY_SAMPLES, LiveView, Replay
 
@@ -55,18 +54,18 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
         sampling.watchers.append(live)
     if config.replay:
         sampling.watchers.append(replay)
-    output: TextIO | None = None
+    output = SampleFile(config.output, sampling.model.config.data.paired or config.chat) if config.output else None
     with (
         ExitStack() as stack,
         progress("Sampling", len(sampling), "samples", shown=bool(config.output) and not config.live) as bar,
     ):
         stack.callback(live.display.stop)
+        if output:
+            stack.callback(output.close)
         for number, drawn in enumerate(sampling):
             live.display.stop()
-            if config.output:  # it is opened only now, so that a job that fails at once spares an earlier file
-                file = Path(config.output).expanduser()
-                output = output or stack.enter_context(file.open("a" if is_stream(file) else "w", buffering=1))
-                output.write(json.dumps(drawn.record()) + "\n")
+            if output:
+                output.write(number + 1, drawn)
             else:
                 print((f"── sample {number + 1} ──\n" if len(sampling) > 1 else "") + printable(drawn.text), flush=True)
             if number < REPLAY_SAMPLES:

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 from ..config.data import Reading
-from ..config.inference import SampleConfig
+from ..config.inference import SampleConfig, SampleOptions
 from ..data.conversations import Message
 from ..data.files import format_of, open_text
 from ..data.labels import label_of
@@ -198,10 +198,22 @@ def _from_table(path: Path, form: str, reading: Reading, config: SampleConfig, w
 
 
 def prompts_like(store: Store, layout: Layout, count: int) -> list[Prompt]:
-    """The conditions of evenly spaced documents: their prompts and labels, where they have any."""
-    prompts = []
-    for index in range(count):
-        prompt, text, label = store.document(index * len(store.documents) // count)
-        ids = tuple(layout.cropped_prompt(prompt, len(text)).tolist())
-        prompts.append(Prompt(layout.tokenizer.decode(ids[:-1]), label, ids) if ids else Prompt(None, label, ()))
-    return prompts
+    return [prompt_of(store, layout, index) for index in evenly_spaced(store, count)]
+
+
+def evenly_spaced(store: Store, count: int) -> list[int]:
+    return [number * len(store.documents) // count for number in range(count)]
+
+
+def prompt_of(store: Store, layout: Layout, index: int) -> Prompt:
+    """The conditions of a document: its prompt and its label, where it has any."""
+    prompt, text, label = store.document(index)
+    ids = tuple(layout.cropped_prompt(prompt, len(text)).tolist())
+    return Prompt(layout.tokenizer.decode(ids[:-1]), label, ids) if ids else Prompt(None, label, ())
+
+
+def with_stated(prompts: Sequence[Prompt], options: SampleOptions) -> list[Prompt]:
+    """The user's own prompt and label take the place of the data's."""
+    if options.prompt is not None:
+        prompts = [Prompt(options.prompt, prompt.label) for prompt in prompts]
+    return [replace(prompt, label=options.label or prompt.label) for prompt in prompts]

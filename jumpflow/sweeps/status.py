@@ -6,7 +6,8 @@ import subprocess
 from collections.abc import Sequence
 
 from ..checkpoints.loading import load_checkpoint
-from ..checkpoints.records import best_validation, read_config, read_metrics
+from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics
+from ..config.fields import flatten
 from ..errors import UserError
 from ..reports.tables import Table, bound_name, figure
 from ..training.loop import History
@@ -47,10 +48,12 @@ def _queued(point: Point) -> bool:
 def table(points: Sequence[Point]) -> Table:
     rows = []
     for point in points:
-        (word, step), best = state(point), best_validation(read_metrics(point.folder))
+        config = flatten(read_config(point.folder) or {})
+        (word, step), best = state(point), best_validation(read_metrics(point.folder), config)
         bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         bits = figure(best.get("valid/bits_per_byte"), 3)
-        path = (read_config(point.folder) or {}).get("flow", {}).get("path") if best else None
-        which = bound_name(path, [best]) if best else "–"
+        which = bound_name(config.get("flow.path"), [best]) if best else "–"
+        scores = [f"{name.removeprefix('valid/')} {best[name]:.3f}" for name in metric_names([best], config)]
+        which = ", ".join([which, *scores])
         rows.append([point.name, word, f"{step:,}", bound, bits, which, os.path.relpath(point.folder)])
     return ["point", "state", "step", "best (nats a token)", "bits a byte", "validated by", "folder"], rows

@@ -21,7 +21,7 @@ from ..system.console import progress
 from .leaks import warn_of_leaks
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .store import Store, StoreWriter
-from .tokenizers import Bytes, Characters, Identity, Tokenizer, train_bpe
+from .tokenizers import ATOM, Atoms, Bytes, Characters, Identity, Tokenizer, train_bpe
 from .writing import BATCH, Pipeline
 
 log = logging.getLogger(__name__)
@@ -139,13 +139,11 @@ def _tokenizer(data: DataConfig, corpora: Corpora) -> Tokenizer:
     if name == "ids":
         size = data.vocab_size or 0
         return Identity(size, size if data.eos_id is None and data.rows != "packed" else data.eos_id)
-    if name in ("char", "bpe"):
+    if fit := {"char": _fit_characters, "smiles": _fit_atoms, "bpe": _fit_bpe}.get(name):
         if any(map(holds_conversations, corpora.train)):
             raise UserError("Conversations need a chat template. Set init_from or data.tokenizer to a model with one.")
         key = (name, corpora.fingerprints(), data.vocab_size, _divisible(data))
-        return cached_tokenizer(
-            data.cache_dir, key, lambda: (_fit_characters if name == "char" else _fit_bpe)(data, corpora)
-        )
+        return cached_tokenizer(data.cache_dir, key, lambda: fit(data, corpora))
     if Path(name).expanduser().exists():
         return load_tokenizer(name, data.allow_unknown)
     return hub_tokenizer(name, data.allow_unknown, data.cache_dir)
@@ -156,6 +154,11 @@ def _fit_characters(data: DataConfig, corpora: Corpora) -> Tokenizer:
     for text in _texts([*corpora.train, *corpora.valid], data, math.inf, held_out=True):
         alphabet.update(text)
     return Characters("".join(sorted(alphabet)))
+
+
+def _fit_atoms(data: DataConfig, corpora: Corpora) -> Tokenizer:
+    texts = _texts([*corpora.train, *corpora.valid], data, math.inf, held_out=True)
+    return Atoms(sorted({atom for text in texts for atom in ATOM.findall(text)}))
 
 
 def _fit_bpe(data: DataConfig, corpora: Corpora) -> Tokenizer:

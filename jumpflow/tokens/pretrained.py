@@ -41,9 +41,19 @@ def load_wrapper(name: str, kind: str, **options: Any) -> Any:
     with _explained(name):
         source = str(path) if path.is_dir() else name
         wrapper = getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
+        if isinstance(wrapper, transformers.EsmTokenizer):
+            wrapper.backend_tokenizer = _by_letters(wrapper.get_vocab(), wrapper.all_special_tokens, wrapper.unk_token)
         if not hasattr(wrapper, "backend_tokenizer"):
             raise ValueError("it has no tokenizer.json. For one that splits single letters, use char or bytes.")
     return wrapper
+
+
+def _by_letters(vocabulary: dict[str, int], special: list[str], unknown: str) -> tokenizers.Tokenizer:
+    """ESM's is written in Python alone. It takes a letter at a time, and passes over blanks."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token=unknown))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.WhitespaceSplit(), tokenizers.decoders.Fuse()
+    backend.add_special_tokens(special)
+    return backend
 
 
 def from_wrapper(wrapper: Any, allow_unknown: bool) -> Subwords:
@@ -72,7 +82,7 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:  # both libraries raise bare exceptions
         raise UserError(
             f"Cannot load the tokenizer {name}: {brief(error)}\n"
-            "data.tokenizer is bytes, char, bpe, ids, a hub name, a folder or a tokenizer.json."
+            "data.tokenizer is bytes, char, smiles, bpe, ids, a hub name, a folder or a tokenizer.json."
         ) from None
 
 

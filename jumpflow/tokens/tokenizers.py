@@ -1,5 +1,6 @@
 """Tokenizers. Each is described whole by `spec`, a dict of plain values that checkpoints carry."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from itertools import chain, groupby, pairwise
@@ -12,12 +13,14 @@ from ..errors import UserError
 
 EOS = "<|endoftext|>"
 UNKNOWN = "<|not in the vocabulary|>"
+ATOM = re.compile(r"\[[^\[\]\s]*\]|Br|Cl|%[0-9]{2}|.", re.DOTALL)  # or a bond, a branch or a ring, in SMILES
 Ids = Sequence[int] | np.ndarray
 
 
 class Unrepresentable(UserError):
     def __init__(self, character: str, advice: str) -> None:
-        super().__init__(f"the tokenizer cannot represent {character!r} (U+{ord(character[0]):04X}). {advice}")
+        code = f" (U+{ord(character):04X})" if len(character) == 1 else ""
+        super().__init__(f"the tokenizer cannot represent {character!r}{code}. {advice}")
 
 
 class Tokenizer(ABC):
@@ -78,6 +81,25 @@ class Characters(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return "".join(self.alphabet[i] for i in ids)
+
+
+class Atoms(Tokenizer):
+    """SMILES, in which an atom is one token, however it is spelt."""
+
+    def __init__(self, atoms: list[str]) -> None:
+        self.spec = {"kind": "smiles", "atoms": atoms}
+        self.atoms, self.vocab_size = atoms, len(atoms) + 1
+        self.eos = self.bos = len(atoms)
+        self._ids = {atom: number for number, atom in enumerate(atoms)}
+
+    def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        try:
+            return [[self._ids[atom] for atom in ATOM.findall(text)] for text in texts]
+        except KeyError as error:
+            raise Unrepresentable(error.args[0][:40], "It knows only the atoms of its training data.") from None
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(self.atoms[i] for i in ids)
 
 
 class Subwords(Tokenizer):
@@ -158,7 +180,13 @@ class Identity(Tokenizer):
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:
-    kinds: dict[str, type[Tokenizer]] = {"bytes": Bytes, "char": Characters, "subwords": Subwords, "ids": Identity}
+    kinds: dict[str, type[Tokenizer]] = {
+        "bytes": Bytes,
+        "char": Characters,
+        "smiles": Atoms,
+        "subwords": Subwords,
+        "ids": Identity,
+    }
     return kinds[spec["kind"]](**{name: value for name, value in spec.items() if name != "kind"})
 
 

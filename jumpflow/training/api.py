@@ -17,7 +17,7 @@ from ..config.train import TrainConfig
 from ..data.conversations import ALPACA, TURNS
 from ..errors import UserError
 from ..parts.code import Given
-from ..parts.selection import BUILT_IN, OBJECTIVE
+from ..parts.selection import BUILT_IN, FOR_INFERENCE
 from ..run import Run, load
 from ..system import console
 from ..system.cache import cache_root, cached, digest
@@ -33,7 +33,7 @@ def train(
 ) -> Run:
     """Train or resume a run, as `jumpflow train` does, and return what `load` would.
 
-    `config` has the command's keys, nested or dotted. `flow.loss_function` may be the function or the class itself.
+    `config` has the command's keys, nested or dotted. A loss or a metric may be the function or the class itself.
     `texts` takes the place of `data.train`: strings, dicts with the columns that the keys name, or a
     `datasets.Dataset`. Each callback gets every new line of `metrics.jsonl`, on the first rank.
 
@@ -80,7 +80,7 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
 def _plain(key: str, value: Any) -> Any:
     """A value as a config file could hold it."""
     if key in BUILT_IN and callable(value):
-        if key != OBJECTIVE:
+        if key in FOR_INFERENCE:
             raise UserError(f"{key} is needed to open the run again, so it must be in a file. Give FILE.py:NAME.")
         if isinstance(value, torch.nn.Module):
             raise UserError(f"{key} takes the class, and its arguments as flow.options: a resume makes it anew.")

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ..checkpoints.loading import load_checkpoint
-from ..checkpoints.records import MEASURED_ANEW
+from ..checkpoints.records import MEASURED_ANEW, read_metrics
+from ..config.criterion import BOUND
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.model import Model
@@ -36,6 +37,7 @@ class History:
     """What the loop remembers across a resume."""
 
     best: float = math.inf
+    """The lowest cost so far, by the `Criterion`."""
     validations_since_best: int = 0
     unlogged: list[dict[str, float]] = field(default_factory=list)
     """The loss, the gradient's norm and the objective's figures, at each step since the last line of metrics."""
@@ -57,7 +59,9 @@ class Training:
         self.learner = Learner(plan.blueprint, examples, plan.weights, device, ranks, precision)
         rows_at_once = self.config.training.micro_batch_size or math.ceil(self.config.training.batch_size / ranks.size)
         self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, rows_at_once)
-        self.callbacks = callbacks
+        if self.config.training.metrics or self.config.training.sampling:
+            self.validation.check_sampling(self.learner.ema_model())
+        self.criterion, self.callbacks = self.config.training.criterion, callbacks
         self.step, self.history = 0, History()
         if resumed := plan.resumed:
             assert resumed.ema is not None and resumed.training is not None
@@ -76,7 +80,7 @@ class Training:
         stop_at, signalled = training.stop_at or n_iters, 0
         with stop_requests(self.ranks) as stop_requested, progress("Training", n_iters, "steps", self.step) as bar:
             if self.config.init_from and not self.plan.resumed and training.eval_freq:
-                self._conclude(self._validate(), metrics, save=True)
+                self._conclude(self.validation.bounds(self.learner.ema_model(torch.float32), 0), metrics, save=True)
             elif self._measure_has_changed():
                 self._measure_best_anew(metrics)
             while not (self.finished or signalled or self.step >= stop_at):
@@ -89,7 +93,7 @@ class Training:
                     line |= self._training_metrics()
                     bar.note = f"loss {line['train/loss']:.3f}  {line['train/tokens_per_second']:,.0f} tokens/s  "
                 if self._due(training.eval_freq):
-                    line |= self._validate()
+                    line |= self.validation.bounds(self.learner.ema_model(torch.float32), self.step)
                 if self._due(training.perplexity_freq):
                     line |= self.validation.generative(self.learner.ema_model(), self.step)
                 stopping = self.finished or bool(signalled) or self.step >= stop_at
@@ -130,21 +134,21 @@ class Training:
             "train/tokens_per_second": (self.step - since_step) * tokens / (time.perf_counter() - since_time),
         }
 
-    def _validate(self) -> dict[str, float]:
-        line = self.validation.bounds(self.learner.ema_model(torch.float32), self.step)
-        self.history.validations_since_best += 1
-        if line["valid/nats_per_token"] < self.history.best:
-            self.history.best, self.history.validations_since_best = line["valid/nats_per_token"], 0
-        return line
-
     def _measure_has_changed(self) -> bool:
         """Whether a resume validates otherwise than the best so far was validated."""
         if not self.plan.resumed or self.history.best == math.inf or self.finished:
             return False
-        then, now = self.plan.resumed.blueprint.config.training, self.config.training
-        if self.plan.blueprint.path.bound_steps and self.plan.resumed.blueprint.config.flow != self.config.flow:
+        before = self.plan.resumed.blueprint
+        then, now = before.config.training, self.config.training
+        if self.plan.blueprint.path.bound_steps and before.config.flow != self.config.flow:
             return True  # flow.sampling_steps is the one key there that may change
-        return any(getattr(then, key) != getattr(now, key) for key in ("eval_tokens", "eval_draws"))
+        keys = ["eval_tokens", "eval_draws", "criterion"]
+        if self.criterion.name != BOUND:
+            keys += ["sampling", "metric_samples"]
+            code = self.plan.blueprint.code
+            if any(own.files != code.get(key, own).files for key, own in before.code.items()):
+                return True
+        return any(getattr(then, key) != getattr(now, key) for key in keys)
 
     def _measure_best_anew(self, metrics: MetricsLog | None) -> None:
         self.history.best = math.inf
@@ -153,22 +157,30 @@ class Training:
         except UserError as error:
             log.warning(f"The best so far cannot be measured anew, and is forgotten: {error}")
             return
-        model = Model(self.plan.blueprint, best.weights("ema")[1], self.learner.device, torch.float32)
+        weights, device = best.weights("ema")[1], self.learner.device
         log.info("Validation has changed, so the best checkpoint is measured anew.")
-        figures = self.validation.bounds(model, best.step)
-        self.history.best = figures["valid/nats_per_token"]
+        figures = self.validation.bounds(Model(self.plan.blueprint, weights, device, torch.float32), best.step)
+        model = Model(self.plan.blueprint, weights, device, self.learner.ema_model().dtype)
+        figures |= self.validation.task_metrics(model, best.step)
+        if self.criterion.name.startswith("samples/") and self.config.training.perplexity_freq:
+            figures |= self.validation.generative(model, best.step)
+        logged = next((line for line in read_metrics(self.folder.path) if line["step"] == best.step), {})
+        cost = self.ranks.gathered(self.criterion.cost(logged | figures))[0]
+        self.history.best = math.inf if cost is None else cost
         if metrics:
             metrics.revise(best.step, figures | {MEASURED_ANEW: self.step})
         self._save(False, metrics)  # so that the checkpoint's config is the one that the metrics now follow
 
     def _conclude(self, line: dict[str, Any], metrics: MetricsLog | None, save: bool) -> None:
         """Write the step's line, and then its checkpoint: a resume drops the lines past the checkpoint."""
+        validated = BOUND in line
+        error = self._add_task_metrics(line) if validated else None
+        is_best = self._is_new_best(line)
         if line and metrics:
             metrics.write({"step": self.step} | line)
-        error = self._call_back({"step": self.step} | line) if line and self.callbacks else None
-        validated = "valid/nats_per_token" in line
-        is_best = validated and self.history.validations_since_best == 0
-        if save or is_best or error:
+        if line and self.callbacks:
+            error = self._call_back({"step": self.step} | line) or error
+        if save or is_best or error or self.finished:
             self._save(is_best, metrics)
         if error:
             raise error
@@ -176,6 +188,27 @@ class Training:
             self.validation.write_samples(self.learner.ema_model(), self.step)
         if line:  # throughput leaves out the time spent validating
             self.clock = (self.step, time.perf_counter())
+
+    def _add_task_metrics(self, line: dict[str, Any]) -> BaseException | None:
+        """Returns what went wrong, which is raised once the step is saved."""
+        name = self.criterion.name
+        try:
+            if self.validation.metrics:
+                line |= self.validation.task_metrics(self.learner.ema_model(), self.step)
+            if name not in line and self.step and not name.startswith("samples/"):
+                raise UserError(f"training.best={name} is not among the logged figures: {', '.join(line)}.")
+        except UserError as error:
+            return UserError(f"{error}\nThe run is saved at step {self.step:,}. Mend that, and resume it.")
+        return None
+
+    def _is_new_best(self, line: dict[str, Any]) -> bool:
+        cost = self.criterion.cost(line)
+        if cost is None:
+            return False
+        self.history.validations_since_best += 1
+        if cost < self.history.best:
+            self.history.best, self.history.validations_since_best = cost, 0
+        return self.history.validations_since_best == 0
 
     def _call_back(self, line: dict[str, Any]) -> BaseException | None:
         """What a callback raised, if any did. The other ranks learn of it, since all must save."""

@@ -13,6 +13,7 @@ from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
 from ..config.train import FlowConfig
+from ..data.corpora import with_default_rows
 from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
 from ..data.labels import known_as, warn_of_odd_labels
@@ -21,6 +22,7 @@ from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
+from ..tokens.bins import relabelled, with_label_bins
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
@@ -46,11 +48,10 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = _resume(settings.resumed(stated, stored, checkpoint), checkpoint)
     elif folder and stored and settings.goes_on_from(stated, stored):
         selection = settings.fresh(stated, stored, folder.stored_code())
-        plan = _start(selection, _origin(stored | stated.keys), stated)
-    elif origin := _origin(stated.keys):
-        plan = _start(settings.fine_tuned(stated, origin), origin, stated)
+        plan = _start(selection, _origin(stored | stated.keys), stored | stated.keys)
     else:
-        plan = _start(settings.fresh(stated), None, stated)
+        stated.keys, origin = with_default_rows(stated.keys), _origin(stated.keys)
+        plan = _start(settings.fine_tuned(stated, origin) if origin else settings.fresh(stated), origin, stated.keys)
     _check_same_embeddings(plan.blueprint, stated)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
     if reply_length := getattr(objective, "own_replies", None):
@@ -70,21 +71,21 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     corpora = Corpora.find(config.data)
     now, then = corpora.fingerprints(), checkpoint.data or {}
     settings.refuse_resume([f"data.{role} (its contents)" for role in now if now[role] != then[role]])
-    data = prepare(config.data, corpora, checkpoint.blueprint.tokenizer)
+    data = relabelled(prepare(config.data, corpora, checkpoint.blueprint.tokenizer), config.data.label_edges)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
 
 
-def _start(selection: Selection, origin: Checkpoint | None, stated: Stated) -> Plan:
+def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]) -> Plan:
     """A run at step 0, with new weights or with those of `origin`."""
     config = selection.config
     corpora = Corpora.find(config.data)
     if any(map(holds_conversations, corpora.train)):
-        if stated.keys.get("data.rows") not in (None, "document") or config.data.paired:
+        if keys.get("data.rows") not in (None, "document") or config.data.paired:
             raise UserError("Each reply of a conversation takes a row. Leave out data.rows and data.prompt_column.")
         config.data.rows = "document"
     if origin is None:
-        data = prepare(config.data, corpora)
+        data = with_label_bins(prepare(config.data, corpora), config.data, keys)
         counts = _token_counts(selection, data)
         embeddings = _embeddings(config.flow.metric, data.tokenizer)
         blueprint = Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code, embeddings=embeddings)
@@ -94,6 +95,7 @@ def _start(selection: Selection, origin: Checkpoint | None, stated: Stated) -> P
     if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
         raise UserError(f"data.rows={config.data.rows} needs an EOS id, and the model of init_from has none.")
     data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown))
+    data = with_label_bins(data, config.data, keys)
     blueprint = Blueprint(
         config,
         data.tokenizer,

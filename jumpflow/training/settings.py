@@ -15,7 +15,7 @@ from ..config.parts import IMPLIED, is_users, with_path_defaults
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.code import Code
-from ..parts.selection import BUILT_IN, OBJECTIVE, Selection
+from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
 
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
@@ -33,19 +33,25 @@ class Stated:
         self.keys = dict(keys)
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
-        self.code = {key: Code.named(key, keys[key]) for key in BUILT_IN if is_users(keys.get(key, ""))}
-        self.keys |= {key: str(keys[key]) for key in self.code}  # a `Given` is stored as its name
+        self.code = {key: Code.named(key, name) for key, name in users_parts(keys).items()}
+        for key in filter(keys.get, BUILT_IN):  # a `Given` is stored as its name
+            self.keys[key] = [*map(str, keys[key])] if isinstance(keys[key], list) else str(self.keys[key])
+
+    @property
+    def fixed_code(self) -> dict[str, Code]:
+        """Of the parts that a resume cannot change. It may mend a metric."""
+        return {key: code for key, code in self.code.items() if key in BUILT_IN}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
         """The parts that are named with other files than the stored ones, for a message."""
-        edited = [key for key, code in self.code.items() if key in stored_code and code.files != stored_code[key].files]
+        edited = [key for key, code in self.fixed_code.items() if code.files != stored_code.get(key, code).files]
         return [f"{key} (the contents of its files)" for key in edited]
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
         """The config of `values`, whose parts may all run."""
         config = build(TrainConfig, with_path_defaults(values))
         config = replace(config, data=anchored(config.data))
-        kept = {key: own for key, own in stored_code.items() if key not in self.keys and is_users(values.get(key, ""))}
+        kept = {key: own for key, own in stored_code.items() if key in users_parts(values)}
         return Selection(config, kept | self.code).consented(BUILT_IN, self.trust_code)
 
 
@@ -68,7 +74,7 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     """`stored` is `.hydra/config.yaml`, which is newer than the checkpoint's if the last resume changed a key."""
     before, old_code = as_flat(checkpoint.blueprint.config), checkpoint.blueprint.code
     values = _overlaid(before | (stored or {}), stated)
-    for key in stated.code:  # as with data, the files may have moved
+    for key in stated.fixed_code:  # as with data, the files may have moved
         if _without_folder(values[key]) == _without_folder(before[key]):
             values[key] = before[key]
     refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values))
@@ -94,7 +100,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     values = _carried(stated, origin) | stated.keys
 
     # The user's own code may be given anew, mended or moved. The weights must still fit it.
-    given_anew = [key for key in stated.code if is_users(before[key])]
+    given_anew = [key for key in stated.fixed_code if is_users(before[key])]
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
     of_its_adapter = ["model.lora_rank", *_names_within(values, "model.options")] if before["model.lora_rank"] else []
     if changes := _changes(of_its_adapter, before, values):

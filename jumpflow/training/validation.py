@@ -1,23 +1,34 @@
-"""What is measured while training: the bound, a few samples, and generative perplexity."""
+"""What is measured while training: the bound, task metrics, a few samples, and generative perplexity."""
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from ..config.criterion import BOUND, is_of_a_metric
+from ..config.fields import build, listed
 from ..config.inference import SampleOptions
+from ..config.parts import SCHEDULES, bare_name
+from ..errors import UserError
 from ..evaluation.likelihood import AUTOREGRESSIVE, measure, summary_line
+from ..evaluation.metrics import Metric, distinct
 from ..evaluation.quality import Judge, quality
+from ..evaluation.tasks import Task, has_prompts
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
-from ..reports.tables import name_of_bound
+from ..parts.selection import METRICS
+from ..reports.tables import LOSSES, figure, metric_figures, name_of_bound
 from ..rows.scoring import ScoredRows
-from ..sampling.generate import Sample, Sampling
-from ..sampling.prompts import prompts_like
+from ..sampling.choice import built_in_samplers
+from ..sampling.generate import Sampling
+from ..sampling.prompts import prompts_like, with_stated
 from ..system.atomic import write_text
 from ..system.ranks import Ranks
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
+QUALITIES = ("generative_perplexity", "entropy", "repetition")
 
 
 class Validation:
@@ -29,6 +40,55 @@ class Validation:
             name: ScoredRows.of(store, blueprint.layout, self.training.eval_tokens) for name, store in stores.items()
         }
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
+        self.options = _sample_options(self.training.sampling, batch_size)
+        self.metrics = distinct(
+            [
+                Metric(METRICS, name, blueprint.code.get(f"{METRICS}.{bare_name(name)}"))
+                for name in listed(self.training.metrics)
+            ]
+        )
+        self._check_best(blueprint)
+
+    def _check_best(self, blueprint: Blueprint) -> None:
+        """As far as it can be known before anything is logged: an objective and a metric name their own figures."""
+        name = self.training.criterion.name
+        of_bounds = ["nats_per_token", "bits_per_byte", "stderr", AUTOREGRESSIVE, *LOSSES, *blueprint.path.bounds]
+        known = [f"{prefix}/{key}" for data in self.rows for prefix in self._prefixes(data) for key in of_bounds]
+        known += [f"samples/{key}" for key in QUALITIES if self.judge]
+        is_open = name.startswith("train/") or "/loss_at_noise/" in name or is_of_a_metric(name, self.training.metrics)
+        if name not in known and not is_open and name != BOUND:
+            examples = ", ".join([BOUND, *(f"valid/{metric.name}" for metric in self.metrics)])
+            raise UserError(
+                f"training.best={name} is no figure that this run logs, such as {examples}. "
+                "A task's figure needs training.metrics, and those under samples/ need training.perplexity_freq."
+            )
+
+    def check_sampling(self, model: Model) -> None:
+        """What cannot be sampled or scored is refused before the first step."""
+        self._sampling(model, 1)
+        for task in self._tasks(model).values():
+            task.warn_of_long_documents()
+
+    def _tasks(self, model: Model) -> dict[str, Task]:
+        tasks = {}
+        for name, rows in self.rows.items() if self.metrics else ():
+            count = self.training.metric_samples
+            if has_prompts(rows.store, self.options):
+                count = min(count, len(rows.store.documents))
+            tasks[name] = Task(self.metrics, model, replace(self.options, num_samples=count), rows.store, self.ranks)
+        return tasks
+
+    def task_metrics(self, model: Model, step: int) -> dict[str, float]:
+        line = {}
+        for name, task in self._tasks(model).items():
+            summaries = task.run().summary().items()
+            for key, value, error in (each for summary in summaries for each in metric_figures(*summary)):
+                log.info(f"step {step:,}: {name} {key} {figure(value, 4, error)}")
+                for prefix in self._prefixes(name):
+                    line[f"{prefix}/{key}"] = value
+                    if error is not None:
+                        line[f"{prefix}/{key}_stderr"] = error
+        return line
 
     def bounds(self, model: Model, step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -59,18 +119,30 @@ class Validation:
         return prefixes
 
     def write_samples(self, model: Model, step: int) -> None:
-        if samples := self._samples(model, self.training.num_samples):
+        if samples := list(self._sampling(model, self.training.num_samples)):
             lines = "".join(json.dumps(sample.record(), ensure_ascii=False) + "\n" for sample in samples)
             self.ranks.on_first(lambda: write_text(self.folder / f"samples/step_{step:06}.jsonl", lines))
 
     def generative(self, model: Model, step: int) -> dict[str, float]:
         assert self.judge is not None
-        samples = self._samples(model, self.training.perplexity_samples)
+        samples = self._sampling(model, self.training.perplexity_samples)
         figures = quality([sample.generated for sample in samples], model, self.judge, self.ranks)
-        names = ("generative_perplexity", "entropy", "repetition")
-        log.info(f"step {step:,}: " + ", ".join(f"{name} {figures[name] or 0:.3f}" for name in names))
-        return {f"samples/{name}": figures[name] for name in names if figures[name] is not None}
+        log.info(f"step {step:,}: " + ", ".join(f"{name} {figures[name] or 0:.3f}" for name in QUALITIES))
+        return {f"samples/{name}": figures[name] for name in QUALITIES if figures[name] is not None}
 
-    def _samples(self, model: Model, count: int) -> list[Sample]:
+    def _sampling(self, model: Model, count: int) -> Sampling:
         prompts = prompts_like(next(iter(self.rows.values())).store, model.layout, count)
-        return list(Sampling(model, SampleOptions(num_samples=1, batch_size=self.batch_size), prompts, self.ranks))
+        return Sampling(model, self.options, with_stated(prompts, self.options), self.ranks)
+
+
+def _sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
+    """They name no code: a resume would run it from the stored config, without consent."""
+    if "num_samples" in keys:
+        raise UserError("training.sampling takes no num_samples. Set training.metric_samples or training.num_samples.")
+    try:
+        options = build(SampleOptions, {"num_samples": 1, "batch_size": batch_size} | keys)
+    except UserError as error:
+        raise UserError(f"In training.sampling: {error}") from None
+    if options.sampler not in built_in_samplers() or options.scheduler_type not in (None, *SCHEDULES):
+        raise UserError(f"training.sampling takes built-in schedules and samplers: {', '.join(built_in_samplers())}.")
+    return options

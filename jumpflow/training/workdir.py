@@ -24,7 +24,7 @@ from ..config.fields import flatten
 from ..config.showing import as_yaml
 from ..errors import UserError, brief
 from ..parts import code
-from ..parts.selection import BUILT_IN
+from ..parts.selection import BUILT_IN, is_code_key
 from ..system.atomic import replacing, sync, write_text
 from ..system.cache import digest
 
@@ -110,13 +110,16 @@ class WorkDir:
             return stored_keys(stored)
 
     def stored_code(self) -> dict[str, code.Code]:
-        return {key: code.Code.lying_in(self.path / code.FOLDER / key) for key in BUILT_IN}
+        return {folder.name: code.Code.lying_in(folder) for folder in self._code_folders()}
+
+    def _code_folders(self) -> list[Path]:
+        return [folder for folder in (self.path / code.FOLDER).glob("*") if is_code_key(folder.name)]
 
     def keep_code(self, own: Mapping[str, code.Code], afresh: bool) -> None:
-        """A run that starts at step 0 replaces the copies that an earlier try left."""
-        if afresh:
-            for key in BUILT_IN:
-                shutil.rmtree(self.path / code.FOLDER / key, ignore_errors=True)
+        """A start at step 0 replaces the copies that an earlier try left. Any other may replace a metric's."""
+        for folder in self._code_folders():
+            if afresh or (folder.name not in BUILT_IN and folder.name in own):
+                shutil.rmtree(folder, ignore_errors=True)
         code.write_code(own, self.path)
 
     def record(self, config: dict[str, Any], request: Request, environment: dict[str, Any]) -> None:

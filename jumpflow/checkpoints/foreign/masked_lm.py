@@ -33,6 +33,9 @@ def read(published: Published) -> Checkpoint:
     tokenizer, theirs = load_tokenizer(name, False, **options), masked_lm.config
     theirs.mask_token_id = special.mask_token_id
     theirs.longest_row = min(theirs.max_position_embeddings, special.model_max_length)
+    is_protein = theirs.model_type == "esm"
+    if is_protein:  # its tokenizer states no limit, and it has only ever met a protein that starts its row
+        theirs.longest_row, theirs.starts_texts = theirs.max_position_embeddings - 2, True
     try:
         network = Encoder.checked(masked_lm, tokenizer.vocab_size)
     except ValueError as error:
@@ -41,7 +44,7 @@ def read(published: Published) -> Checkpoint:
     network.head.bias.data[unused] = -100.0  # no text holds them, so no sample may
     keys = {
         "model.architecture": "encoder",
-        "model.length": min(ENCODER_LENGTH, theirs.longest_row),
+        "model.length": theirs.longest_row if is_protein else min(ENCODER_LENGTH, theirs.longest_row),
         "model.hidden_size": theirs.hidden_size,
         "model.n_blocks": theirs.num_hidden_layers,
         "model.n_heads": theirs.num_attention_heads,
@@ -50,4 +53,4 @@ def read(published: Published) -> Checkpoint:
         "data.rows": "wrapped",
     }
     blueprint = Blueprint(build(TrainConfig, keys), tokenizer, pretrained=theirs.to_json_string(use_diff=False))
-    return Checkpoint(blueprint, model=tensors_of(network))
+    return Checkpoint(blueprint, model=tensors_of(network), not_carried=("model.length",) if is_protein else ())

@@ -1,0 +1,2 @@
+function: jumpflow.flow.samplers.margin
+end_first: true
