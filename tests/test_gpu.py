@@ -2,7 +2,7 @@
 
     pytest --noconftest -m gpu tests/test_gpu.py
 
-test_simulated_cuda.py runs them where there is no GPU.
+`make gpu` runs them, and then the speed benchmark. test_simulated_cuda.py runs them where there is no GPU.
 """
 
 from contextlib import contextmanager

@@ -24,4 +24,4 @@ def run(request: Request) -> None:
 
     from ..evaluation.evaluate import evaluate
 
-    evaluate(config)
+    evaluate(config, every_prompt="num_samples" not in request.stated)

@@ -14,7 +14,6 @@ DType = Literal["float32", "bfloat16", "float16"]
 GRID_KEYS = ("steps", "scheduler_type", "exponent")  # they make the `kappas` of a sampler that takes a grid
 SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last", "threshold")  # only some samplers can use them
 MEASURES = ("elbo", "generative", "mauve")  # what `metrics` takes beside task metrics
-JUDGED_SAMPLES = 64
 
 
 @dataclass
@@ -123,7 +122,7 @@ class ChatConfig(SampleOptions, Loading):
 
 @dataclass
 class Judging(SampleOptions, Reading, Loading):
-    num_samples: int = key(JUDGED_SAMPLES, "Samples to draw and judge.", at_least=1, at_most=10**6)
+    num_samples: int = key(64, "Samples to draw and judge.", at_least=1, at_most=10**6)
     data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
     allow_unknown: bool = key(False, "As data.allow_unknown, for a run that was trained without it.")
     judge: str = key(DEFAULT_JUDGE, "The causal language model that scores samples: a hub name or a folder.")
@@ -133,8 +132,8 @@ class Judging(SampleOptions, Reading, Loading):
 @dataclass
 class EvalConfig(Judging):
     score_frame: bool | None = key(None, "As data.score_frame (default: as in training).")
-    num_samples: int | None = key(  # type: ignore[assignment]
-        None, "Samples to judge (default: 64, but a task metric takes every prompt).", at_least=1, at_most=10**6
+    num_samples: int = key(
+        64, "Samples to judge. Unless it is given, a task metric takes every prompt once.", at_least=1, at_most=10**6
     )
     metrics: str | list[str] = key(
         "elbo",

@@ -27,7 +27,8 @@ from .tasks import Outcome
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: EvalConfig) -> None:
+def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
+    """Without `every_prompt`, a task has `config.num_samples` of its prompts."""
     metrics = config.wanted
     if "mauve" in metrics:
         extra("mauve", "mauve")
@@ -40,7 +41,7 @@ def evaluate(config: EvalConfig) -> None:
             log.warning(f"This model has no bound, so its loss is reported. {job.model.path.why_no_bounds}".strip())
         if config.steps and metrics == {"elbo"} and not job.model.path.bound_steps:
             raise UserError("steps would have no effect. Add generative to metrics, as in metrics=[elbo,generative].")
-        tasks = {data.name: job.task(task_metrics, data.store) for data in job.sets if task_metrics}
+        tasks = {data.name: job.task(task_metrics, data.store, every_prompt) for data in job.sets if task_metrics}
         is_judged = metrics & {"generative", "mauve"}
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if is_judged else None
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}

@@ -8,7 +8,7 @@ from typing import Any
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.fields import subset
-from ..config.inference import JUDGED_SAMPLES, EvalConfig, Judging, SampleOptions
+from ..config.inference import EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
@@ -59,13 +59,14 @@ class Evaluation:
     def sampling(self, **changes: Any) -> Sampling:
         """Samples under the config's prompt and label, or else under those of the first set's documents."""
         options = replace(subset(SampleOptions, self.config), num_samples=1, **changes)
-        prompts = prompts_like(self.sets[0].store, self.model.layout, self.config.num_samples or JUDGED_SAMPLES)
+        prompts = prompts_like(self.sets[0].store, self.model.layout, self.config.num_samples)
         return Sampling(self.model, options, with_stated(prompts, options), self.ranks)
 
-    def task(self, metrics: Sequence[Metric], store: Store) -> Task:
+    def task(self, metrics: Sequence[Metric], store: Store, every_prompt: bool) -> Task:
         options = subset(SampleOptions, self.config)
-        count = self.config.num_samples or (len(store.documents) if has_prompts(store, options) else JUDGED_SAMPLES)
-        task = Task(metrics, self.model, replace(options, num_samples=count), store, self.ranks)
+        if every_prompt and has_prompts(store, options):
+            options.num_samples = len(store.documents)
+        task = Task(metrics, self.model, options, store, self.ranks)
         task.warn_of_long_documents()
         return task
 
