@@ -22,7 +22,6 @@ from .rows.layout import Row
 from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
-from .tokens.chat import Chat
 
 log = logging.getLogger(__name__)
 GENERATED_TOKENS = 256  # the harness's usual default
@@ -61,7 +60,7 @@ class JumpflowLM(LM):
         device = None if device == "cuda:0" else device
         checkpoint = load_checkpoint(work_dir, block_size=block_size, row_length=row_length)
         self.model = checkpoint.ready(weights, device, dtype or "float32", trust_code=trust_code)
-        self.run, self.chat = Run(self.model), Chat(self.model.tokenizer) if chat else None
+        self.run, self.chat = Run(self.model), self.model.chat if chat else None
         self.has_cropped = False
         self.draws, self.sampling, self.label = draws, sampling, None if label is None else str(label)
         self.common: dict[str, Any] = {

@@ -23,7 +23,6 @@ from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
 from .system.ranks import Ranks
-from .tokens.chat import Chat
 from .tokens.store import Store
 from .tokens.tokenizers import Identity
 
@@ -114,7 +113,7 @@ class Run:
         if chat:
             if not prompts:
                 raise UserError("chat=True needs prompts to reply to.")
-            template = Chat(self.tokenizer)
+            template = self._model.chat
             given = [template.prompt([Message("user", prompt)]) for prompt in prompts]
             ids = [own + template.ends[:-1] for own in ids] if whole else ids
         store = Store.in_memory([own + layout.eos for own in ids], given, names, sizes)

@@ -59,10 +59,11 @@ def _message(turn: Any, where: str) -> Message:
     if not isinstance(turn, dict):
         raise UserError(f"{where}: a turn has role and content, or from and value. This one is {str(turn)[:40]}.")
     role = turn.get("role") or turn.get("from")
-    if str(role).casefold() not in ROLES or turn.get("tool_calls"):
+    name = str(role).strip().casefold()
+    if name not in ROLES or turn.get("tool_calls"):
         what = "tool calls" if turn.get("tool_calls") else f"the role {role!r}"
         raise UserError(f"{where}: a turn has {what}. Only plain turns of {', '.join(ROLES)} can be read.")
-    return Message(ROLES[str(role).casefold()], _text(turn.get("content", turn.get("value")), where))
+    return Message(ROLES[name], _text(turn.get("content", turn.get("value")), where))
 
 
 def _text(content: Any, where: str) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from ..system.hardware import attention_kernels, autocast, compile_each
+from ..tokens.chat import Chat
 from .blueprint import Blueprint
 from .checks import require_blocks
 from .weights import State
@@ -29,6 +31,11 @@ class Model:
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
         self.layout, self.path = blueprint.layout, blueprint.path
         self.network: Any = blueprint.network(state, device, dtype).eval().requires_grad_(False)
+
+    @cached_property
+    def chat(self) -> Chat:
+        """Kept, since making it parses the whole tokenizer."""
+        return Chat(self.tokenizer)
 
     def compile(self) -> None:
         """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""

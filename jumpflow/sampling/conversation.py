@@ -15,7 +15,6 @@ from ..rows.layout import Row
 from ..system.console import stderr
 from ..system.hardware import keep_freed_memory
 from ..system.logs import printable
-from ..tokens.chat import Chat
 from .generate import Sampling
 from .prompts import Prompt
 from .watching import LiveView
@@ -54,7 +53,7 @@ def _lines() -> Iterator[str]:
 
 class Conversation:
     def __init__(self, model: Model, config: ChatConfig) -> None:
-        self.model, self.chat = model, Chat(model.tokenizer)
+        self.model, self.chat = model, model.chat
         self.system = [Message("system", config.system)] if config.system else []
         self.turns: list[Message] = []
         self.reply_length, self.replies = config.length or min(256, model.layout.width // 2), 0

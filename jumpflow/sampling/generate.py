@@ -69,7 +69,7 @@ class Sampling:
         data, length = model.config.data, options.length or model.layout.width
         if length > self.layout.width and self.layout.rows == "document" and data.crop != "random":
             raise UserError(f"This model was trained on whole documents, so length is at most {self.layout.width}.")
-        chat = Chat(model.tokenizer) if options.chat else None
+        chat = model.chat if options.chat else None
         self.canvases = [
             chat_canvas(prompt, self.layout, length, chat) if chat else canvas(prompt, self.layout, length, data.paired)
             for prompt in prompts

@@ -19,7 +19,6 @@ from ..sampling.prompts import Prompt
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from ..system.hardware import pick_device
-from ..tokens.chat import Chat
 from ..tokens.prepare import Prepared
 from ..tokens.store import Store, StoreWriter
 
@@ -52,7 +51,7 @@ def with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, lengt
 def _prompts(store: Store, model: Model) -> list[tuple[int, ...]]:
     """A conversation's, or else each text: as a user's turn if the model has a chat template. Each comes once."""
     tokenizer = model.tokenizer
-    chat = Chat(tokenizer) if "chat" in tokenizer.spec else None
+    chat = model.chat if "chat" in tokenizer.spec else None
     prompts = []
     for index in range(len(store.documents)):
         given, text, _ = store.document(index)
