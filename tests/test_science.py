@@ -38,7 +38,7 @@ FASTA = ">sp|P1 one > two\nMKV\nLA*\n>empty\n>second\nG*G\n"
         ("a.faa", "\ufeff\n; a comment\n" + FASTA.replace("\n", " \n\n").replace(">sec", "\ufeff>sec").rstrip()),
         ("a.Fna", FASTA.lower().replace("\n", "\r")),
         ("a.fa", ">a\n 1 MK VL\n 5 A\n*\n>b\nG*G*"),
-        ("a.fasta.GZ", gzip.compress(FASTA.encode())),
+        ("a.fasta.GZ", gzip.compress(FASTA.encode(), mtime=0)),
     ],
 )
 def test_a_fasta_record_is_a_document_of_residues(name, contents):
