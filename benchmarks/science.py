@@ -1,14 +1,15 @@
 """Tasks, molecules and proteins:  python benchmarks/science.py sudoku FOLDER TEST.csv | molecules FOLDER qm9.csv
 | proteins P62593.fasta blat_dms.csv
 
-A flow and the autoregressive baseline train side by side, on one thread each, for about the same time. They are kept in
-FOLDER, and a second call finds them finished.
+A flow and the autoregressive baseline train side by side, on one thread each. They are kept in FOLDER, and a second
+call finds them finished.
 """
 
 import argparse
 import csv
 import json
 import sys
+import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
@@ -26,8 +27,8 @@ AUTOREGRESSIVE = {"flow.block_size": 1}
 
 
 def timed(train: Callable[[], jumpflow.Run]) -> str:
-    started = now()
-    return f"{train().step:,} steps in {now() - started:.0f} s"
+    started = time.process_time()
+    return f"{train().step:,} steps in {time.process_time() - started:.0f} s of one core"
 
 
 def train_both(flow: Callable[[], jumpflow.Run], baseline: Callable[[], jumpflow.Run]) -> None:
@@ -70,7 +71,7 @@ def molecules(folder: Path, file: Path) -> None:
     flow, baseline = folder / "flow", folder / "autoregressive"
     train_both(
         partial(trained, str(file), str(flow), 6000),
-        partial(trained, str(file), str(baseline), 3300, **AUTOREGRESSIVE),
+        partial(trained, str(file), str(baseline), 1500, **AUTOREGRESSIVE),
     )
     top = "sampler=random_order temperature=0.7 label=9"
     of_the_flow = ["sampler=random_order", "sampler=random_order temperature=0.7", "sampler=confidence"]
