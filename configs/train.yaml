@@ -132,3 +132,6 @@ logging:
 
 # trust_code: false                     # Run the Python code that is stored with the model. Read it first.
 # added: {}                             # Keys of your own, from +NAME=VALUE. They are only stored.
+
+rl:
+  reward: null                          # The function that reinforcement learning raises.

@@ -28,6 +28,11 @@ def valid(texts: list[str]) -> list[bool]:
     return [canonical(text) is not None for text in texts]
 
 
+def qed(texts: list[str]) -> list[float]:
+    """A reward: drug-likeness from 0 to 1, and 0 for what is no molecule."""
+    return [QED.qed(Chem.MolFromSmiles(text)) if canonical(text) else 0.0 for text in texts]
+
+
 def molecules(texts: list[str], references: list[str]) -> dict[str, float]:
     """`valid` is a share of the samples, `distinct` of the valid ones, and `novel` of the distinct ones.
 
@@ -36,13 +41,13 @@ def molecules(texts: list[str], references: list[str]) -> dict[str, float]:
     found = [molecule for text in texts if (molecule := canonical(text))]
     distinct = set(found)
     novel = distinct - set(map(canonical, references))
-    qed = {smiles: QED.qed(molecule) for smiles in distinct if (molecule := Chem.MolFromSmiles(smiles))}
+    scores = {smiles: QED.qed(molecule) for smiles in distinct if (molecule := Chem.MolFromSmiles(smiles))}
     return {
         "valid": len(found) / len(texts),
         "distinct": len(distinct) / max(1, len(found)),
         "novel": len(novel) / max(1, len(distinct)),
-        "qed": fmean([qed[smiles] for smiles in found if smiles in qed] or [0]),
-        "qed_of_novel": fmean([qed[smiles] for smiles in novel if smiles in qed] or [0]),
+        "qed": fmean([scores[smiles] for smiles in found if smiles in scores] or [0]),
+        "qed_of_novel": fmean([scores[smiles] for smiles in novel if smiles in scores] or [0]),
         "length": fmean(map(len, texts)),
         "length_of_references": fmean(map(len, references)),
     }

@@ -12,7 +12,7 @@ from jumpflow.errors import UserError
 from .chains import Ask
 from .denoiser import BlockDenoiser, Denoiser, Inputs, checked_states, device_of, full_precision, inputs, to_device
 from .paths.path import Path
-from .posterior import posterior_logits
+from .posterior import Posteriors
 from .rows import Sequences
 
 
@@ -31,7 +31,16 @@ class Calls:
     def move_to(self, columns: slice) -> None:
         """The asks that follow are for this block of the state."""
 
+    def rows_changed(self) -> None:
+        """Rows of the state have been overwritten, their finished blocks included."""
+
+    def check(self, asks: dict[int, Ask]) -> None:
+        _flat_positions(list(asks.values()), self.block, self.x_t.tokens.shape[1])
+
     def logits(self, asks: dict[int, Ask]) -> Iterator[tuple[slice, Tensor]]:
+        return self.posteriors(asks).in_chunks()
+
+    def posteriors(self, asks: dict[int, Ask]) -> Posteriors:
         """One network call for all asks, which are by row."""
         rows, x_t = torch.tensor(list(asks)), self.x_t
         asking = x_t[list(asks)]
@@ -51,9 +60,7 @@ class Calls:
             hidden, null = full_precision(both).tensor_split(2)
             guide = (null, self.guidance)
         z = asking.tokens.flatten()[positions]
-        return posterior_logits(
-            self.denoiser, self.path, hidden, z, torch.from_numpy(kappa)[positions // length], guide
-        )
+        return Posteriors(self.denoiser, self.path, hidden, z, torch.from_numpy(kappa)[positions // length], guide)
 
     def _whole_inputs_kappa(self, x_t: Sequences, kappa: np.ndarray) -> np.ndarray:
         return kappa
@@ -77,14 +84,25 @@ class CallsAfterBlocks(Calls):
 
     def __init__(self, denoiser: Denoiser, path: Path, guidance: float, state: Sequences) -> None:
         super().__init__(denoiser, path, guidance, state)
-        assert path.block_size is not None
-        self.cache = cast(BlockDenoiser, denoiser).cache(path.block_size, *self._with_nulls(state).tokens.shape)
+        self.finished: list[Sequences] = []
+        self.rows_changed()
 
     def move_to(self, columns: slice) -> None:
         if columns.start:
-            self.cache.append(to_device(self._with_nulls(self.x_t).tokens, self.device))
+            self.finished.append(self.x_t)
+            self._append(self.x_t)
         self.x_t = self.state.columns(columns)
         self.block = range(self.x_t.tokens.shape[1])
+
+    def rows_changed(self) -> None:
+        assert self.path.block_size is not None
+        shape = self._with_nulls(self.state).tokens.shape
+        self.cache = cast(BlockDenoiser, self.denoiser).cache(self.path.block_size, *shape)
+        for block in self.finished:
+            self._append(block)
+
+    def _append(self, block: Sequences) -> None:
+        self.cache.append(to_device(self._with_nulls(block).tokens, self.device))
 
     def _encode(self, rows: Tensor, arguments: Inputs) -> Tensor:
         return self.cache.encode(to_device(rows, self.device), *arguments)
@@ -110,11 +128,11 @@ class CallsInWindow(Calls):
 class ResizingCalls(Calls):
     """For a path that resizes rows: the network never sees the room that none of them has taken yet."""
 
-    def logits(self, asks: dict[int, Ask]) -> Iterator[tuple[slice, Tensor]]:
+    def posteriors(self, asks: dict[int, Ask]) -> Posteriors:
         assert self.state.present is not None
         self.block = range(int(self.state.present[list(asks)].sum(1).max()))
         self.x_t = self.state.columns(slice(self.block.stop))
-        return super().logits(asks)
+        return super().posteriors(asks)
 
 
 def _flat_positions(asks: Sequence[Ask], block: range, length: int) -> Tensor:

@@ -78,9 +78,14 @@ class CausalCalls:
             first = self._through_head(first_state(self.denoiser, self.path), None)
             logits[row] = first, first.new_zeros(1, 0, self.path.vocab_size)
         for row, both in logits.items():
-            for part in both if banned[row] is not None else ():
-                part[..., banned[row]] = -torch.inf
+            for part in both:
+                shaping.without_banned(part)
+                if banned[row] is not None:
+                    part[..., banned[row]] = -torch.inf
         return {row: NextLaws(*logits[row], shaping) for row in asks}
+
+    def rows_changed(self) -> None:
+        """Each pass compares the rows with what the cache has seen, so there is nothing to do."""
 
     def _logits(self, asks: dict[int, AskNext]) -> Iterator[tuple[int, tuple[Tensor, Tensor]]]:
         starts, tokens, nulls, wanted, anchors = [], [], [], [], []

@@ -18,6 +18,14 @@ class Shaping:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    banned: tuple[int, ...] = ()
+    """These tokens are taken out before all else, so a draw's figures are without them too."""
+
+    def without_banned(self, logits: Tensor) -> Tensor:
+        """[..., V], in place. `probabilities` takes what this gives."""
+        if self.banned:
+            logits.index_fill_(-1, to_device(torch.tensor(self.banned), logits.device), -torch.inf)
+        return logits
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """[n, V] in float64: in float32 a sum or a Gumbel draw loses the tail, which acts as a lower temperature."""
@@ -62,6 +70,7 @@ def answer(
 
     results = []  # for each chunk, a column each for the tokens, the probabilities, the entropies and any top two
     for chunk, logits in chunks:
+        shaping.without_banned(logits)
         if banned is not None:
             ids = torch.arange(logits.shape[1], device=logits.device)
             logits.masked_fill_(ids == to_device(banned[chunk], logits.device), -torch.inf)
@@ -72,7 +81,7 @@ def answer(
         tokens = inverted(probs, uniform[chunk])
         if greedy is not None:
             tokens = torch.where(to_device(greedy[chunk], probs.device) == 0, probs.argmax(-1, keepdim=True), tokens)
-        if shaping != Shaping() or own_temperatures:
+        if shaping != Shaping(banned=shaping.banned) or own_temperatures:
             probs = Shaping().probabilities(logits)
         reported = tokens
         if named is not None:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from jumpflow.errors import UserError
 from jumpflow.system import products
 
-from .denoiser import DRAW_BYTES, Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head
+from .denoiser import DRAW_BYTES, Denoiser, chunks, full_precision, head_logits, hidden_states, linear_head, to_device
 from .paths.path import Path
 from .plain import as_denoiser
 from .rows import Noised, Sequences
@@ -46,6 +48,39 @@ def posterior_logits(
         if not denoiser.predicts_posterior:
             path.add_log_likelihood(logits, z[chunk], kappa[chunk], (1 - kappa[chunk]).clamp_min(1e-30), +1)
         yield chunk, logits
+
+
+@dataclass(frozen=True)
+class Posteriors:
+    """Those of n positions, before the head has run. The fields are the arguments of `posterior_logits`."""
+
+    denoiser: Denoiser
+    path: Path
+    hidden: Tensor
+    z: Tensor
+    kappa: Tensor
+    guide: Guide | None
+
+    def __getitem__(self, positions: np.ndarray) -> "Posteriors":
+        index = torch.from_numpy(positions)
+        on_device = to_device(index, self.hidden.device)
+        guide = self.guide and (self.guide[0][on_device], self.guide[1])
+        return replace(self, hidden=self.hidden[on_device], z=self.z[index], kappa=self.kappa[index], guide=guide)
+
+    def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        return posterior_logits(self.denoiser, self.path, self.hidden, self.z, self.kappa, self.guide)
+
+    def whole(self, tokens: Tensor | None = None) -> Tensor:
+        """The logits of all tokens, or of these, on the CPU. A linear head computes no others, if they are many."""
+        size = self.path.vocab_size
+        columns = to_device(torch.arange(size) if tokens is None else tokens, self.hidden.device)
+        linear = linear_head(self.denoiser, size)
+        if linear and 2 * len(columns) < size and (self.path.masks or self.denoiser.predicts_posterior):
+            hidden = self.guide[0].lerp(self.hidden, self.guide[1]) if self.guide else self.hidden
+            logits = full_precision(products.linear(hidden.to(linear.weight.dtype), linear.weight[columns]))
+            return (logits if linear.bias is None else logits + linear.bias[columns]).cpu()
+        parts = [(logits if tokens is None else logits[:, columns]).cpu() for _, logits in self.in_chunks()]
+        return torch.cat(parts) if parts else torch.zeros(0, len(columns))
 
 
 def _require_posterior(path: Path) -> None:

@@ -34,6 +34,12 @@ class Sequences:
         """A view of these positions of every row."""
         return self._part((slice(None), columns))
 
+    def write(self, row: int, other: "Sequences") -> None:
+        """Make a row the only one of `other`, in place."""
+        self.tokens[row], self.free[row] = other.tokens[0], other.free[0]
+        if self.present is not None and other.present is not None:
+            self.present[row] = other.present[0]
+
     def unpadded(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Views of each row's tokens, and of where they are free."""
         lengths = [self.tokens.shape[1]] * len(self) if self.present is None else self.present.sum(1).tolist()

@@ -4,8 +4,8 @@
 nothing, so every row runs on its own clock.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,17 @@ from jumpflow.errors import UserError
 from jumpflow.system.products import fixed_weights
 
 from .calls import Calls, CallsAfterBlocks, CallsInWindow, ResizingCalls
-from .causal import AskNext, CausalCalls
-from .chains import Ask, Chain, Sampler
+from .causal import CausalCalls
+from .chains import Ask, Sampler
+from .constraints import Constrained, Constraint
 from .denoiser import Denoiser
 from .drawing import Shaping
+from .particles import Particles
 from .paths.path import Path
 from .plain import as_denoiser
 from .requirements import always_needs
-from .rows import ResizableRow, Sequences
+from .rows import Sequences
+from .runners import CausalRunners, Runners
 
 
 def sample(
@@ -58,51 +61,119 @@ def sample(
             on_step(state.tokens, rows)
 
     ends = [] if until is None else np.atleast_1d(until).tolist()
-    return filled(
-        denoiser, path, sampler, start, rngs, shaping, guidance, ends, watch, banned, approximate_cache
-    ).tokens
+    banned = banned or [None] * len(start)
+    filling = Filling(denoiser, path, sampler, rngs, shaping, guidance, ends, watch, banned, approximate_cache)
+    return filling.filled(start).tokens
 
 
-@torch.no_grad()
-@fixed_weights()
-def filled(
-    denoiser: Denoiser,
-    path: Path,
-    sampler: Sampler,
-    start: Sequences,
-    rngs: Sequence[Generator],
-    shaping: Shaping,
-    guidance: float,
-    ends: Sequence[int],
-    on_step: Callable[[Sequences, list[int]], None],
-    banned: Sequence[int | None] | None,
-    approximate_cache: int | None,
-) -> Sequences:
-    """As `sample`, but with the whole rows: where they are free, and how long they are."""
-    if approximate_cache:
-        check_approximate_cache(denoiser, path)
-    state = path.begin(start, rngs)
-    on_step(state, [])
+@dataclass
+class Filling:
+    """One batch on its way, with the arguments of `sample`. Each row may have a constraint, and be a particle."""
 
-    length, rooms = state.tokens.shape[1], [len(tokens) for tokens, _ in start.unpadded()]
-    banned = banned or [None] * len(state)
-    if always_needs(sampler, "causal"):
-        calls = CausalCalls(denoiser, path, guidance, state)
-        for rows in _run_causally(calls, sampler, _chains(path, state, rngs, rooms), shaping, banned, ends):
-            on_step(state, rows)
+    denoiser: Denoiser
+    path: Path
+    sampler: Sampler
+    rngs: Sequence[Generator]
+    shaping: Shaping
+    guidance: float
+    ends: Sequence[int]
+    on_step: Callable[[Sequences, list[int]], None]
+    banned: Sequence[int | None]
+    approximate_cache: int | None
+    constraints: Sequence[Constraint] | None = None
+    particles: Particles | None = None
+
+    @torch.no_grad()
+    @fixed_weights()
+    def filled(self, start: Sequences) -> Sequences:
+        """The whole rows: their tokens, where they are free, and how long they are."""
+        path, sampler = self.path, self.sampler
+        if self.approximate_cache:
+            check_approximate_cache(self.denoiser, path)
+        state = self.state = path.begin(start, self.rngs)
+        self.constrained = None
+        if self.constraints:
+            self.constrained = Constrained(self.constraints, state.tokens.numpy(), self.shaping, bool(self.particles))
+        self.on_step(state, [])
+        if always_needs(sampler, "causal"):
+            calls = CausalCalls(self.denoiser, path, self.guidance, state)
+            self._run(calls, CausalRunners(sampler, path, state, self.rngs, self.ends))
+            return state
+
+        length, rooms = state.tokens.shape[1], [len(tokens) for tokens, _ in start.unpadded()]
+        block_size = path.block_size or self.approximate_cache or length
+        kind = _kind_of_calls(path, self.approximate_cache)
+        network = kind(as_denoiser(self.denoiser, path), path, self.guidance, state)
+        for first in range(0, length, block_size):
+            block = slice(first, first + block_size)
+            network.move_to(block)
+            self._run(network, Runners(sampler, path, state, block, self.rngs, rooms, may_fork=bool(self.particles)))
+            if self.ends:
+                _stop_rows(state, block.stop, self.ends)
         return state
 
-    block_size = path.block_size or approximate_cache or length
-    network = _kind_of_calls(path, approximate_cache)(as_denoiser(denoiser, path), path, guidance, state)
-    for first in range(0, length, block_size):
-        columns = slice(first, first + block_size)
-        network.move_to(columns)
-        chains = _chains(path, state.columns(columns), rngs, rooms)
-        for rows in _run(network, sampler, chains, shaping, banned):
-            on_step(state, rows)
-        if ends:
-            _stop_rows(state, first + block_size, ends)
-    return state
+    def _run(self, network: Calls | CausalCalls, runners: Runners) -> None:
+        """Run the rows' samplers to their ends, in place."""
+        while rows := list(runners.asks):
+            runners.send(self._answers(network, runners.asks, runners.block))
+            self.on_step(self.state, rows)
+            if self.particles:
+                self._steer(self.particles, network, runners, rows)
+
+    def _answers(self, network: Calls | CausalCalls, asks: dict[int, Any], block: slice) -> dict[int, Any]:
+        """From one network call."""
+        if isinstance(network, CausalCalls):
+            laws = network.answer(asks, self.banned, self.shaping)
+            if self.constrained:
+                for row, ask in asks.items():
+                    self.constrained.restrict(row, ask, laws[row])
+            return laws
+        asks = {
+            row: ask if self.banned[row] is None else replace(ask, banned=self.banned[row]) for row, ask in asks.items()
+        }
+        if self.constrained:
+            draws = self.constrained.answer(network, asks, self.rngs, block)
+        else:
+            rngs = [self.rngs[row] for row in asks]
+            draws = self.path.answer(list(asks.values()), rngs, network.logits(asks), self.shaping)
+        return dict(zip(asks, draws, strict=True))
+
+    def _steer(self, particles: Particles, network: Calls | CausalCalls, runners: Runners, moved: list[int]) -> None:
+        if self.constrained:
+            for row in moved:
+                particles.add(row, self.constrained.log_weight(row))
+        free, block = self.state.free.numpy(), runners.block
+        done = free[:, : block.start].sum(1) + runners.shares_done() * free[:, block].sum(1)
+        if not (due := particles.due(moved, done / free.sum(1).clip(1))):
+            return
+        estimates = np.zeros(len(due))
+        if particles.estimate:
+            estimates = particles.estimate(due, self._completed(network, runners, due))
+        parents = particles.resample(dict(zip(due, estimates, strict=True)))
+        for row, parent in parents.items():
+            runners.fork(row, parent)
+            particles.on_fork(row, parent)
+            if self.constrained:
+                self.constrained.constraints[row] = self.constrained.constraints[parent]
+        if parents:
+            network.rows_changed()
+
+    def _completed(self, network: Calls | CausalCalls, runners: Runners, rows: list[int]) -> Sequences:
+        """Copies of the rows, with a draw from the posterior wherever their block is still open, if there is one."""
+        block, copies = runners.block, self.state[rows]
+        copies.tokens[:, block.stop :][copies.free[:, block.stop :]] = self.path.vocab_size
+        if isinstance(network, CausalCalls) or self.path.output_size:
+            return copies
+        tokens = dict(zip(rows, copies.tokens[:, block].numpy(), strict=True))
+        asks = {}
+        for row in sorted(tokens.keys() & runners.asks.keys()):
+            is_open = self.state.free[row, block].numpy() & self.path.uncertain(tokens[row])
+            asks[row] = Ask(np.flatnonzero(is_open), runners.asks[row].kappa)
+        if asks:
+            for row, draws in self._answers(network, asks, block).items():
+                tokens[row][asks[row].at] = draws.tokens
+            self.on_step(self.state, list(asks))
+        return copies
 
 
 def _kind_of_calls(path: Path, approximate_cache: int | None) -> type[Calls]:
@@ -120,67 +191,6 @@ def check_approximate_cache(denoiser: Denoiser, path: Path) -> None:
         raise UserError("approximate_cache needs the mask source: no other is trained on rows that are half done.")
     if not hasattr(denoiser, "approximate_cache"):
         raise UserError("approximate_cache needs a network that keeps its keys and values: transformer or dit.")
-
-
-def _chains(path: Path, x_t: Sequences, rngs: Sequence[Generator], rooms: Sequence[int]) -> dict[int, Chain]:
-    """By row, for those that have a free position."""
-    chains = {}
-    for row, (tokens, free) in enumerate(zip(x_t.tokens.numpy(), x_t.free.numpy(), strict=True)):
-        if free.any():
-            resizable = ResizableRow.of(x_t, row, rooms[row], path.vocab_size) if path.resizes else None
-            chains[row] = Chain(tokens, np.flatnonzero(free), getattr(path, "source", None), rngs[row], path, resizable)
-    return chains
-
-
-def _run(
-    network: Calls, sampler: Sampler, chains: dict[int, Chain], shaping: Shaping, banned: Sequence[int | None]
-) -> Iterator[list[int]]:
-    """Run the rows' samplers to their ends, in place. Yields the rows of each network call, after it."""
-    running = {row: sampler(chain) for row, chain in chains.items()}
-    asks = _next_asks(running, dict.fromkeys(running))
-    while rows := list(asks):
-        with_bans = [ask if banned[row] is None else replace(ask, banned=banned[row]) for row, ask in asks.items()]
-        draws = network.path.answer(with_bans, [chains[row].rng for row in rows], network.logits(asks), shaping)
-        asks = _next_asks(running, dict(zip(rows, draws, strict=True)))
-        yield rows
-
-
-def _run_causally(
-    network: CausalCalls,
-    sampler: Sampler,
-    chains: dict[int, Chain],
-    shaping: Shaping,
-    banned: Sequence[int | None],
-    ends: Sequence[int],
-) -> Iterator[list[int]]:
-    """As `_run`, for a sampler that asks for the next token's law."""
-    if any(np.ptp(chain.free) >= len(chain.free) for chain in chains.values()):
-        raise UserError("This sampler draws from left to right, so it cannot be given text between two gaps.")
-    running = {row: sampler(chain) for row, chain in chains.items()}
-    asks = _next_asks(running, dict.fromkeys(running), AskNext)
-    while rows := list(asks):
-        asks = _next_asks(running, network.answer(asks, banned, shaping), AskNext)
-        for row in rows:
-            tokens, free = chains[row].tokens, chains[row].free
-            if len(found := np.flatnonzero(np.isin(tokens[free], ends))):
-                tokens[free[found[0] :]] = tokens[free[found[0]]]
-                asks.pop(row, None)
-        yield rows
-
-
-def _next_asks(running: dict[int, Any], answers: Mapping[int, Any], kind: type = Ask) -> dict[int, Any]:
-    """Send each row's sampler its answer. Those that have not ended ask again."""
-    asks = {}
-    for row, draws in answers.items():
-        if not hasattr(running[row], "send"):
-            raise UserError("The sampler must be a generator: a function that yields an Ask.")
-        try:
-            asks[row] = running[row].send(draws)
-        except StopIteration:
-            continue
-        if not isinstance(asks[row], kind):
-            raise UserError(f"The sampler must yield an {kind.__name__}, not a {type(asks[row]).__name__}.")
-    return asks
 
 
 def _stop_rows(state: Sequences, done: int, ends: Sequence[int]) -> None:

@@ -18,6 +18,7 @@ from .data.labels import stated_label
 from .errors import UserError
 from .evaluation import probes
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
+from .parts.code import Given
 from .parts.model import Model
 from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
@@ -67,7 +68,12 @@ class Run:
     def sample(
         self, *, prompt: str | Sequence[str] | None = None, label: str | None = None, **options: Any
     ) -> list[Sample]:
-        """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`."""
+        """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`.
+
+        A `reward` may be the function itself.
+        """
+        if callable(options.get("reward")):
+            options["reward"] = Given(options["reward"])
         texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
         if not all(text is None or isinstance(text, str) for text in texts):
             raise UserError("prompt is a string, or a list of strings.")

@@ -146,7 +146,7 @@ def test_a_resume_that_validates_otherwise_measures_the_best_anew(cli):
     cli("train", "work_dir=run", "optim.n_iters=32", "training.eval_tokens=null")
     old, new = (line for line in losses("run") if "valid/nats_per_token" in line)
     best = min(old, new, key=lambda line: line["valid/nats_per_token"])
-    assert old["valid/nats_per_token"] > easy + 0.3 and best_validation(losses("run")) == best
+    assert old["valid/nats_per_token"] > easy + 0.3 and best_validation(losses("run"), {}) == best
     assert saved("run", "best.pth")["step"] == best["step"]
     assert saved("run")["training"]["history"]["best"] == best["valid/nats_per_token"]
 

@@ -130,7 +130,7 @@ def test_two_ranks_give_the_results_of_one_with_edits_and_causal_models(cli, com
     pretrained = ["init_from=causal", "model.length=32", "training.precision=float32", "training.batch_size=4"]
     runs = [
         ([*own, "flow.path=edit"], []),
-        ([*own, "flow.path=edit", "data.source_column=start", "training.strategy=fsdp"], []),
+        ([*own, "flow.path=edit", "data.source_column=start", "model.length=24", "training.strategy=fsdp"], []),
         ([*own, *both, "training.strategy=fsdp"], ["sampler=speculative"]),
         ([*pretrained, *both, "training.strategy=fsdp"], ["sampler=speculative"]),
         ([*pretrained, "experiment=draft", "flow.options.reply_length=4"], ["sampler=speculative"]),

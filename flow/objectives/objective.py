@@ -25,6 +25,8 @@ class Batch:
     path: Path
     step: int
     """Counted from 1."""
+    examples: Sequence[int] = ()
+    """Each row's number among all that the run draws from its data."""
 
     def noise(self, *, for_bound: bool = False) -> Noised:
         """The rows with noise, for a cross-entropy or for a bound. A second call draws anew, at the same levels."""
@@ -68,6 +70,8 @@ class Objective(nn.Module):
 
     inherits: ClassVar[Sequence[str]] = ()
     """Config keys that must be as the run of `init_from` had them."""
+    steps_a_batch: int = 1
+    """So many steps in a row get the same examples, each time with new random numbers."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -140,10 +140,10 @@ class DataConfig(Reading):
         return bool(self.source_column) or any(part.prompt_column for part in (self, *self.corpora.values()))
 
     def _check_bins(self, bins: int | list[float]) -> None:
+        if not (2 <= bins <= MOST_BINS if isinstance(bins, int) else bins == sorted(set(bins))):
+            raise UserError(f"data.label_bins must be from 2 to {MOST_BINS:,} classes, or a [list] of rising edges.")
         if not any(part.label_column for part in (self, *self.corpora.values())):
             raise UserError("data.label_bins needs a column of numbers. Set data.label_column.")
-        if not (2 <= bins <= MOST_BINS if isinstance(bins, int) else bins == sorted(set(bins))):
-            raise UserError(f"data.label_bins is from 2 to {MOST_BINS:,} classes, or a [list] of rising edges.")
 
     def _check_source(self) -> None:
         if self.prompt_column:

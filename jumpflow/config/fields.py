@@ -48,13 +48,20 @@ class Binds(Enum):
 
 
 def key(
-    default: Any, meaning: str, *, binds: Binds | None = None, parts: Mapping[str, str] | None = None, **limits: float
+    default: Any,
+    meaning: str,
+    *,
+    binds: Binds | None = None,
+    parts: Mapping[str, str] | None = None,
+    may_be_empty: bool = False,
+    **limits: float,
 ) -> Any:
     """A config key. `meaning` is its line in `--help` and in the reference; `limits` are named in `LIMITS`.
 
     A key with `parts` takes one of those names, or names code of the user's.
+    A list has an item, unless it `may_be_empty`.
     """
-    metadata = {"meaning": meaning, "binds": binds, "parts": parts, "limits": limits}
+    metadata = {"meaning": meaning, "binds": binds, "parts": parts, "limits": limits, "may_be_empty": may_be_empty}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -89,6 +96,7 @@ class Declared:
     binds: Binds = Binds.RUN
     parts: Mapping[str, str] | None = None
     limits: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    may_be_empty: bool = False
 
 
 def declared(schema: Any, name: str) -> Declared:
@@ -101,7 +109,8 @@ def declared(schema: Any, name: str) -> Declared:
         elif isinstance(group, type) and dataclasses.is_dataclass(group) and word in hints(group):
             metadata = group.__dataclass_fields__[word].metadata
             binds = metadata.get("binds") or getattr(group, "BINDS", Binds.RUN)
-            found = Declared(hints(group)[word], binds, metadata.get("parts"), metadata.get("limits", {}))
+            limits, may_be_empty = metadata.get("limits", {}), metadata.get("may_be_empty", False)
+            found = Declared(hints(group)[word], binds, metadata.get("parts"), limits, may_be_empty)
         elif group is not Any:
             raise _unknown(schema, name)
     return found
@@ -169,7 +178,8 @@ def check(schema: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, given in values.items():
         declaration = declared(schema, name)
-        value = _convert(name, given, declaration.kind)
+        is_empty = declaration.may_be_empty and isinstance(given, list | tuple) and not given
+        value: Any = [] if is_empty else _convert(name, given, declaration.kind)
         if declaration.parts and isinstance(value, list):
             value = [_part_name(name, item, declaration.parts) for item in value]
         elif declaration.parts and value is not None:

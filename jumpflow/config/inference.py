@@ -85,6 +85,18 @@ class SampleOptions:
         None, "How probable a draw must be for sampler=threshold to keep it (default: 0.9).", at_least=0, at_most=1
     )
     chat: bool = key(False, "Take the prompt as a user's turn, in the model's chat template, and draw the reply.")
+    ban: list[int | str] | None = key(
+        None, "Tokens never to draw, by text or id, beside the reserved ones. [] allows those too.", may_be_empty=True
+    )
+    regex: str | None = key(None, "A regular expression that every response matches in full.")
+    reward: str | None = key(None, "FILE.py:NAME of a function r: samples tend to p(x)·exp(reward_weight·r(x)).")
+    reward_weight: float | None = key(None, "That weight (default: 1).", at_least=-(10**9), at_most=10**9)
+    particles: int | None = key(
+        None, "Rows that compete for each sample (default: 8 with a reward, and else 1).", at_least=1, at_most=2**16
+    )
+    resamplings: int | None = key(
+        None, "How often particles are weighed on the way (default: 4).", at_least=0, at_most=10**6
+    )
 
 
 @dataclass

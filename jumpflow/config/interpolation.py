@@ -15,7 +15,7 @@ from .fields import ADDED, as_flat, build, defaults_of, flatten, hints, listed, 
 from .parts import is_users
 
 log = logging.getLogger(__name__)
-ALWAYS_TEXT = ("prompt", "label")
+ALWAYS_TEXT = ("prompt", "label", "regex", "ban")
 
 
 def resolved(schema: Any, values: dict[str, Any], typed_as_text: Collection[str]) -> dict[str, Any]:

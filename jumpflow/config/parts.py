@@ -27,6 +27,7 @@ OBJECTIVES = {
     "elbo": "jumpflow.flow.objectives.per_position:ReversalBound",
     "distillation": "jumpflow.flow.objectives.distillation:Distillation",
     "drafting": "jumpflow.flow.objectives.drafting:Drafting",
+    "rl": "jumpflow.flow.objectives.reinforcement:Reinforcement",
 }
 NETWORKS = {
     "transformer": "jumpflow.model.transformer:Transformer",
@@ -36,7 +37,10 @@ NETWORKS = {
 }
 METRICS = {"exact_match": "jumpflow.evaluation.metrics:exact_match"}
 # Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
-IMPLIED = {"flow.distillation_rounds": ("flow.loss_function", "distillation")}
+IMPLIED = {
+    "flow.distillation_rounds": ("flow.loss_function", "distillation"),
+    "rl.reward": ("flow.loss_function", "rl"),
+}
 # The defaults that a path changes.
 PATH_DEFAULTS = {"edit": {"data.rows": "document", "data.prefix_rate": 0.1, "data.span_rate": 0.1}}
 

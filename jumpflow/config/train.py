@@ -155,6 +155,13 @@ class TrainingConfig:
 
 
 @dataclass
+class RlConfig:
+    BINDS: ClassVar = Binds.RESULT
+
+    reward: str | None = key(None, "The function that reinforcement learning raises.", parts=parts.METRICS)
+
+
+@dataclass
 class OptimConfig:
     BINDS: ClassVar = Binds.RESULT
 
@@ -210,6 +217,7 @@ class TrainConfig:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     trust_code: bool = key(False, TRUST_CODE, binds=Binds.COMMAND)
     added: dict[str, Any] = key({}, "Keys of your own, from +NAME=VALUE. They are only stored.", binds=Binds.RESULT)
+    rl: RlConfig = field(default_factory=RlConfig)
 
     GROUPS: ClassVar = ("model", "corpus", "experiment")
     REPLACED: ClassVar = {  # the keys of Meta's flow_matching text example that have no namesake

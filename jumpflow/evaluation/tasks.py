@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 
 from ..config.inference import SampleOptions
-from ..errors import UserError
-from ..flow.requirements import always_needs
 from ..parts.model import Model
+from ..parts.scorers import Verdict
 from ..sampling.generate import Sample, Sampling
 from ..sampling.prompts import Prompt, evenly_spaced, prompt_of, with_stated
 from ..system.console import progress
 from ..system.ranks import Ranks
 from ..tokens.store import Store
-from .metrics import Metric, Verdict
+from .metrics import Metric
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +55,23 @@ def has_prompts(store: Store, options: SampleOptions) -> bool:
     return store.summary["prompted"] and options.prompt is None
 
 
+def asked_for(store: Store, index: int, model: Model, options: SampleOptions) -> Prompt:
+    """A document's conditions. A model that was not trained on such prompts gets their text, as in `sample`."""
+    prompt = prompt_of(store, model.layout, index)
+    takes_ids = "conversations" in store.summary or (model.config.data.paired and not options.chat)
+    if takes_ids or not prompt.ids:
+        return prompt
+    return Prompt(model.tokenizer.decode(store.document(index)[0][:-1].tolist()), prompt.label)
+
+
+def text_of(ids: np.ndarray, sampling: Sampling) -> str:
+    """Without what ends it."""
+    tokens, tokenizer = ids.tolist(), sampling.model.tokenizer
+    while tokens and tokens[-1] in (tokenizer.eos, *sampling.ends):
+        tokens.pop()
+    return tokenizer.decode(tokens)
+
+
 class Task:
     """`options.num_samples` samples in all, under the conditions of evenly spaced documents. Making it checks them."""
 
@@ -65,20 +81,11 @@ class Task:
         self.metrics, self.model, self.options, self.store, self.ranks = metrics, model, options, store, ranks
         chosen = evenly_spaced(store, options.num_samples)
         self.documents = chosen if has_prompts(store, options) else None
-        for metric in metrics:
-            if self.documents is None and always_needs(metric.part.target, "prompts"):
-                raise UserError(
-                    f"{metric.part} compares a response with its prompt's reference. "
-                    "Give data with a prompt_column, and no prompt of your own."
-                )
-        prompts = with_stated([self._prompt(index) for index in chosen], options)
+        if self.documents is None:
+            for metric in metrics:
+                metric.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
+        prompts = with_stated([asked_for(store, index, model, options) for index in chosen], options)
         self.sampling = Sampling(model, replace(options, num_samples=1), prompts, ranks)
-
-    def _prompt(self, index: int) -> Prompt:
-        """A model that was not trained on such prompts gets their text, as it would in `sample`."""
-        prompt, store = prompt_of(self.store, self.model.layout, index), self.store
-        takes_ids = "conversations" in store.summary or (self.model.config.data.paired and not self.options.chat)
-        return prompt if takes_ids or not prompt.ids else Prompt(self._text(store.document(index)[0]), prompt.label)
 
     def warn_of_long_documents(self) -> None:
         sizes = np.diff(self.store.documents["end"], prepend=0)[self.documents or []] - len(self.model.layout.eos)
@@ -106,15 +113,8 @@ class Task:
             "prompts": [self.options.prompt] * len(samples),
         }
         if self.documents is not None:
-            lists["prompts"] = [self._text(self.store.document(index)[0]) for index in self.documents]
+            lists["prompts"] = [text_of(self.store.document(index)[0], self.sampling) for index in self.documents]
         if self.documents is not None or any(metric.part.declares("references") for metric in self.metrics):
             referred_to = self.documents or range(len(self.store.documents))
-            lists["references"] = [self._text(self.store.document(index)[1]) for index in referred_to]
+            lists["references"] = [text_of(self.store.document(index)[1], self.sampling) for index in referred_to]
         return lists
-
-    def _text(self, ids: np.ndarray) -> str:
-        """Without what ends it."""
-        tokens = ids.tolist()
-        while tokens and tokens[-1] in (self.model.tokenizer.eos, *self.sampling.ends):
-            tokens.pop()
-        return self.model.tokenizer.decode(tokens)

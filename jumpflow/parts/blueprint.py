@@ -110,10 +110,12 @@ class Blueprint:
         """Whether the bound is the chain rule's exact likelihood, which no noise changes."""
         return self.path.masks and self.path.block_size == 1 and not self.config.model.time_conditioning
 
-    def objective(self, reference: Callable[[], nn.Module]) -> Objective:
-        """`reference` makes a frozen copy of the network as it starts, for an objective that takes one."""
+    def objective(self, reference: Callable[[], nn.Module], rollouts: Callable[[], Any] = lambda: None) -> Objective:
+        """For an objective that takes them, these make a frozen copy of the network, and what draws its samples."""
         part, options = self.parts[OBJECTIVE], self.config.flow.options
         offers = self._offers(part, OBJECTIVE_KEYS) | {"path": self.path}
+        if part.takes("rollouts") and "rollouts" not in options and not part.has_default("rollouts"):
+            offers["rollouts"] = rollouts()
         copy = reference() if part.takes("reference") else None
         bound = part.bind(offers | {"reference": copy}, options)
         with self._seeded(self.config.training.seed):

@@ -15,8 +15,8 @@ from .resolver import Part, resolve
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
 NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
-METRICS = "training.metrics"
-FOR_INFERENCE = [key for key in BUILT_IN if key not in (OBJECTIVE, METRICS)]
+METRICS, REWARD = SCORERS = "training.metrics", "rl.reward"
+FOR_INFERENCE = [key for key in BUILT_IN if key not in (OBJECTIVE, *SCORERS)]
 # The keys that the parts under `flow` are offered, by the name of the argument.
 FLOW_KEYS = {
     name: key for name, _, _ in leaves(FlowConfig) if (key := f"flow.{name}") not in (*BUILT_IN, "flow.options")
@@ -30,9 +30,9 @@ OBJECTIVE_KEYS = FLOW_KEYS | {
 
 
 def users_parts(values: Mapping[str, Any], keys: Iterable[str] = BUILT_IN) -> dict[str, str]:
-    """The names of the user's parts, by the key that their code is stored under. Each metric has one of its own."""
+    """The names of the user's parts, by the key that their code is stored under. Each scorer has one of its own."""
     return {
-        f"{key}.{bare_name(name)}" if key == METRICS else key: name
+        f"{key}.{bare_name(name)}" if key in SCORERS else key: name
         for key in keys
         for name in listed(values.get(key))
         if is_users(name)
@@ -41,7 +41,8 @@ def users_parts(values: Mapping[str, Any], keys: Iterable[str] = BUILT_IN) -> di
 
 def is_code_key(key: str) -> bool:
     """Whether code may be stored under it. It becomes the name of a folder."""
-    return key in BUILT_IN or (key.startswith(f"{METRICS}.") and all(word.isidentifier() for word in key.split(".")))
+    is_a_scorers = any(key.startswith(f"{scorers}.") for scorers in SCORERS)
+    return key in BUILT_IN or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Selection:
         idle = [key for key in defaults if key.startswith("flow.") and key not in used and values[key] != defaults[key]]
         if self.config.model.lora_rank and not network.takes("lora_rank"):
             idle.append("model.lora_rank")
+        if self.config.rl.reward and not self[OBJECTIVE].takes("rollouts"):
+            idle.append(REWARD)
         for group, takers in (("flow", parts), ("model", [network])):
             options = getattr(self.config, group).options
             idle += [f"{group}.options.{name}" for name in options if not any(p.takes_option(name) for p in takers)]

@@ -41,11 +41,19 @@ class Examples:
                 "Raise model.length to keep them whole, or set data.max_length to leave them out."
             )
 
-    def row(self, index: int, rng: Generator) -> Row:
+    def _chosen(self, index: int, sizes: Sequence[int]) -> tuple[Store, int, int]:
+        """A store, one of its `sizes` items, and its epoch's key."""
         corpus, number = interleave(index, self.weights)
-        epoch, place = divmod(number, self.sizes[corpus])
+        epoch, place = divmod(number, sizes[corpus])
         key = keyed_hash(self.seed, corpus, epoch)
-        store, chosen = self.stores[corpus], shuffled(place, self.sizes[corpus], key)
+        return self.stores[corpus], shuffled(place, sizes[corpus], key), key
+
+    def document(self, index: int) -> tuple[Store, int]:
+        """That of an example, or with packed rows one that stands for it."""
+        return self._chosen(index, [len(store.documents) for store in self.stores])[:2]
+
+    def row(self, index: int, rng: Generator) -> Row:
+        store, chosen, key = self._chosen(index, self.sizes)
         row = self._document(store, chosen, rng) if self.layout.rows == "document" else self._packed(store, chosen, key)
         return self._conditioned(row, rng)
 

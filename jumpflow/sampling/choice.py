@@ -83,7 +83,7 @@ def _schedule(options: SampleOptions) -> Part | None:
     return part
 
 
-def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
+def bind_sampler(options: SampleOptions, model: Model, length: int, particles: int = 1) -> Sampler:
     flow, entry = model.config.flow, _entry(options.sampler)
     sampler, own_schedule = _sampler(options.sampler, entry), _schedule(options)
     parts = model.blueprint.parts
@@ -112,7 +112,8 @@ def bind_sampler(options: SampleOptions, model: Model, length: int) -> Sampler:
         steps = options.steps or flow.default_steps(length, min(options.approximate_cache or 0, length))
         offers["kappas"] = schedule.grid(steps)
     bound = sampler.bind(offers, arguments)
-    if entry.end_first and model.layout.rows == "document" and model.tokenizer.eos is not None:
+    is_weighed = options.regex is not None and particles > 1  # a length that is drawn apart has no weight
+    if entry.end_first and not is_weighed and model.layout.rows == "document" and model.tokenizer.eos is not None:
         shaping = Shaping(options.temperature, options.top_k, options.top_p)
         bound = partial(end_first, sampler=bound, eos=model.tokenizer.eos, shaping=shaping)
     if options.corrections:

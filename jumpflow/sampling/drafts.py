@@ -1,5 +1,6 @@
 """A sample while it is drawn: the rows that the network gets, and how they make up the whole."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -28,6 +29,7 @@ class Draft:
         self.layout, self.head = layout, layout.head(prompt.label)
         self.row = Row(canvas.row.tokens.copy(), canvas.row.free)
         self.windows, self.part = windows(self.row, self.head, layout, block_size), slice(0)
+        self.drawn_up_to = 0  # by the rows before the last
         self.calls = 0
         self.ran_out_of_room = False
 
@@ -35,12 +37,30 @@ class Draft:
         """None once the sample is whole."""
         if self._end() is not None or not (window := next(self.windows, None)):
             return None
+        self.drawn_up_to = self.part.stop
         row, self.part = window
         return row
 
     def take(self, row: Row) -> None:
         """The last of those rows, as it stands now."""
         self.row.tokens[self.part] = row.tokens[len(self.head) :][: self.part.stop - self.part.start]
+
+    def become(self, other: "Draft") -> None:
+        """Take the text of a particle of the same sample."""
+        self.row.tokens[:] = other.row.tokens
+
+    def supposing(self, row: Row) -> "Draft":
+        """A copy, which has taken that row."""
+        other = copy.copy(self)
+        other.row = Row(self.row.tokens.copy(), self.row.free)
+        other.take(row)
+        return other
+
+    def written_out(self) -> tuple[str, str]:
+        """Its whole text and its response, as far as they are drawn."""
+        row, canvas = self.result()
+        is_drawn = np.append(row.tokens < self.layout.blank, False)
+        return canvas.written_out(row.tokens[: is_drawn.argmin()].tolist(), self.layout.tokenizer)
 
     def result(self) -> tuple[Row, Canvas]:
         end = self._end()
@@ -70,6 +90,9 @@ class ResizingDraft(Draft):
         part = slice(len(self.head), len(row.tokens) - len(self.ending))
         self.row = Row(row.tokens[part].copy(), row.free[part].copy())
         self.ran_out_of_room |= len(self.row.tokens) == len(self.canvas.row.tokens)
+
+    def become(self, other: Draft) -> None:
+        self.row, self.ran_out_of_room = other.row, other.ran_out_of_room
 
     def result(self) -> tuple[Row, Canvas]:
         is_mark = self.row.free & (self.row.tokens == self.layout.blank)

@@ -13,16 +13,21 @@ from .. import flow
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow.graphs import Replayed
+from ..flow.particles import Population
 from ..flow.requirements import always_needs
-from ..flow.sampling import check_approximate_cache, filled
+from ..flow.sampling import Filling, check_approximate_cache
 from ..parts.model import Model
 from ..rows.layout import Row, collate
 from ..system.ranks import Ranks
+from ..tokens.bans import banned_ids
 from ..tokens.chat import Chat
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler
+from .conditions import check_conditions, check_resizing
 from .drafts import Draft, ResizingDraft
+from .matching import Matching
 from .prompts import Prompt, canvas, chat_canvas
+from .steering import Contest, Steering
 from .windows import check_order
 
 log = logging.getLogger(__name__)
@@ -42,11 +47,14 @@ class Sample:
     response: str = ""
     """Their text. That of several gaps is joined."""
     calls: int = 0
-    """The network passes that it took. With guidance, each call takes two."""
+    """The network passes that it took. With guidance, each call takes two. Those of all its particles count."""
+    reward: float | None = None
+    effective_size: float | None = None
+    """Of its particles, at its least."""
 
     def record(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in ("text", "tokens", "prompt", "label", "response", "calls")}
-        return {name: value for name, value in values.items() if value is not None}
+        names = ("text", "tokens", "prompt", "label", "response", "calls", "reward", "effective_size")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 @dataclass
@@ -60,9 +68,20 @@ class Cost:
 
 
 class Sampling:
-    """Iterate over it for `num_samples` samples of each prompt, in order. Making it checks all options and prompts."""
+    """Iterate over it for `num_samples` samples of each prompt, in order. Making it checks all options and prompts.
 
-    def __init__(self, model: Model, options: SampleOptions, prompts: Sequence[Prompt], ranks: Ranks = Ranks()) -> None:
+    With `seeds`, a prompt's samples follow from its own one, wherever it stands.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        options: SampleOptions,
+        prompts: Sequence[Prompt],
+        ranks: Ranks = Ranks(),
+        seeds: Sequence[int] = (),
+    ) -> None:
+        self.seeds, self.steering = seeds, Steering(options, model.path)
         self.model, self.options, self.prompts, self.ranks, self.layout = model, options, prompts, ranks, model.layout
         self.watchers: list[Watcher] = []
         self.cost = Cost()
@@ -75,16 +94,21 @@ class Sampling:
             for prompt in prompts
         ]
         self.heads = [self.layout.head(prompt.label) for prompt in prompts]
-        self.sampler = bind_sampler(options, model, min(length, self.layout.width))
-        self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p)
-        self._check_conditions()
+        self.sampler = bind_sampler(options, model, min(length, self.layout.width), self.steering.particles)
+        banned = banned_ids(options.ban, model.tokenizer)
+        self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p, banned)
+        check_conditions(model, options, prompts, self.canvases)
         if options.approximate_cache:
             check_approximate_cache(model.network, model.path)
         self.network = self._replayed() if options.cuda_graph else model.network
         self._check_order()
         if self.layout.resizes:
-            self._check_resizing()
+            check_resizing(model, options, self.canvases)
         self.ends, self.length = self._ends(chat), length
+        self.matching = None
+        if options.regex is not None:
+            open_ended = self.layout.rows != "document"
+            self.matching = Matching(options.regex, model.tokenizer, self.canvases, banned, self.ends, open_ended)
 
     def _check_order(self) -> None:
         is_causal = always_needs(self.sampler, "causal")
@@ -95,27 +119,15 @@ class Sampling:
             log.warning("This model was trained to draft, and not to sample as a flow. Use sampler=speculative.")
 
     def _ends(self, chat: Chat | None) -> list[int]:
-        """The tokens at which a sample stops."""
+        """The tokens at which a sample stops. A match ends at an EOS, whatever `stop_at_eos` says."""
         stops = self.options.stop_at_eos
         if stops is None:
             stops = self.layout.rows == "document" or self.options.chat
         if stops and not self.layout.eos:
             raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
-        if not stops or self.layout.resizes:
+        if (not stops and self.options.regex is None) or self.layout.resizes:
             return []
         return chat.ends if chat else self.layout.eos
-
-    def _check_resizing(self) -> None:
-        """With masks, any revealed token stands for given text. Here the network must have seen some."""
-        data = self.model.config.data
-        if self.options.stop_at_eos is False:
-            raise UserError("This model chooses where a text ends, so stop_at_eos cannot be turned off.")
-        for own in self.canvases:
-            first, *others = (given for given, _ in own.sizes)
-            if any(others) and not data.span_rate:
-                raise UserError("This model was trained with data.span_rate=0, so it takes no text after a gap.")
-            if first and not (data.prefix_rate or data.span_rate or data.paired):
-                raise UserError("This model was trained with data.prefix_rate=0, so it takes no prompt.")
 
     def _replayed(self) -> Replayed:
         model = self.model
@@ -127,46 +139,33 @@ class Sampling:
             raise UserError(f"cuda_graph needs a CUDA device, and this model is on the {model.device.type}.")
         return Replayed(model.network)
 
-    def _check_conditions(self) -> None:
-        """A blank means nothing to a model that never saw one there, as a dropped condition or as a mask."""
-        data, guided = self.model.config.data, self.options.guidance != 1
-        unlabelled = any(prompt.label is None for prompt in self.prompts)
-        if self.layout.labels and not data.condition_dropout and (guided or unlabelled):
-            raise UserError(
-                "This model was trained with data.condition_dropout=0, so it needs label= and takes no guidance."
-            )
-        pairs = zip(self.prompts, self.canvases, strict=True)
-        has_no_condition = any(prompt.label is None and own.row.free.all() for prompt, own in pairs)
-        if guided and has_no_condition:
-            raise UserError("Guidance steers towards a prompt or a label. Give one of them.")
-        had_prompts = data.paired or (self.options.chat and self.layout.rows == "document")
-        had_conditions = had_prompts or self.layout.labels or data.prefix_rate or data.span_rate
-        saw_blanks = had_conditions and data.condition_dropout
-        knows_masks = self.model.path.masks and not self.model.path.block_size
-        if guided and not saw_blanks and not knows_masks:
-            raise UserError(
-                "With blocks or this source, guidance needs a model that was trained with conditions that drop out: "
-                "prompts, labels, data.prefix_rate or data.span_rate, and data.condition_dropout."
-            )
-
     def __len__(self) -> int:
         return len(self.prompts) * self.options.num_samples
 
     def __iter__(self) -> Iterator[Sample]:
-        out_of_room = 0
-        for first in range(0, len(self), self.options.batch_size * self.ranks.size):
+        out_of_room, effective_sizes = 0, []
+        at_once = max(1, self.options.batch_size // self.steering.particles) * self.ranks.size
+        for first in range(0, len(self), at_once):
             started = time.perf_counter()
-            numbers = np.arange(first, min(len(self), first + self.options.batch_size * self.ranks.size))
+            numbers = np.arange(first, min(len(self), first + at_once))
             mine = self._batch(np.array_split(numbers, self.ranks.size)[self.ranks.rank].tolist())
             batches = self.ranks.gathered(mine)
             self.cost.seconds += time.perf_counter() - started
+            samples = [sample for batch, _ in batches for sample in batch]
             out_of_room += sum(count for _, count in batches)
-            if out_of_room and numbers[-1] == len(self) - 1:
-                log.warning(
-                    f"{out_of_room:,} of {len(self):,} sample(s) reached length={self.length:,}, and could grow no "
-                    "further. They may lack tokens."
-                )
-            yield from (sample for batch, _ in batches for sample in batch)
+            effective_sizes += [sample.effective_size for sample in samples if sample.effective_size]
+            if numbers[-1] == len(self) - 1:
+                self._report(out_of_room, effective_sizes)
+            yield from samples
+
+    def _report(self, out_of_room: int, effective_sizes: list[float]) -> None:
+        if out_of_room:
+            log.warning(
+                f"{out_of_room:,} of {len(self):,} sample(s) reached length={self.length:,}, and could grow no "
+                "further. They may lack tokens."
+            )
+        if effective_sizes:
+            self.steering.report(effective_sizes)
 
     def total_cost(self) -> Cost:
         """Over all ranks. Every rank must ask."""
@@ -176,23 +175,30 @@ class Sampling:
 
     def _batch(self, numbers: list[int]) -> tuple[list[Sample], int]:
         """The samples, and how many of them ran out of room."""
-        drafts = [self._draft(number) for number in numbers]
+        contests = [self._contest(number) for number in numbers]
+        drafts = [draft for contest in contests for draft in contest.drafts]
         while rows := {draft: row for draft in drafts if (row := draft.next_row())}:
-            self._fill(rows, drafts)
-        samples = [self._finished(draft) for draft in drafts]
+            self._fill(rows, contests)
+        winners = self.steering.decide(contests)
+        samples = [self._finished(*each) for each in zip(contests, winners, strict=True)]
         self.cost.rows += sum(sample.calls for sample in samples)
         self.cost.tokens += sum(len(sample.generated) for sample in samples)
-        return samples, sum(draft.ran_out_of_room for draft in drafts)
+        return samples, sum(draft.ran_out_of_room for draft, _ in winners)
 
-    def _draft(self, number: int) -> Draft:
-        prompt, rng = number // self.options.num_samples, np.random.default_rng([self.options.seed, number])
-        kind = ResizingDraft if self.layout.resizes else Draft
-        block_size = self.model.path.block_size
-        return kind(number, self.prompts[prompt], self.canvases[prompt], self.layout, rng, block_size, self.ends)
+    def _contest(self, number: int) -> Contest:
+        prompt, repeat = divmod(number, self.options.num_samples)
+        seed = [self.seeds[prompt], repeat] if self.seeds else [self.options.seed, number]
+        rng, count = np.random.default_rng(seed), self.steering.particles
+        kind, block_size = ResizingDraft if self.layout.resizes else Draft, self.model.path.block_size
+        drafts = [
+            kind(number, self.prompts[prompt], self.canvases[prompt], self.layout, own, block_size, self.ends)
+            for own in ([rng] if count == 1 else rng.spawn(count))
+        ]
+        return Contest(drafts, Population(count, rng))
 
-    def _fill(self, rows: dict[Draft, Row], batch: list[Draft]) -> None:
-        """Draw one row of each of these samples, into its place there."""
-        drafts = list(rows)
+    def _fill(self, rows: dict[Draft, Row], contests: list[Contest]) -> None:
+        """Draw one row of each of these drafts, into its place there."""
+        drafts, shown = list(rows), [contest.drafts[0] for contest in contests]
 
         def copy_back(state: flow.Sequences) -> None:
             for draft, (tokens, free) in zip(drafts, state.unpadded(), strict=True):
@@ -205,23 +211,25 @@ class Sampling:
             if self.watchers or self.layout.resizes:  # a row may fill its room, and then shrink
                 copy_back(state)
             for watch in self.watchers:
-                watch([draft.number for draft in batch], [draft.row for draft in batch])
+                watch([draft.number for draft in shown], [draft.row for draft in shown])
 
         start = collate(list(rows.values()))
+        filling = Filling(
+            self.network,
+            self.model.path,
+            self.sampler,
+            [draft.rng for draft in drafts],
+            shaping=self.shaping,
+            guidance=self.options.guidance,
+            ends=self.ends,
+            on_step=on_step,
+            banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
+            approximate_cache=self.options.approximate_cache,
+            constraints=[self.matching.constraint(draft) for draft in drafts] if self.matching else None,
+            particles=self.steering.particles_of(drafts, start, contests),
+        )
         with self.model.running():
-            state = filled(
-                self.network,
-                self.model.path,
-                self.sampler,
-                start,
-                [draft.rng for draft in drafts],
-                shaping=self.shaping,
-                guidance=self.options.guidance,
-                ends=self.ends,
-                on_step=on_step,
-                banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
-                approximate_cache=self.options.approximate_cache,
-            )
+            state = filling.filled(start)
         if not self.layout.resizes:
             self._check_drawn(start, state.tokens)
         copy_back(state)
@@ -230,14 +238,19 @@ class Sampling:
         drawn, sampler = tokens[start.free], f"sampler={self.options.sampler}"
         if left := int(((drawn < 0) | (drawn >= self.model.tokenizer.vocab_size)).sum()):
             raise UserError(f"{sampler} ended with {left} position(s) masked, or at an id that is no token.")
+        if len(found := np.intersect1d(np.setdiff1d(drawn, self.ends), self.shaping.banned)):
+            raise UserError(f"{sampler} wrote the banned token {found[0]}, without having drawn it.")
         given = ~start.free if start.present is None else ~start.free & start.present
         if not tokens[given].equal(start.tokens[given]):
             raise UserError(f"{sampler} changed a given token. It may write at chain.free only.")
 
-    def _finished(self, draft: Draft) -> Sample:
-        tokenizer, (row, canvas) = self.model.tokenizer, draft.result()
+    def _finished(self, contest: Contest, winner: tuple[Draft, float | None]) -> Sample:
+        draft, reward = winner
+        tokenizer, (row, _) = self.model.tokenizer, draft.result()
         tokens, is_drawn = row.tokens, row.free
-        text, response = canvas.written_out(tokens.tolist(), tokenizer)
+        text, response = draft.written_out()
+        if self.matching:
+            self.matching.check(response)
         if isinstance(tokenizer, Identity):  # an EOS of our own is not in the user's vocabulary
             is_theirs = tokens < tokenizer.size
             tokens, is_drawn = tokens[is_theirs], is_drawn[is_theirs]
@@ -248,5 +261,7 @@ class Sampling:
             label=draft.prompt.label,
             generated=tokens[is_drawn].tolist(),
             response=response,
-            calls=draft.calls,
+            calls=sum(each.calls for each in contest.drafts),
+            reward=reward,
+            effective_size=contest.population.effective_size if len(contest.drafts) > 1 else None,
         )

@@ -33,7 +33,7 @@ def train(
 ) -> Run:
     """Train or resume a run, as `jumpflow train` does, and return what `load` would.
 
-    `config` has the command's keys, nested or dotted. A loss or a metric may be the function or the class itself.
+    `config` has the command's keys, nested or dotted. A loss, a metric or a reward may be the function itself.
     `texts` takes the place of `data.train`: strings, dicts with the columns that the keys name, or a
     `datasets.Dataset`. Each callback gets every new line of `metrics.jsonl`, on the first rank.
 

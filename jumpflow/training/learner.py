@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..system.hardware import attention_kernels, autocast, name_of, pick_dtype
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
+from .rollouts import Explorer
 
 OWN_FIGURES = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
 
@@ -70,7 +72,10 @@ class Learner:
         self.dtype = pick_dtype(self.config.training.precision or default_precision, device)
         self.parts = micro_batches(self.config.training, ranks)
         self.network = blueprint.network(state, copy=True)
-        self.objective = blueprint.objective(reference=lambda: self._frozen_copy(tensors_of(self.network)))
+        self.objective = blueprint.objective(
+            reference=lambda: self._frozen_copy(tensors_of(self.network)),
+            rollouts=lambda: Explorer(blueprint, examples, device, self.dtype, ranks),
+        )
         self.parallel = Parallel(self.network, self.objective, self.config, device, ranks)
         self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
         self.parameters = trainable(self.network)
@@ -122,12 +127,12 @@ class Learner:
     def _batches(self, step: int) -> list[Batch]:
         training = self.config.training
         levels = stratified_levels(training.batch_size, np.random.default_rng([training.seed, 0, step]))
-        batches = []
+        batches, first = [], (step - 1) // self.objective.steps_a_batch * training.batch_size
         for rows in self.parts:
-            indices = [(step - 1) * training.batch_size + row for row in rows]
-            rngs = [np.random.default_rng([training.seed, 1, index]) for index in indices]
+            indices = [first + row for row in rows]
+            rngs = [np.random.default_rng([training.seed, 1, (step - 1) * training.batch_size + row]) for row in rows]
             x_1 = collate(list(map(self.examples.row, indices, rngs)))
-            batches.append(Batch(x_1, levels[rows].tolist(), rngs, self.blueprint.path, step))
+            batches.append(Batch(x_1, levels[rows].tolist(), rngs, self.blueprint.path, step, indices))
         return batches
 
     @torch.no_grad()
@@ -154,22 +159,31 @@ class Learner:
 
     def checkpoint(self, step: int, data: dict[str, list[str]], history: dict[str, Any]) -> Checkpoint:
         """All that a resume needs: whole, and on the CPU. Every rank must ask."""
-        buffers = _gathered(buffers_of(self.network))
+        buffers, frozen = _gathered(buffers_of(self.network)), _gathered(self._frozen())
         return Checkpoint(
             self.blueprint,
             step,
             model=_gathered(self.parameters) | buffers,
             ema=_gathered(self.ema) | buffers,
-            frozen=_gathered(self._frozen()),
+            frozen=frozen,
             buffers=tuple(buffers),
             data=data,
             training={
                 "optimizers": self.optimizers.state(),
-                "objective": _gathered(tensors_of(self.objective)),
+                "objective": self._objectives_own(frozen),
                 "history": history,
                 "precision": name_of(self.dtype),
             },
         )
+
+    def _objectives_own(self, frozen: State) -> State:
+        """Its copies of the network have the frozen weights too, which are stored once."""
+        copies = [name for name, module in self.objective.named_children() if type(module) is type(self.network)]
+        state = _gathered(tensors_of(self.objective))
+        for attribute, (name, weights) in product(copies, frozen.items()):
+            if (own := state.get(f"{attribute}.{name}")) is not None and own.equal(weights.to(own.dtype)):
+                del state[f"{attribute}.{name}"]
+        return state
 
     @torch.no_grad()
     def restore(self, ema: State, training: dict[str, Any]) -> None:
@@ -185,8 +199,10 @@ class Learner:
             attribute, _, within = name.partition(".")
             modules[attribute][within] = tensor
         for attribute, state in modules.items():
-            if getattr(self.objective, attribute, None) is None and state.keys() == tensors_of(self.network).keys():
-                setattr(self.objective, attribute, self._frozen_copy(state))
+            if getattr(self.objective, attribute, None) is None:
+                with_frozen = {name: whole(weights.detach()) for name, weights in self._frozen().items()} | state
+                if with_frozen.keys() == tensors_of(self.network).keys():
+                    setattr(self.objective, attribute, self._frozen_copy(with_frozen))
 
 
 def _gathered(state: State | dict[str, nn.Parameter]) -> State:

@@ -14,7 +14,7 @@ from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import MEASURED_ANEW, read_metrics
 from ..config.criterion import BOUND
 from ..config.train import TrainConfig
-from ..errors import UserError
+from ..errors import StepRefused, UserError
 from ..parts.model import Model
 from ..rows.examples import Examples
 from ..system.console import progress
@@ -84,8 +84,7 @@ class Training:
             elif self._measure_has_changed():
                 self._measure_best_anew(metrics)
             while not (self.finished or signalled or self.step >= stop_at):
-                self.step += 1
-                self.on_device.append(self.learner.step(self.step))
+                self._take_step(metrics)
                 signalled = stop_requested()
 
                 line: dict[str, Any] = {}
@@ -100,6 +99,19 @@ class Training:
                 self._conclude(line, metrics, save=stopping or self._due(training.snapshot))
                 bar.advance()
         return signalled
+
+    def _take_step(self, metrics: MetricsLog | None) -> None:
+        try:
+            self.on_device.append(self.learner.step(self.step + 1))
+        except StepRefused as error:
+            if not self.step:
+                raise
+            self._save(False, metrics)
+            raise self._saved_after(error) from None
+        self.step += 1
+
+    def _saved_after(self, error: UserError) -> UserError:
+        return UserError(f"{error}\nThe run is saved at step {self.step:,}. Mend that, and resume it.")
 
     def _due(self, period: int) -> bool:
         return period > 0 and (self.step % period == 0 or self.step == self.config.optim.n_iters)
@@ -198,7 +210,7 @@ class Training:
             if name not in line and self.step and not name.startswith("samples/"):
                 raise UserError(f"training.best={name} is not among the logged figures: {', '.join(line)}.")
         except UserError as error:
-            return UserError(f"{error}\nThe run is saved at step {self.step:,}. Mend that, and resume it.")
+            return self._saved_after(error)
         return None
 
     def _is_new_best(self, line: dict[str, Any]) -> bool:

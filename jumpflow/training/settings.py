@@ -39,7 +39,7 @@ class Stated:
 
     @property
     def fixed_code(self) -> dict[str, Code]:
-        """Of the parts that a resume cannot change. It may mend a metric."""
+        """Of the parts that a resume cannot change. It may mend a metric or a reward."""
         return {key: code for key, code in self.code.items() if key in BUILT_IN}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:

@@ -40,7 +40,7 @@ class Validation:
             name: ScoredRows.of(store, blueprint.layout, self.training.eval_tokens) for name, store in stores.items()
         }
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
-        self.options = _sample_options(self.training.sampling, batch_size)
+        self.options = sample_options(self.training.sampling, batch_size)
         self.metrics = distinct(
             [
                 Metric(METRICS, name, blueprint.code.get(f"{METRICS}.{bare_name(name)}"))
@@ -135,7 +135,7 @@ class Validation:
         return Sampling(model, self.options, with_stated(prompts, self.options), self.ranks)
 
 
-def _sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
+def sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
     """They name no code: a resume would run it from the stored config, without consent."""
     if "num_samples" in keys:
         raise UserError("training.sampling takes no num_samples. Set training.metric_samples or training.num_samples.")
@@ -143,6 +143,8 @@ def _sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
         options = build(SampleOptions, {"num_samples": 1, "batch_size": batch_size} | keys)
     except UserError as error:
         raise UserError(f"In training.sampling: {error}") from None
+    if options.reward:
+        raise UserError("training.sampling takes no reward. To learn from one, use experiment=rl.")
     if options.sampler not in built_in_samplers() or options.scheduler_type not in (None, *SCHEDULES):
         raise UserError(f"training.sampling takes built-in schedules and samplers: {', '.join(built_in_samplers())}.")
     return options

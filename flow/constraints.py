@@ -1,0 +1,237 @@
+"""Drawing so that an automaton accepts the result. It acts between the network and the draw, for any sampler.
+
+Under a step's laws, with revealed tokens one-hot, a backward and a forward pass give Z, the mass of the completions
+that match, and each token's share of it. The asked positions are drawn one after the other by those shares, so a match
+stays possible whichever of them the sampler keeps. That is not the model's law given a match, but weights make it so:
+each step multiplies a row's by Z(before)/Z(after).
+
+Two choices change what is proposed, and not the weighted law. Each position's law is normalised over the tokens that a
+match may hold, so that the other logits are needed at the asked positions alone. And of the positions that the network
+has not reached, only this counts: whether a match can be completed there.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from jumpflow.errors import UserError
+
+from .automata import DEAD, TokenAutomaton, log
+from .calls import Calls
+from .causal import AskNext, NextLaws
+from .chains import Ask, Draws
+from .drawing import Shaping, inverted
+
+FLOOR = -600.0  # of a log-probability, so that no token of a match is ruled out by rounding
+LOST = "No match of regex is possible after what the sampler wrote. It must write only tokens that it was given."
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What one row must match. Its n constrained positions follow each other in the text, and may have gaps between."""
+
+    automaton: TokenAutomaton
+    state: int
+    """Before the first of them."""
+    columns: np.ndarray
+    """[n]: where they are in the row."""
+    classes: Sequence[np.ndarray]
+    """For each, the class of every token there."""
+    can_match: Sequence[np.ndarray]
+    """Before each and after the last, the states from which a match can be completed."""
+
+    def state_after(self, tokens: Sequence[int]) -> int:
+        """The tokens are those of its first positions."""
+        state, moves = self.state, self.automaton.moves
+        for classes, token in zip(self.classes, tokens, strict=False):
+            state = moves[state, classes[token]]
+        return state
+
+
+class Constrained:
+    """Answers a batch's asks under its rows' constraints. With `weighs`, it keeps what `log_weight` needs."""
+
+    def __init__(self, constraints: Sequence[Constraint], tokens: np.ndarray, shaping: Shaping, weighs: bool) -> None:
+        self.constraints, self.tokens, self.shaping, self.weighs = list(constraints), tokens, shaping, weighs
+        self._log_weights: dict[int, Callable[[], float]] = {}
+
+    def log_weight(self, row: int) -> float:
+        """Of the row's last step, once its sampler has written what it keeps."""
+        return self._log_weights.pop(row, float)()
+
+    def answer(self, network: Calls, asks: dict[int, Ask], rngs: Sequence[Generator], block: slice) -> list[Draws]:
+        """One network call, for the asked positions and all the block's others that are still open."""
+        network.check(asks)
+        wider = {}
+        for row, ask in asks.items():
+            columns = self.constraints[row].columns
+            columns = columns[(block.start <= columns) & (columns < block.stop)]
+            still_open = columns[network.path.uncertain(self.tokens[row, columns])]
+            wider[row] = replace(ask, at=np.union1d(ask.at, still_open - block.start).astype(np.int64))
+        posteriors, draws, first = network.posteriors(wider), [], 0
+        allowed = torch.from_numpy(self.constraints[0].automaton.tokens)
+        narrow = posteriors.whole(allowed).split([len(ask.at) for ask in wider.values()])
+        asked = []
+        for row, ask in asks.items():
+            asked.append(first + np.searchsorted(wider[row].at, ask.at))
+            first += len(wider[row].at)
+        wide = posteriors[np.concatenate(asked)].whole().split([*map(len, asked)])
+        for (row, ask), own_narrow, own_wide in zip(asks.items(), narrow, wide, strict=True):
+            shaping = self.shaping if ask.temperature is None else replace(self.shaping, temperature=ask.temperature)
+            laws = _Laws(allowed, own_narrow, own_wide, wider[row].at + block.start, ask.at + block.start, ask, shaping)
+            step = _Step(self.constraints[row], self.tokens[row], laws, block.stop)
+            draws.append(step.draws(rngs[row], self.weighs))
+            if self.weighs:
+                self._log_weights[row] = step.log_weight
+        return draws
+
+    def restrict(self, row: int, ask: AskNext, laws: NextLaws) -> None:
+        """Take out of each causal law the tokens after which no match could be completed."""
+        own, automaton = self.constraints[row], self.constraints[row].automaton
+        first = int(np.searchsorted(own.columns, ask.position))
+        state, kept_masses = own.state_after(self.tokens[row, own.columns[:first]].tolist()), []
+        for number, logits in enumerate(laws.logits[: len(own.columns) - first]):
+            if state == automaton.ended or not own.can_match[first + number][state]:  # the draft before is refused
+                break
+            reached = automaton.moves[state][own.classes[first + number]]
+            is_ruled_out = torch.from_numpy(~own.can_match[first + number + 1][reached])
+            if self.weighs:
+                tempered = (logits.double() / self.shaping.temperature).log_softmax(-1)
+                kept_masses.append(float(tempered[~is_ruled_out].logsumexp(-1)))
+            logits.masked_fill_(is_ruled_out, -torch.inf)
+            state = reached[ask.drafts[number]] if number < len(ask.drafts) else DEAD
+
+        def log_weight() -> float:
+            is_drawn = self.tokens[row, ask.position :] < laws.logits.shape[1]
+            return sum(mass for mass, counts in zip(kept_masses, is_drawn, strict=False) if counts)
+
+        self._log_weights[row] = log_weight
+
+
+class _Laws:
+    """One row's laws in one step: over the allowed tokens at its `open` columns, and over all at the `asked` ones."""
+
+    def __init__(
+        self,
+        allowed: Tensor,
+        narrow: Tensor,
+        wide: Tensor,
+        open: np.ndarray,
+        asked: np.ndarray,
+        ask: Ask,
+        shaping: Shaping,
+    ) -> None:
+        self.allowed, self.asked, self.ask = allowed, asked.tolist(), ask
+        self.temperature = shaping.temperature or 1.0
+        self.cut = replace(shaping, temperature=0.0 if ask.greedy or not shaping.temperature else 1.0)
+        probs = (narrow.double() / self.temperature).log_softmax(-1).clamp_min_(FLOOR).exp_().numpy()
+        if np.isnan(probs).any():
+            raise FloatingPointError("the denoiser's logits are not finite")
+        self.narrow = dict(zip(open.tolist(), probs, strict=True))
+        self.wide = dict(zip(self.asked, shaping.without_banned(wide), strict=True))
+        for column in self.asked if ask.banned is not None else ():
+            self.narrow[column][allowed.numpy() == ask.banned] = 0
+            self.wide[column][ask.banned] = -torch.inf
+
+    def drawn(self, logits: Tensor, rng: Generator) -> int:
+        return int(inverted(self.cut.probabilities(logits[None]), torch.from_numpy(1 - rng.random(1))))
+
+    def any_token(self, column: int, rng: Generator) -> int:
+        return self.drawn(self.wide[column].double() / self.temperature, rng)
+
+    def unconstrained(self, column: int) -> np.ndarray:
+        return self.wide[column].double().softmax(-1).numpy()
+
+    def allowed_mass(self, column: int) -> float:
+        tempered = (self.wide[column].double() / self.temperature).log_softmax(-1)
+        return float(tempered[self.allowed].logsumexp(-1).clamp_min(FLOOR).exp())
+
+
+class _Step:
+    """One row's draws. Its positions run from the first that is open to the last that the network has reached."""
+
+    def __init__(self, constraint: Constraint, tokens: np.ndarray, laws: _Laws, reached: int) -> None:
+        self.automaton, self.tokens, self.laws = constraint.automaton, tokens, laws
+        first, end = np.searchsorted(constraint.columns, [min(laws.narrow, default=reached), reached])
+        self.columns, self.classes = constraint.columns[first:end].tolist(), constraint.classes[first:end]
+        self.state = constraint.state_after(tokens[constraint.columns[:first]].tolist())
+        self.masses = []
+        for column, classes in zip(self.columns, self.classes, strict=True):
+            if column in laws.narrow:
+                self.masses.append(self.automaton.masses(classes[self.automaton.tokens], laws.narrow[column]))
+            else:
+                self.masses.append(self.automaton.masses(classes[tokens[column], None]))
+        self.betas = self._backward(log(constraint.can_match[end]), self.masses)
+        if self.betas[0][self.state] == -np.inf:
+            raise UserError(LOST)
+
+    def _backward(self, beta: np.ndarray, masses: Sequence[np.ndarray]) -> list[np.ndarray]:
+        betas = [beta]
+        for own in reversed(masses):
+            betas.append(self.automaton.backward(betas[-1], own))
+        return betas[::-1]
+
+    def _law(self, number: int, alpha: np.ndarray) -> np.ndarray:
+        """Over the allowed tokens, and last over "any token, as the match has ended"."""
+        automaton, shares = self.automaton, self.automaton.shares(alpha, self.betas[number + 1])
+        of_tokens = self.laws.narrow[self.columns[number]] * shares[self.classes[number][automaton.tokens]]
+        law = np.append(of_tokens, shares[automaton.anything])
+        return law / law.sum()
+
+    def draws(self, rng: Generator, is_weighed: bool) -> Draws:
+        """The figures are those of each position's own law given a match, whatever was drawn at the others.
+
+        For weights to give the sampler's own law, it must choose as it would alone, and so gets the unconstrained ones.
+        """
+        automaton, laws = self.automaton, self.laws
+        figures: dict[int, list[float]] = {}
+        alpha = given_draws = automaton.at(self.state)
+        for number, column in enumerate(self.columns[: np.searchsorted(self.columns, max(laws.asked, default=0)) + 1]):
+            masses = self.masses[number]
+            if column in laws.wide:
+                law = self._law(number, alpha)
+                choice = laws.drawn(torch.from_numpy(log(self._law(number, given_draws) if figures else law)), rng)
+                if choice < len(automaton.tokens):
+                    token = int(automaton.tokens[choice])
+                    chosen_class = self.classes[number][token]
+                else:
+                    token, chosen_class = laws.any_token(column, rng), automaton.anything
+                masses = automaton.on_arcs(np.arange(automaton.anything + 1) == chosen_class)
+                if is_weighed:
+                    figures[column] = _figures(laws.ask, token, laws.unconstrained(column), token)
+                else:
+                    figures[column] = _figures(laws.ask, token, law, choice, automaton.tokens)
+            alpha = automaton.forward(alpha, self.masses[number])
+            given_draws = automaton.forward(given_draws, masses) if figures else alpha
+        for column in laws.asked:
+            if column not in figures:  # it only fills the last block up
+                token = laws.any_token(column, rng)
+                figures[column] = _figures(laws.ask, token, laws.unconstrained(column), token)
+        table = np.array([figures[column] for column in laws.asked], float).reshape(-1, 5)
+        return Draws(table[:, 0].astype(np.int64), table[:, 1], table[:, 2], top_two=table[:, 3:])
+
+    def log_weight(self) -> float:
+        """log Z(before) − log Z(after). A new token has the mass by which its law was normalised."""
+        masses = list(self.masses)
+        for number, (column, classes) in enumerate(zip(self.columns, self.classes, strict=True)):
+            if column in self.laws.wide and (token := self.tokens[column]) < len(classes):
+                normaliser = np.array([1 / self.laws.allowed_mass(column)])
+                masses[number] = self.automaton.masses(classes[token, None], normaliser)
+        return float(self.betas[0][self.state] - self._backward(self.betas[-1], masses)[0][self.state])
+
+
+def _figures(ask: Ask, token: int, law: np.ndarray, place: int, tokens: np.ndarray | None = None) -> list[float]:
+    """The token, which has this `place` in the law; a probability, the entropy and the top two.
+
+    The law is over all tokens, or starts with `tokens`.
+    """
+    probability = law[place]
+    if (named := ask.probability_of) is not None:
+        probability = law[named] if tokens is None else law[np.flatnonzero(tokens == named)].sum()
+    entropy = float(torch.special.entr(torch.from_numpy(law)).sum()) if ask.entropy else 0
+    top_two = torch.from_numpy(law).topk(2).values.tolist() if ask.top_two else [0, 0]
+    return [token, probability, entropy, *top_two]

@@ -1,0 +1,60 @@
+"""Functions that score samples: metrics and rewards. Calling one checks what it gives."""
+
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..config.parts import METRICS, bare_name
+from ..errors import UserError, brief
+from ..flow.requirements import always_needs
+from .code import Code
+from .resolver import Part, resolve
+
+LISTS = ("texts", "responses", "prompts", "references")
+Verdict = np.ndarray | dict[str, float]  # a score for each sample, or figures of the whole set
+
+
+class Scorer:
+    EXPECTED = "a number for each sample"
+
+    def __init__(self, key: str, name: str, code: Code | None) -> None:
+        self.name, self.part = bare_name(name), Part(key, name, resolve(key, name, METRICS, code), options_key="")
+        self.part.bind(dict.fromkeys(LISTS), {})
+
+    def refuse_if_it_needs_references(self, advice: str) -> None:
+        if always_needs(self.part.target, "prompts"):
+            raise UserError(f"{self.part} compares a response with its prompt's reference. {advice}")
+
+    def each(self, lists: Mapping[str, Sequence[Any]]) -> np.ndarray:
+        if isinstance(verdict := self(lists), dict):
+            raise UserError(f"{self.part} gave a dict. It must give {self.EXPECTED}.")
+        return verdict
+
+    def __call__(self, lists: Mapping[str, Sequence[Any]]) -> Verdict:
+        function = self.part.bind({name: list(values) for name, values in lists.items()}, {})
+        try:
+            given = function()
+            given = list(given) if isinstance(given, Iterator) else given
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
+            raise UserError(f"{self.part} raised {type(error).__name__}: {brief(error)}\n{frames}") from error
+        if not isinstance(given, Mapping):
+            return self._numbers(given, [f"sample {number + 1}" for number in range(len(lists["texts"]))])
+        if not given:
+            raise UserError(f"{self.part} gave an empty dict.")
+        names = list(map(str, given))
+        return dict(zip(names, self._numbers(list(given.values()), names).tolist(), strict=True))
+
+    def _numbers(self, given: Any, names: Sequence[str]) -> np.ndarray:
+        values = given.tolist() if hasattr(given, "tolist") else given
+        if not isinstance(values, list | tuple) or len(values) != len(names):
+            found = f"{len(values):,} numbers" if isinstance(values, list | tuple) else f"one {type(values).__name__}"
+            raise UserError(f"{self.part} gave {found} for {len(names):,} samples. It must give {self.EXPECTED}.")
+        values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        for name, value in zip(names, values, strict=True):
+            if not isinstance(value, int | float) or not np.isfinite(value):
+                shown = "NaN" if value != value else repr(value)[:40]
+                raise UserError(f"{self.part} gave {shown} for {name}, where it must give a finite number.")
+        return np.array(values, float)
