@@ -70,7 +70,7 @@ def molecules(folder: Path, file: Path) -> None:
 
     flow, baseline = folder / "flow", folder / "autoregressive"
     train_both(
-        partial(trained, str(file), str(flow), 6000),
+        partial(trained, str(file), str(flow), 3300),
         partial(trained, str(file), str(baseline), 1500, **AUTOREGRESSIVE),
     )
     top = "sampler=random_order temperature=0.7 label=9"

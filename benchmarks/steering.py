@@ -41,7 +41,7 @@ def validity(folder: Path, file: Path) -> None:
     from molecules import valid
 
     data = {"train": file, "text_column": "smiles", "tokenizer": "smiles", "rows": "document"}
-    keys = {"data": data, "model.length": 23, "optim.n_iters": 700, "training.eval_freq": 0}
+    keys = {"data": data, "model.length": 23, "optim.n_iters": 1200, "training.eval_freq": 0}
     runs = {"before": jumpflow.train(keys | {"work_dir": folder / "start"})}
     runs["after"] = learned(folder / "start", folder / "rl", valid, {})
     table = []

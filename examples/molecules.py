@@ -66,7 +66,7 @@ def trained(file: str, folder: str, steps: int, **keys: Any) -> jumpflow.Run:
     return jumpflow.train(config | keys)
 
 
-def main(file: str, folder: str = "runs/qm9", steps: int | str = 10_000) -> None:
+def main(file: str, folder: str = "runs/qm9", steps: int | str = 3300) -> None:
     trained(file, folder, int(steps))
 
 

@@ -15,6 +15,7 @@ from jumpflow.errors import UserError
 DEAD = 0  # the state from which nothing matches, and the class of the tokens that always lead there
 START = 1
 NO_BYTE = 256  # it fills a short token up, and leaves every state as it is
+WHOLE = b"\xff"  # no UTF-8 has this byte. In a spelling it says that no character may be half written there.
 MOST_WALKS = 50_000_000  # pairs of a state and a token whose first byte it takes
 Spelling = Sequence[bytes | None]  # each token's bytes, or None for one that no match may hold
 
@@ -93,9 +94,9 @@ class TokenAutomaton:
         """log β before a position: the mass of the completions that match from each state."""
         return np.logaddexp.reduceat(beta[self._target] + masses, self._first_from)
 
-    def shares(self, alpha: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        """For each class, the mass of the matches that have it between α and β, up to a factor."""
-        through = (alpha[self._source] + beta[self._target])[self._arc]
+    def shares(self, alpha: np.ndarray, masses: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """For each class, the mass of the matches around it, between α and β. The largest that can count is about 1."""
+        through = np.where(masses > -np.inf, alpha[self._source] + beta[self._target], -np.inf)[self._arc]
         return np.bincount(self._class, np.exp(through - through.max()), self.anything + 1)
 
 
@@ -111,6 +112,7 @@ def _classes(automaton: ByteAutomaton, symbols: Sequence[bytes]) -> tuple[np.nda
     letters[np.arange(letters.shape[1]) < lengths[:, None]] = np.frombuffer(b"".join(symbols), np.uint8)
     states = len(automaton.moves)
     moves = np.column_stack([automaton.moves, np.arange(states)])
+    moves[:, ord(WHOLE)] = np.where(moves[:, 0x80:0xC0].any(1), DEAD, np.arange(states))
     walks = int(((moves != DEAD) @ np.bincount(letters[:, 0], minlength=NO_BYTE + 1)).sum())
     if walks > MOST_WALKS:
         raise UserError(

@@ -10,8 +10,9 @@ match may hold, so that the other logits are needed at the asked positions alone
 has not reached, only this counts: whether a match can be completed there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,7 +25,9 @@ from .automata import DEAD, TokenAutomaton, log
 from .calls import Calls
 from .causal import AskNext, NextLaws
 from .chains import Ask, Draws
+from .denoiser import chunks
 from .drawing import Shaping, inverted
+from .posterior import Posteriors
 
 FLOOR = -600.0  # of a log-probability, so that no token of a match is ruled out by rounding
 LOST = "No match of regex is possible after what the sampler wrote. It must write only tokens that it was given."
@@ -72,22 +75,36 @@ class Constrained:
             columns = columns[(block.start <= columns) & (columns < block.stop)]
             still_open = columns[network.path.uncertain(self.tokens[row, columns])]
             wider[row] = replace(ask, at=np.union1d(ask.at, still_open - block.start).astype(np.int64))
-        posteriors, draws, first = network.posteriors(wider), [], 0
-        allowed = torch.from_numpy(self.constraints[0].automaton.tokens)
-        narrow = posteriors.whole(allowed).split([len(ask.at) for ask in wider.values()])
-        asked = []
-        for row, ask in asks.items():
-            asked.append(first + np.searchsorted(wider[row].at, ask.at))
-            first += len(wider[row].at)
-        wide = posteriors[np.concatenate(asked)].whole().split([*map(len, asked)])
-        for (row, ask), own_narrow, own_wide in zip(asks.items(), narrow, wide, strict=True):
+        draws = []
+        for row, narrow, wide in self._logits(network.posteriors(wider), asks, wider):
+            ask, constraint = asks[row], self.constraints[row]
             shaping = self.shaping if ask.temperature is None else replace(self.shaping, temperature=ask.temperature)
-            laws = _Laws(allowed, own_narrow, own_wide, wider[row].at + block.start, ask.at + block.start, ask, shaping)
-            step = _Step(self.constraints[row], self.tokens[row], laws, block.stop)
-            draws.append(step.draws(rngs[row], self.weighs))
+            at_open = dict(zip((wider[row].at + block.start).tolist(), narrow, strict=True))
+            at_asked = dict(zip((ask.at + block.start).tolist(), shaping.without_banned(wide), strict=True))
+            laws = _Laws(constraint.automaton.tokens, at_open, at_asked, ask, shaping)
+            step = _Step(constraint, self.tokens[row], laws, block.stop)
+            draws.append(step.draws(laws, rngs[row], self.weighs))
             if self.weighs:
-                self._log_weights[row] = step.log_weight
+                self._log_weights[row] = partial(step.log_weight, {each: laws.allowed_mass(each) for each in laws.wide})
         return draws
+
+    def _logits(
+        self, posteriors: Posteriors, asks: dict[int, Ask], wider: dict[int, Ask]
+    ) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each row, its allowed tokens' logits at the wider ask, and all logits at its own. A few rows at a time."""
+        allowed, rows = torch.from_numpy(self.constraints[0].automaton.tokens), list(asks)
+        ends = np.cumsum([len(ask.at) for ask in wider.values()])
+        open_at = dict(zip(rows, np.split(np.arange(ends[-1]), ends[:-1]), strict=True))
+        asked_at = {row: open_at[row][np.searchsorted(wider[row].at, asks[row].at)] for row in rows}
+        most = max(len(open_at[row]) * len(allowed) + len(asked_at[row]) * posteriors.path.vocab_size for row in rows)
+        for chunk in chunks(len(rows), max(1, most), torch.device("cpu")):
+            narrow, wide = ([positions[row] for row in rows[chunk]] for positions in (open_at, asked_at))
+            yield from zip(
+                rows[chunk],
+                posteriors[np.concatenate(narrow)].whole(allowed).split([*map(len, narrow)]),
+                posteriors[np.concatenate(wide)].whole().split([*map(len, wide)]),
+                strict=True,
+            )
 
     def restrict(self, row: int, ask: AskNext, laws: NextLaws) -> None:
         """Take out of each causal law the tokens after which no match could be completed."""
@@ -106,36 +123,38 @@ class Constrained:
             state = reached[ask.drafts[number]] if number < len(ask.drafts) else DEAD
 
         def log_weight() -> float:
-            is_drawn = self.tokens[row, ask.position :] < laws.logits.shape[1]
-            return sum(mass for mass, counts in zip(kept_masses, is_drawn, strict=False) if counts)
+            """Of the tokens that were kept, up to the end of the match."""
+            total, tokens = 0.0, self.tokens[row, ask.position :]
+            for mass, classes, token in zip(kept_masses, own.classes[first:], tokens, strict=False):
+                if token == len(classes):  # it is still a mask
+                    break
+                total += mass
+                if classes[token] == automaton.end:
+                    break
+            return total
 
         self._log_weights[row] = log_weight
 
 
 class _Laws:
-    """One row's laws in one step: over the allowed tokens at its `open` columns, and over all at the `asked` ones."""
+    """One row's laws in one step, by column: `narrow` over the `allowed` tokens, and `wide` over all where it asks."""
 
     def __init__(
-        self,
-        allowed: Tensor,
-        narrow: Tensor,
-        wide: Tensor,
-        open: np.ndarray,
-        asked: np.ndarray,
-        ask: Ask,
-        shaping: Shaping,
+        self, allowed: np.ndarray, narrow: dict[int, Tensor], wide: dict[int, Tensor], ask: Ask, shaping: Shaping
     ) -> None:
-        self.allowed, self.asked, self.ask = allowed, asked.tolist(), ask
+        self.allowed, self.wide, self.ask = allowed, wide, ask
         self.temperature = shaping.temperature or 1.0
         self.cut = replace(shaping, temperature=0.0 if ask.greedy or not shaping.temperature else 1.0)
-        probs = (narrow.double() / self.temperature).log_softmax(-1).clamp_min_(FLOOR).exp_().numpy()
+        logits = torch.stack([*narrow.values()]).double() if narrow else torch.zeros(0, len(allowed))
+        is_banned = torch.from_numpy(np.outer(np.isin(list(narrow), list(wide)), allowed == ask.banned))
+        log_probs = (logits.masked_fill_(is_banned, -torch.inf) / self.temperature).log_softmax(-1)
+        probs = log_probs.clamp_min_(FLOOR).exp_().masked_fill_(is_banned, 0).numpy()
         if np.isnan(probs).any():
             raise FloatingPointError("the denoiser's logits are not finite")
-        self.narrow = dict(zip(open.tolist(), probs, strict=True))
-        self.wide = dict(zip(self.asked, shaping.without_banned(wide), strict=True))
-        for column in self.asked if ask.banned is not None else ():
-            self.narrow[column][allowed.numpy() == ask.banned] = 0
-            self.wide[column][ask.banned] = -torch.inf
+        self.narrow = dict(zip(narrow, probs, strict=True))
+        if ask.banned is not None:
+            for own in wide.values():
+                own[ask.banned] = -torch.inf
 
     def drawn(self, logits: Tensor, rng: Generator) -> int:
         return int(inverted(self.cut.probabilities(logits[None]), torch.from_numpy(1 - rng.random(1))))
@@ -143,19 +162,26 @@ class _Laws:
     def any_token(self, column: int, rng: Generator) -> int:
         return self.drawn(self.wide[column].double() / self.temperature, rng)
 
-    def unconstrained(self, column: int) -> np.ndarray:
-        return self.wide[column].double().softmax(-1).numpy()
-
     def allowed_mass(self, column: int) -> float:
         tempered = (self.wide[column].double() / self.temperature).log_softmax(-1)
         return float(tempered[self.allowed].logsumexp(-1).clamp_min(FLOOR).exp())
+
+    def figures(self, column: int, token: int, law: np.ndarray | None) -> list[float]:
+        """The token, a probability, the entropy and the top two: under a law of `_Step`, or with no constraint."""
+        ask, logits, any_token = self.ask, self.wide[column], 1.0 if law is None else law[-1]
+        whole = logits.softmax(-1).double().mul_(any_token) if any_token else torch.zeros_like(logits).double()
+        if law is not None:
+            whole.numpy()[self.allowed] += law[:-1]
+        probability = float(whole[token if ask.probability_of is None else ask.probability_of])
+        entropy = float(torch.special.entr(whole).sum()) if ask.entropy else 0
+        return [token, probability, entropy, *(whole.topk(2).values.tolist() if ask.top_two else [0, 0])]
 
 
 class _Step:
     """One row's draws. Its positions run from the first that is open to the last that the network has reached."""
 
     def __init__(self, constraint: Constraint, tokens: np.ndarray, laws: _Laws, reached: int) -> None:
-        self.automaton, self.tokens, self.laws = constraint.automaton, tokens, laws
+        self.automaton, self.tokens = constraint.automaton, tokens
         first, end = np.searchsorted(constraint.columns, [min(laws.narrow, default=reached), reached])
         self.columns, self.classes = constraint.columns[first:end].tolist(), constraint.classes[first:end]
         self.state = constraint.state_after(tokens[constraint.columns[:first]].tolist())
@@ -175,63 +201,48 @@ class _Step:
             betas.append(self.automaton.backward(betas[-1], own))
         return betas[::-1]
 
-    def _law(self, number: int, alpha: np.ndarray) -> np.ndarray:
+    def _law(self, laws: _Laws, number: int, alpha: np.ndarray) -> np.ndarray:
         """Over the allowed tokens, and last over "any token, as the match has ended"."""
-        automaton, shares = self.automaton, self.automaton.shares(alpha, self.betas[number + 1])
-        of_tokens = self.laws.narrow[self.columns[number]] * shares[self.classes[number][automaton.tokens]]
+        automaton, shares = self.automaton, self.automaton.shares(alpha, self.masses[number], self.betas[number + 1])
+        of_tokens = laws.narrow[self.columns[number]] * shares[self.classes[number][automaton.tokens]]
         law = np.append(of_tokens, shares[automaton.anything])
         return law / law.sum()
 
-    def draws(self, rng: Generator, is_weighed: bool) -> Draws:
+    def draws(self, laws: _Laws, rng: Generator, is_weighed: bool) -> Draws:
         """The figures are those of each position's own law given a match, whatever was drawn at the others.
 
         For weights to give the sampler's own law, it must choose as it would alone, and so gets the unconstrained ones.
         """
-        automaton, laws = self.automaton, self.laws
+        automaton = self.automaton
         figures: dict[int, list[float]] = {}
         alpha = given_draws = automaton.at(self.state)
-        for number, column in enumerate(self.columns[: np.searchsorted(self.columns, max(laws.asked, default=0)) + 1]):
+        for number, column in enumerate(self.columns[: np.searchsorted(self.columns, max(laws.wide, default=0)) + 1]):
             masses = self.masses[number]
             if column in laws.wide:
-                law = self._law(number, alpha)
-                choice = laws.drawn(torch.from_numpy(log(self._law(number, given_draws) if figures else law)), rng)
+                law = self._law(laws, number, alpha)
+                choice = laws.drawn(
+                    torch.from_numpy(log(self._law(laws, number, given_draws) if figures else law)), rng
+                )
                 if choice < len(automaton.tokens):
                     token = int(automaton.tokens[choice])
                     chosen_class = self.classes[number][token]
                 else:
                     token, chosen_class = laws.any_token(column, rng), automaton.anything
                 masses = automaton.on_arcs(np.arange(automaton.anything + 1) == chosen_class)
-                if is_weighed:
-                    figures[column] = _figures(laws.ask, token, laws.unconstrained(column), token)
-                else:
-                    figures[column] = _figures(laws.ask, token, law, choice, automaton.tokens)
+                figures[column] = laws.figures(column, token, None if is_weighed else law)
             alpha = automaton.forward(alpha, self.masses[number])
             given_draws = automaton.forward(given_draws, masses) if figures else alpha
-        for column in laws.asked:
+        for column in laws.wide:
             if column not in figures:  # it only fills the last block up
-                token = laws.any_token(column, rng)
-                figures[column] = _figures(laws.ask, token, laws.unconstrained(column), token)
-        table = np.array([figures[column] for column in laws.asked], float).reshape(-1, 5)
+                figures[column] = laws.figures(column, laws.any_token(column, rng), None)
+        table = np.array([figures[column] for column in laws.wide], float).reshape(-1, 5)
         return Draws(table[:, 0].astype(np.int64), table[:, 1], table[:, 2], top_two=table[:, 3:])
 
-    def log_weight(self) -> float:
+    def log_weight(self, allowed_masses: Mapping[int, float]) -> float:
         """log Z(before) − log Z(after). A new token has the mass by which its law was normalised."""
         masses = list(self.masses)
         for number, (column, classes) in enumerate(zip(self.columns, self.classes, strict=True)):
-            if column in self.laws.wide and (token := self.tokens[column]) < len(classes):
-                normaliser = np.array([1 / self.laws.allowed_mass(column)])
+            if column in allowed_masses and (token := self.tokens[column]) < len(classes):
+                normaliser = np.array([1 / allowed_masses[column]])
                 masses[number] = self.automaton.masses(classes[token, None], normaliser)
         return float(self.betas[0][self.state] - self._backward(self.betas[-1], masses)[0][self.state])
-
-
-def _figures(ask: Ask, token: int, law: np.ndarray, place: int, tokens: np.ndarray | None = None) -> list[float]:
-    """The token, which has this `place` in the law; a probability, the entropy and the top two.
-
-    The law is over all tokens, or starts with `tokens`.
-    """
-    probability = law[place]
-    if (named := ask.probability_of) is not None:
-        probability = law[named] if tokens is None else law[np.flatnonzero(tokens == named)].sum()
-    entropy = float(torch.special.entr(torch.from_numpy(law)).sum()) if ask.entropy else 0
-    top_two = torch.from_numpy(law).topk(2).values.tolist() if ask.top_two else [0, 0]
-    return [token, probability, entropy, *top_two]

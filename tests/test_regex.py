@@ -81,8 +81,9 @@ def test_weighted_samples_have_the_samplers_law_given_a_match(pattern, keys, all
 
 
 @pytest.mark.parametrize(
-    "pattern", ["a|ab", "^a*$", "", "(?i)é+", r"[^a]{2}", "a*?b", r"\w\d?", "^a|^b", r"\{1\}|\n", ".{0,2}"]
+    "pattern", ["a|ab", "^a*$", "", "(?i)é+", r"[^a]{2}", "a*?b", r"\w\d?", "^a|^b", r"\{1\}|\n", ".{0,2}", "[[a&&b]+"]
 )
+@pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_automaton_matches_what_python_does(pattern):
     for text in ("".join(letters) for size in range(4) for letters in product("abÉ1٣{}\n", repeat=size)):
         assert byte_automaton(pattern).matches(text) == bool(re.fullmatch(pattern, text)), text
@@ -183,6 +184,29 @@ def test_particles_give_a_block_models_law_given_a_match(cli, sampler):
     assert share_of_a(run.sample(num_samples=100, regex="[ab]*b", **common)) > exact + 0.25
     weighed = run.sample(num_samples=50, regex="[ab]*b", particles=12, **common)
     assert share_of_a(weighed) == pytest.approx(exact, abs=0.17)
+
+
+def test_gaps_hold_whole_characters_however_unlikely(trained):
+    run = jumpflow.load(trained())
+    for sample in run.sample(prompt="a<mask:3> and <mask:5>", regex="[а-я]*a[а-я]*b", steps=3):
+        assert re.fullmatch("a([а-я]a|a[а-я]) and [а-я]{2}b", sample.text)
+    (sample,) = run.sample(prompt="x<mask:20>", regex="([a-z][0-9])+", temperature=0.01, num_samples=1, steps=3)
+    assert re.fullmatch("([a-z][0-9]){10}", sample.response)
+
+
+def test_ids_match_after_a_prompt(cli):
+    write_jsonl("a.jsonl", [{"q": [n % 5], "text": [1, n % 7]} for n in range(40)])
+    keys = ["data.train=a.jsonl", "data.prompt_column=q", "data.tokenizer=ids", "data.vocab_size=8", "optim.n_iters=1"]
+    samples = jumpflow.load(cli.train("run", *keys)).sample(prompt="3", regex=" ?2 [34]")
+    assert {sample.response.strip() for sample in samples} <= {"2 3", "2 4"}
+
+
+@pytest.mark.parametrize("keys", [{"sampler": "speculative"}, {"sampler": "random_order", "prompt": "<mask:3>"}])
+def test_a_pattern_that_rules_nothing_out_leaves_the_weights_equal(cli, keys):
+    Path("a.txt").write_text("ab\nb\naab\n" * 30)
+    shape = ["data.train=a.txt", "data.split_by=line", "model.length=4", "flow.block_size=4", "flow.ar_weight=1"]
+    samples = jumpflow.load(cli.train("run", *shape)).sample(regex="[ab]*", particles=16, **keys)
+    assert [sample.effective_size for sample in samples] == pytest.approx([16] * 4)
 
 
 def test_a_chat_model_replies_with_json(cli):

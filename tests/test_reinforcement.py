@@ -99,7 +99,9 @@ def test_two_ranks_learn_what_one_does_and_fail_together(cli, command):
 
 def test_prompts_and_references_come_from_the_data(cli):
     write_jsonl("a.jsonl", [{"q": letter, "text": letter.upper() * 2} for letter in "abcd"] * 10)
-    cli.train("start", "data.train=a.jsonl", "data.prompt_column=q", "model.length=8", "flow.block_size=2")
+    cli.train(
+        "start", "data.train=a.jsonl", "data.prompt_column=q", "model.length=8", "flow.block_size=2", "flow.ar_weight=1"
+    )
     seen = []
 
     def reward(prompts, responses, references):
@@ -116,10 +118,10 @@ def test_prompts_and_references_come_from_the_data(cli):
 
 def test_with_an_adapter_the_frozen_weights_are_stored_once(cli, command, corpus):
     write_causal_lm("lm", "llama")
-    keys = ["init_from=lm", f"data.train={corpus}", "model.length=16", "model.lora_rank=2", "flow.block_size=4"]
-    cli("train", *keys, "optim.n_iters=1", "training.eval_freq=0", "work_dir=start")
-    cli(*command("whole", "init_from=start"))
-    cli(*command("parts", "init_from=start", "training.stop_at=3"))
+    keys = ["init_from=lm", f"data.train={corpus}", "model.length=8", "model.lora_rank=2"]
+    keys += ["training.sampling.prompt=a, b", "training.sampling.regex=[a-e]+|\\{"]
+    cli(*command("whole", *keys))
+    cli(*command("parts", *keys, "training.stop_at=3"))
     cli("train", "work_dir=parts", "trust_code=true")
     assert_same_run("whole", "parts")
     copies = saved("whole")["training"]["objective"]

@@ -3,8 +3,6 @@
 init_from: ???
 rl:
   reward: ???
-model:
-  dropout: 0.0  # the new and the old weights must see the same network
 training:
   batch_size: 8  # groups, of flow.options.group_size samples each
   ema_decay: 0.0  # the average is what draws the samples

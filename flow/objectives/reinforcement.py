@@ -9,7 +9,7 @@ length. With ρ = exp((E − E_old)/L), its loss is
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,18 +40,20 @@ class Rollouts:
 class Reinforcement(Objective):
     """A round is `updates` steps on the same samples. They are drawn by `old`, the averaged network as it then was."""
 
-    inherits = ("flow.block_size",)
+    inherits = ("flow.block_size", "flow.ar_weight")
 
     def __init__(
         self,
         reference: nn.Module,
         rollouts: Callable[[nn.Module, Batch, int], Rollouts],
         init_from: str | None,
+        ar_weight: float,
         group_size: int = 8,
         updates: int = 4,
         clip: float = 0.2,
         kl_weight: float = 0.01,
     ) -> None:
+        """It takes `ar_weight`, so that no autoregressive term on the data's own texts is added."""
         super().__init__()
         if not init_from:
             raise UserError("Reinforcement learning starts from a trained model. Set init_from.")
@@ -82,7 +84,7 @@ class Reinforcement(Objective):
 
         with torch.no_grad():
             old, reference = negative_bounds(self.old), negative_bounds(self.reference)
-        new = negative_bounds(network)
+        new = negative_bounds(cast(Any, network).eval())  # with dropout, ρ would not start at 1
         rewards = rearrange(samples.rewards, "(group sample) -> group sample", sample=size)
         advantages = (rewards - rewards.mean(1, keepdims=True)) * size / (size - 1)
         advantage = to_device(torch.from_numpy(advantages.ravel()).to(new.dtype), new.device)

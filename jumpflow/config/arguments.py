@@ -17,7 +17,7 @@ from typing import Any
 from ..errors import UserError, brief
 from .composing import compose, group_overrides
 from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, nearest_key
-from .interpolation import ALWAYS_TEXT, resolved
+from .interpolation import ALWAYS_TEXT, TEXT_IN_TRAINING, resolved
 from .parts import is_users
 from .showing import shown
 
@@ -162,7 +162,7 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
     arguments.reset = [key for key in arguments.reset if key != name]
     # The name of a built-in part is a choice, not text. A path to a user's part is text.
     names_code = is_users(value) or any(map(is_users, value.strip("[]").split(",")))
-    is_text = names_code if declaration.parts else str in alternatives(declaration.kind)
+    is_text = names_code if declaration.parts else str in alternatives(declaration.kind) or name in TEXT_IN_TRAINING
     if word.startswith("~"):
         arguments.reset.append(name)
     elif is_text and not arguments.multirun:

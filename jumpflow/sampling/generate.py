@@ -180,6 +180,8 @@ class Sampling:
         while rows := {draft: row for draft in drafts if (row := draft.next_row())}:
             self._fill(rows, contests)
         winners = self.steering.decide(contests)
+        for watch in self.watchers if self.steering.particles > 1 else ():  # they have followed the first particles
+            watch(numbers, [draft.row for draft, _ in winners])
         samples = [self._finished(*each) for each in zip(contests, winners, strict=True)]
         self.cost.rows += sum(sample.calls for sample in samples)
         self.cost.tokens += sum(len(sample.generated) for sample in samples)

@@ -2,27 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UserError
-from ..flow.automata import START, TokenAutomaton, log
+from ..flow.automata import START, WHOLE, TokenAutomaton, log
 from ..flow.constraints import Constraint
 from ..tokens.patterns import byte_automaton
 from ..tokens.spelling import spelling
-from ..tokens.tokenizers import Tokenizer
+from ..tokens.tokenizers import Identity, Tokenizer
 from .drafts import Draft
 from .prompts import Canvas
 
 
-class Place(Enum):
+class Place(IntEnum):
     """What stands before a token, as far as that changes its part of the response. See `Canvas.written_out`."""
 
     NOTHING = auto()
     A_TYPED_SPACE = auto()
     A_TOKEN = auto()
+
+
+class Kind(NamedTuple):
+    place: Place
+    ends_a_gap: bool
 
 
 @dataclass(frozen=True)
@@ -48,12 +54,13 @@ class Matching:
     ) -> None:
         self.over_bytes, self.tokenizer = byte_automaton(pattern), tokenizer
         self.ends = [token for token in ends if token not in banned]
-        self.automaton = _lifted(pattern, tokenizer, banned, tuple(self.ends), open_ended)
-        self.classes = {(place, True): classes for place, classes in self.automaton.class_of.items()}
-        for place, classes in self.automaton.class_of.items():  # no end is drawn in a gap
-            self.classes[place, False] = np.where(classes == self.automaton.end, 0, classes)
-        self.steps_back: dict[tuple[tuple[Place, bool], bytes], np.ndarray] = {}
-        self.plans: dict[tuple[tuple[Place, bool], ...], _Plan] = {}
+        kinds = frozenset(kind for canvas in canvases for kind in _kinds(canvas, tokenizer))
+        self.automaton = _lifted(pattern, tokenizer, kinds, banned, tuple(self.ends), open_ended)
+        self.classes = {(kind, True): classes for kind, classes in self.automaton.class_of.items()}
+        for kind, classes in self.automaton.class_of.items():  # no end is drawn in a gap
+            self.classes[kind, False] = np.where(classes == self.automaton.end, 0, classes)
+        self.steps_back: dict[tuple[tuple[Kind, bool], bytes], np.ndarray] = {}
+        self.plans: dict[tuple[tuple[Kind, bool], ...], _Plan] = {}
         for canvas in canvases:
             self._plan(canvas)
 
@@ -78,7 +85,7 @@ class Matching:
             )
 
     def _plan(self, canvas: Canvas) -> _Plan:
-        kinds = tuple((place, not canvas.has_gaps) for place in self._places(canvas))
+        kinds = tuple((kind, not canvas.has_gaps) for kind in _kinds(canvas, self.tokenizer))
         if kinds not in self.plans:
             can_match = [self.automaton.accepts]
             for kind in reversed(kinds):
@@ -93,7 +100,7 @@ class Matching:
             self.plans[kinds] = _Plan(self.automaton, [self.classes[kind] for kind in kinds], can_match[::-1])
         return self.plans[kinds]
 
-    def _step_back(self, kind: tuple[Place, bool], after: np.ndarray) -> np.ndarray:
+    def _step_back(self, kind: tuple[Kind, bool], after: np.ndarray) -> np.ndarray:
         key = (kind, after.tobytes())
         if key not in self.steps_back:
             self.steps_back[key] = (
@@ -101,32 +108,39 @@ class Matching:
             )
         return self.steps_back[key]
 
-    def _places(self, canvas: Canvas) -> list[Place]:
-        """Of each free position."""
-        tokenizer, places, start = self.tokenizer, [], 0
-        for typed, (given, gap) in zip(canvas.texts, canvas.sizes, strict=True):
-            ids = canvas.row.tokens[start : start + given].tolist()
-            first = Place.A_TOKEN
-            if ids[-1:] == [tokenizer.eos] or (not start and set(ids) <= {tokenizer.bos}):
-                first = Place.NOTHING
-            elif typed[-1:].isspace() and not tokenizer.decode(ids)[-1:].isspace():
-                first = Place.A_TYPED_SPACE
-            places += [first, *[Place.A_TOKEN] * (gap - 1)][:gap]
-            start += given + gap
-        return places
+
+def _kinds(canvas: Canvas, tokenizer: Tokenizer) -> list[Kind]:
+    """Of each free position."""
+    kinds, start = [], 0
+    for typed, (given, gap) in zip(canvas.texts, canvas.sizes, strict=True):
+        ids = canvas.row.tokens[start : start + given].tolist()
+        before, first = tokenizer.decode(ids), Place.A_TOKEN
+        follows_a_document = ids[-1:] == [tokenizer.eos] and not isinstance(tokenizer, Identity)
+        if follows_a_document or not (start or before):
+            first = Place.NOTHING
+        elif typed[-1:].isspace() and not before[-1:].isspace():
+            first = Place.A_TYPED_SPACE
+        for number in range(gap):
+            kinds.append(Kind(Place.A_TOKEN if number else first, canvas.has_gaps and number == gap - 1))
+        start += given + gap
+    return kinds
 
 
 @lru_cache(maxsize=2)
 def _lifted(
-    pattern: str, tokenizer: Tokenizer, banned: tuple[int, ...], ends: tuple[int, ...], open_ended: bool
+    pattern: str,
+    tokenizer: Tokenizer,
+    kinds: frozenset[Kind],
+    banned: tuple[int, ...],
+    ends: tuple[int, ...],
+    open_ended: bool,
 ) -> TokenAutomaton:
-    inner = list(spelling(tokenizer, False))
-    spellings = {
-        Place.NOTHING: list(spelling(tokenizer, True)),
-        Place.A_TYPED_SPACE: [each and each.removeprefix(b" ") for each in inner],
-        Place.A_TOKEN: inner,
-    }
-    for own in spellings.values():
+    def spelt(kind: Kind) -> list[bytes | None]:
+        dropped, added = b" " * (kind.place == Place.A_TYPED_SPACE), WHOLE * kind.ends_a_gap
+        plain = spelling(tokenizer, kind.place == Place.NOTHING)
+        own = [None if each is None else each.removeprefix(dropped) + added for each in plain]
         for token in banned:
             own[token] = None
-    return TokenAutomaton(byte_automaton(pattern), spellings, ends, open_ended)
+        return own
+
+    return TokenAutomaton(byte_automaton(pattern), {kind: spelt(kind) for kind in sorted(kinds)}, ends, open_ended)

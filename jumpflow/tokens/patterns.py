@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import warnings
 from functools import lru_cache
 
 import numpy as np
@@ -14,19 +15,28 @@ from . import compile_pattern
 
 MOST_STATES = 10_000
 MOST_SECONDS = 5
+ESCAPE_OR_CLASS = re.compile(r"\\.|\[(\^?\]?(?:\\.|[^\]\\])*)\]", re.DOTALL)
 SMALLER = "A counted repeat multiplies them, and \\w and \\d take in all of Unicode: write [A-Za-z] or [0-9]."
+
+
+def _as_python_reads_it(match: re.Match[str]) -> str:
+    """To the library, [, & and ~ in a class are operators."""
+    if match[1] is None:
+        return match[0]
+    return "[" + re.sub(r"(\\.)|[\[&~]", lambda each: each[1] or f"\\{each[0]}", match[1]) + "]"
 
 
 @lru_cache(maxsize=4)
 def byte_automaton(pattern: str) -> ByteAutomaton:
     try:
         pattern.encode()
-        re.compile(pattern)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of those operators
+            re.compile(pattern)
     except (re.error, OverflowError, RecursionError, UnicodeError) as error:
         raise UserError(f"regex is no regular expression: {brief(error)}.") from None
     command = [sys.executable, "-P", compile_pattern.__file__]
     try:
-        given = json.dumps([pattern, MOST_STATES])
+        given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern), MOST_STATES])
         done = subprocess.run(command, input=given, capture_output=True, text=True, timeout=MOST_SECONDS)
     except subprocess.TimeoutExpired:
         raise UserError(f"regex has too many states to be built in {MOST_SECONDS} seconds. {SMALLER}") from None

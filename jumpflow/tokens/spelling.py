@@ -3,6 +3,7 @@
 import re
 from functools import lru_cache
 
+from ..flow.automata import WHOLE
 from .tokenizers import Bytes, Subwords, Tokenizer
 
 ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -29,7 +30,8 @@ def spelling(tokenizer: Tokenizer, at_start: bool) -> list[bytes | None]:
         text = tokenizer.decode([*before, token])[skipped:]
         return _raw(tokenizer, token, text) if "\ufffd" in text else text.encode()
 
-    return [None if token in special else spelt(token) for token in ids]
+    found = [None if token in special else spelt(token) for token in ids]
+    return [None if own is None or WHOLE in own else own for own in found]
 
 
 def _is_plain(text: str) -> bool:

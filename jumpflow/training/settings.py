@@ -114,7 +114,10 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         dropped = {name for key in idle for name in _names_within(values, key)}
         selection = stated.selection({name: value for name, value in values.items() if name not in dropped}, old.code)
     objective = selection[OBJECTIVE]
-    if changes := _changes(getattr(objective.target, "inherits", ()), before, as_flat(selection.config)):
+    inherited = getattr(objective.target, "inherits", ())
+    if set(inherited) & set(origin.not_carried):
+        return fine_tuned(stated, replace(origin, not_carried=tuple(set(origin.not_carried) - set(inherited))))
+    if changes := _changes(inherited, before, as_flat(selection.config)):
         raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
     return selection
 
