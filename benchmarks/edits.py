@@ -18,7 +18,7 @@ from jumpflow.cli import main as command
 
 KINDS = {"mask": {"data.rows": "document"}, "edit": {"flow.path": "edit"}}
 COMMON = {"data.tokenizer": "char", "training.eval_freq": 0}
-STEPS = {"mask": 2550, "edit": 2250}  # on molecules, which take about the same time
+STEPS = {"mask": 3690, "edit": 2247}  # on molecules
 
 
 def on_names(file: Path, folder: Path, keys: dict[str, Any]) -> tuple[dict[str, float], dict[int, list[int]]]:

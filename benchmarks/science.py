@@ -47,7 +47,7 @@ def sudoku(folder: Path, test: Path | None = None) -> None:
     """Without a file of 4 × 4 puzzles, it is 9 × 9."""
     from sudoku import trained
 
-    side, steps, rows = (4, 1800, 64) if test else (9, 1500, 16)
+    side, steps, rows = (4, 1200, 64) if test else (9, 700, 16)
     keys = {"training.batch_size": rows, "training.eval_freq": 10**6, "training.metric_samples": 16}
     flow, baseline = folder / "flow", folder / "autoregressive"
     train_both(

@@ -82,7 +82,7 @@ def trained(folder: Path, side: int, steps: int, **keys: Any) -> jumpflow.Run:
     return jumpflow.train(config | keys)
 
 
-def main(folder: str = "runs/sudoku", steps: int | str = 1800, side: int | str = 4) -> None:
+def main(folder: str = "runs/sudoku", steps: int | str = 1200, side: int | str = 4) -> None:
     trained(Path(folder), int(side), int(steps))
 
 

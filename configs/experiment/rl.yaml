@@ -11,5 +11,4 @@ training:
 optim:
   optimizer: adamw
   lr: 3.0e-4
-  n_iters: 1000
-  decay_share: 0.3
+  n_iters: 500
