@@ -23,8 +23,9 @@ from jumpflow.tokens.chat import Chat
 
 NEW_TOKENS = 96
 LOADING = """
-import resource, sys, torch, jumpflow, jumpflow.model.decoder
-def peak(): return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+import re, sys, torch, jumpflow, jumpflow.model.decoder
+def peak():  # getrusage would start from the parent's
+    return 1024 * int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 before = peak()
 run = jumpflow.load(sys.argv[1], device="cpu")
 loaded = peak()

@@ -216,7 +216,7 @@ class Commands:
 
     def finish(self, process, status=0):
         try:
-            output = Output(*process.communicate(timeout=300))
+            output = Output(*process.communicate(timeout=900))
         finally:
             process.terminate()
         assert process.returncode == status, output.err

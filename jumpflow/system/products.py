@@ -156,6 +156,13 @@ class WideningLinear(nn.Linear):
         if self.weight.dtype == input.dtype or torch.is_autocast_enabled(input.device.type):
             output = linear(input, self.weight)
         else:
-            pieces = self.weight.split(max(1, WIDENED // self.in_features))
-            output = torch.cat([linear(input, piece.to(input.dtype)) for piece in pieces], dim=-1)
+            output = torch.cat([linear(input, piece) for piece in self._widened(input.dtype)], dim=-1)
         return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _widened(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Without a gradient, in one buffer: malloc would put each small output where the last piece was, and grow."""
+        pieces = self.weight.split(max(1, WIDENED // self.in_features))
+        if torch.is_grad_enabled():
+            return (piece.to(dtype) for piece in pieces)
+        buffer = torch.empty_like(pieces[0], dtype=dtype)
+        return (buffer[: len(piece)].copy_(piece) for piece in pieces)
