@@ -74,8 +74,8 @@ def molecules(folder: Path, file: Path) -> None:
         partial(trained, str(file), str(baseline), 1500, **AUTOREGRESSIVE),
     )
     top = "sampler=random_order temperature=0.7 label=9"
-    of_the_flow = ["sampler=random_order", "sampler=random_order temperature=0.7", "sampler=confidence"]
-    cases = [(flow, keys) for keys in (*of_the_flow, top, f"{top} guidance=2")]
+    at_random = [f"sampler=random_order temperature={each}" for each in (1, 0.7, 0.35)]
+    cases = [(flow, keys) for keys in (*at_random, "sampler=confidence", top, f"{top} guidance=2")]
     cases += [(baseline, keys) for keys in ("", "temperature=0.7", "temperature=0.7 label=9")]
     table = []
     for run, keys in cases:

@@ -6,13 +6,12 @@ RUN is a run of examples/molecules.py. New runs are kept in FOLDER, and a second
 import argparse
 import sys
 import time
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from measuring import in_turn, now, print_table
+from measuring import now, print_table
 
 import jumpflow
 from jumpflow.system.hardware import keep_freed_memory
@@ -82,7 +81,6 @@ def qed(start: Path, folder: Path) -> None:
 
 
 def regex(text: Path) -> None:
-    """The first sampling with a pattern also builds its automaton."""
     with TemporaryDirectory() as folder:
         keys = {"data.train": text, "data.tokenizer": "gpt2", "model.length": 32, "optim.n_iters": 20}
         run = jumpflow.train(keys | {"training.eval_freq": 0, "work_dir": folder})
@@ -94,12 +92,10 @@ def regex(text: Path) -> None:
 
     table = []
     for pattern in PATTERNS:
-        first = seconds(pattern)
-        plain, constrained = in_turn([partial(seconds, None), partial(seconds, pattern)], 3)
-        table.append(
-            [f"`{pattern}`", f"{first - constrained:.1f}", f"{constrained:.2f}", f"{constrained / plain:.1f}×"]
-        )
-    print_table(["`regex`", "building, s", "sampling, s", "of plain sampling"], table)
+        seconds(pattern)  # this builds the automaton
+        plain, constrained = seconds(None), seconds(pattern)
+        table.append([f"`{pattern}`", f"{constrained:.1f}", f"{constrained / plain:.1f}×"])
+    print_table(["`regex`", "seconds", "of plain sampling"], table)
 
 
 def main() -> None:

@@ -26,6 +26,17 @@ def error_rate(texts: list[str], lines: list[str]) -> float:
     return sum(map(Levenshtein.distance, texts, lines)) / sum(map(len, lines))
 
 
+def consensus(texts: list[str]) -> str:
+    """The one that is nearest to the others. A single draw also makes the edits that the model is unsure of."""
+    return min(texts, key=lambda text: sum(Levenshtein.distance(text, other) for other in texts))
+
+
+def mended(run: jumpflow.Run, typed: list[str], draws: int = 16) -> list[list[str]]:
+    """Several draws for each line."""
+    samples = run.sample(prompt=typed, num_samples=draws, steps=8, temperature=0, batch_size=128)
+    return [[sample.response for sample in samples[first : first + draws]] for first in range(0, len(samples), draws)]
+
+
 def main(file: str, steps: int | str = 2400) -> None:
     text = Path(file).read_text(encoding="utf-8-sig")
     lines = list(dict.fromkeys(line for line in text.splitlines() if 10 <= len(line) <= 50 and "<" not in line))
@@ -38,13 +49,14 @@ def main(file: str, steps: int | str = 2400) -> None:
     }
     run = jumpflow.train(config, texts=pairs)
 
-    held_out = lines[cut:][-500:]
+    held_out = lines[cut:][-300:]
     typed = [mistyped(line, rng) for line in held_out]
     print(f"character error rate before: {error_rate(typed, held_out):.2%}")
-    samples = run.sample(prompt=typed, num_samples=1, steps=32, temperature=0, batch_size=100)
-    mended = [sample.response for sample in samples]
-    print(f"after: {error_rate(mended, held_out):.2%}")
-    for before, after in zip(typed[:5], mended, strict=False):
+    drawn = mended(run, typed)
+    agreed = list(map(consensus, drawn))
+    print(f"after one draw: {error_rate([texts[0] for texts in drawn], held_out):.2%}")
+    print(f"after the consensus of all: {error_rate(agreed, held_out):.2%}")
+    for before, after in zip(typed[:5], agreed, strict=False):
         print(f"{before:55}{after}")
 
 
