@@ -116,7 +116,7 @@ def test_cached_and_uncached_sampling_agree(network, source, size, guidance, mon
     path, sampler = flow.MixturePath(SOURCES[source], block_size=size), partial(samplers.flow, kappas=[0, 0.2, 0.7, 1])
     results = []
     for denoiser in (network, Uncached(network)):
-        monkeypatch.setattr(flow.calls, "posterior_logits", spy := Mock(wraps=posterior_logits))
+        monkeypatch.setattr(flow.posterior, "posterior_logits", spy := Mock(wraps=posterior_logits))
         tokens = flow.sample(denoiser, path, sampler, start, np.random.default_rng(0).spawn(4), guidance=guidance)
         results.append([tokens, torch.cat([call.args[2] for call in spy.call_args_list])])  # every hidden state
     torch.testing.assert_close(*results)

@@ -88,9 +88,9 @@ def written_in(bundle):
 @pytest.mark.parametrize("bundle", sorted(ROOT.glob("configs/[cem]*/*.yaml")), ids=lambda file: file.stem)
 def test_every_key_of_every_bundle_arrives(bundle):
     written = written_in(bundle)
-    given = [f"{key}=x" for key, value in written.items() if value == "???"]
+    given = [f"{key}=x:y" for key, value in written.items() if value == "???"]
     config = composed(f"{bundle.parent.name}={bundle.stem}", *given)
-    expected = {key: "x" if value == "???" else value for key, value in written.items()}
+    expected = {key: "x:y" if value == "???" else value for key, value in written.items()}
     assert len(expected) >= 3 and {key: config[key] for key in expected} == expected
 
 

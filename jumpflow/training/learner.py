@@ -24,7 +24,6 @@ from ..system.hardware import attention_kernels, autocast, name_of, pick_dtype
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
-from .rollouts import Explorer
 
 OWN_FIGURES = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
 
@@ -74,12 +73,17 @@ class Learner:
         self.network = blueprint.network(state, copy=True)
         self.objective = blueprint.objective(
             reference=lambda: self._frozen_copy(tensors_of(self.network)),
-            rollouts=lambda: Explorer(blueprint, examples, device, self.dtype, ranks),
+            rollouts=self._explorer,
         )
         self.parallel = Parallel(self.network, self.objective, self.config, device, ranks)
         self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
         self.parameters = trainable(self.network)
         self.ema = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+
+    def _explorer(self) -> Any:
+        from .rollouts import Explorer  # a step alone must not need the packages of sampling and evaluation
+
+        return Explorer(self.blueprint, self.examples, self.device, self.dtype, self.ranks)
 
     def step(self, step: int) -> Tally:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone."""
