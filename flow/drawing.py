@@ -1,7 +1,7 @@
 """From logits to tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ class Shaping:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
-    banned: tuple[int, ...] = ()
+    banned: tuple[int, ...] = field(default=(), repr=False)
     """These tokens are taken out before all else, so a draw's figures are without them too."""
 
     def without_banned(self, logits: Tensor) -> Tensor:

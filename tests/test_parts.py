@@ -117,9 +117,8 @@ def test_frozen_weights_stay_as_they_were_and_are_stored_once(cli):
     checkpoint = saved(run)
     for part in (checkpoint["model"], checkpoint["ema"], checkpoint["training"]["optimizers"]):
         assert "gain" in part and set(frozen).isdisjoint(part)
-    assert torch.equal(
-        frozen["blocks.0.linear.bias"], checkpoint["training"]["objective"]["reference.blocks.0.linear.bias"]
-    )
+    copied = {name.removeprefix("reference.") for name in checkpoint["training"]["objective"]}
+    assert "gain" in copied and copied.isdisjoint(frozen)
     assert "momentum" in checkpoint["training"]["optimizers"]["blocks.1.linear.weight"]  # Muon's
 
     shutil.copy(run / "checkpoints/best.pth", "alone.pth")
