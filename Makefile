@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/quickstart
+PROSE := runs/docstrings.txt
+RECIPE := data.train=$(PROSE) data.vocab_size=2048 model.length=64 training.batch_size=32 optim.n_iters=3000
 
 .PHONY: quickstart test check benchmark gpu install
+.DELETE_ON_ERROR:
 
-quickstart: install
-	$(BIN)/python train.py work_dir=$(RUN)
-	$(BIN)/python sample.py work_dir=$(RUN)
+quickstart: install $(PROSE)
+	@test ! -e $(RUN) || $(BIN)/python tools/move_aside.py $(RECIPE) work_dir=$(RUN)
+	$(BIN)/python train.py $(RECIPE) work_dir=$(RUN)
+	$(BIN)/python sample.py work_dir=$(RUN) sampler=entropy_bounded temperature=0.8
 	$(BIN)/python eval.py work_dir=$(RUN) draws=4
+
+$(PROSE): tools/docstrings.py | install
+	$(BIN)/python tools/docstrings.py $@
 
 test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal

@@ -1,4 +1,4 @@
-"""The keys of a training run. The defaults are the quickstart's: a tiny model, for a few minutes on a laptop."""
+"""The keys of a training run. The defaults are a tiny model, for a few minutes on a laptop."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal

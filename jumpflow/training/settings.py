@@ -22,6 +22,10 @@ Keys = dict[str, Any]  # dotted
 FIXED_IN_A_RUN = (Binds.WEIGHTS, Binds.MODEL, Binds.RUN)
 
 
+class ResumeRefused(UserError):
+    """The folder holds another run than the keys describe."""
+
+
 class Stated:
     """The user's keys, with the parts that they imply, and the code that they name."""
 
@@ -86,7 +90,7 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
 
 def refuse_resume(changes: list[str]) -> None:
     if changes:
-        raise UserError(
+        raise ResumeRefused(
             f"This run cannot be resumed with a different {', '.join(changes)}.\n"
             "Choose a new work_dir, with init_from if it should start from this run's weights."
         )
