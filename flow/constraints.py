@@ -26,7 +26,7 @@ from .calls import Calls
 from .causal import AskNext, NextLaws
 from .chains import Ask, Draws
 from .denoiser import chunks
-from .drawing import Shaping, inverted
+from .drawing import Shaping, one_draw
 from .posterior import Posteriors
 
 FLOOR = -600.0  # of a log-probability, so that no token of a match is ruled out by rounding
@@ -86,6 +86,9 @@ class Constrained:
             draws.append(step.draws(laws, rngs[row], self.weighs))
             if self.weighs:
                 self._log_weights[row] = partial(step.log_weight, {each: laws.allowed_mass(each) for each in laws.wide})
+            elif laws.temperature != 1:  # a draw's figures are from before any temperature
+                laws = _Laws(constraint.automaton.tokens, at_open, at_asked, ask, Shaping())
+                draws[-1] = _Step(constraint, self.tokens[row], laws, block.stop).described(draws[-1].tokens, laws)
         return draws
 
     def _logits(
@@ -117,8 +120,7 @@ class Constrained:
             reached = automaton.moves[state][own.classes[first + number]]
             is_ruled_out = torch.from_numpy(~own.can_match[first + number + 1][reached])
             if self.weighs:
-                tempered = (logits.double() / self.shaping.temperature).log_softmax(-1)
-                kept_masses.append(float(tempered[~is_ruled_out].logsumexp(-1)))
+                kept_masses.append(float(_log_mass(logits, ~is_ruled_out, self.shaping.temperature)))
             logits.masked_fill_(is_ruled_out, -torch.inf)
             state = reached[ask.drafts[number]] if number < len(ask.drafts) else DEAD
 
@@ -134,6 +136,15 @@ class Constrained:
             return total
 
         self._log_weights[row] = log_weight
+
+
+def _log_mass(logits: Tensor, tokens: Tensor | np.ndarray, temperature: float) -> Tensor:
+    return (logits.double() / temperature).log_softmax(-1)[tokens].logsumexp(-1)
+
+
+def _as_draws(figures: Sequence[list[float]]) -> Draws:
+    table = np.array(figures, float).reshape(-1, 5)
+    return Draws(table[:, 0].astype(np.int64), table[:, 1], table[:, 2], top_two=table[:, 3:])
 
 
 class _Laws:
@@ -157,14 +168,13 @@ class _Laws:
                 own[ask.banned] = -torch.inf
 
     def drawn(self, logits: Tensor, rng: Generator) -> int:
-        return int(inverted(self.cut.probabilities(logits[None]), torch.from_numpy(1 - rng.random(1))))
+        return one_draw(self.cut.probabilities(logits[None]), rng)
 
     def any_token(self, column: int, rng: Generator) -> int:
         return self.drawn(self.wide[column].double() / self.temperature, rng)
 
     def allowed_mass(self, column: int) -> float:
-        tempered = (self.wide[column].double() / self.temperature).log_softmax(-1)
-        return float(tempered[self.allowed].logsumexp(-1).clamp_min(FLOOR).exp())
+        return float(_log_mass(self.wide[column], self.allowed, self.temperature).clamp_min(FLOOR).exp())
 
     def figures(self, column: int, token: int, law: np.ndarray | None) -> list[float]:
         """The token, a probability, the entropy and the top two: under a law of `_Step`, or with no constraint."""
@@ -216,7 +226,7 @@ class _Step:
         automaton = self.automaton
         figures: dict[int, list[float]] = {}
         alpha = given_draws = automaton.at(self.state)
-        for number, column in enumerate(self.columns[: np.searchsorted(self.columns, max(laws.wide, default=0)) + 1]):
+        for number, column in enumerate(self._up_to_the_last_asked(laws)):
             masses = self.masses[number]
             if column in laws.wide:
                 law = self._law(laws, number, alpha)
@@ -235,8 +245,20 @@ class _Step:
         for column in laws.wide:
             if column not in figures:  # it only fills the last block up
                 figures[column] = laws.figures(column, laws.any_token(column, rng), None)
-        table = np.array([figures[column] for column in laws.wide], float).reshape(-1, 5)
-        return Draws(table[:, 0].astype(np.int64), table[:, 1], table[:, 2], top_two=table[:, 3:])
+        return _as_draws([figures[column] for column in laws.wide])
+
+    def described(self, tokens: np.ndarray, laws: _Laws) -> Draws:
+        """Tokens that were drawn under other laws, with the figures of these."""
+        alpha, given_a_match = self.automaton.at(self.state), {}
+        for number, column in enumerate(self._up_to_the_last_asked(laws)):
+            if column in laws.wide:
+                given_a_match[column] = self._law(laws, number, alpha)
+            alpha = self.automaton.forward(alpha, self.masses[number])
+        drawn = zip(laws.wide, tokens.tolist(), strict=True)
+        return _as_draws([laws.figures(column, token, given_a_match.get(column)) for column, token in drawn])
+
+    def _up_to_the_last_asked(self, laws: _Laws) -> list[int]:
+        return self.columns[: np.searchsorted(self.columns, max(laws.wide, default=0)) + 1]
 
     def log_weight(self, allowed_masses: Mapping[int, float]) -> float:
         """log Z(before) − log Z(after). A new token has the mass by which its law was normalised."""

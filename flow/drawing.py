@@ -52,6 +52,11 @@ def inverted(probs: Tensor, uniform: Tensor) -> Tensor:
     return tokens.clamp_(max=probs.shape[1] - 1)  # only NaNs reach past the end
 
 
+def one_draw(law: Tensor, rng: np.random.Generator) -> int:
+    """From one law, [V] or [1, V], which need not sum to one."""
+    return int(inverted(law.view(1, -1), torch.from_numpy(1 - rng.random(1))))
+
+
 def answer(
     asks: Sequence[Ask], rngs: Sequence[np.random.Generator], chunks: Iterable[tuple[slice, Tensor]], shaping: Shaping
 ) -> list[Draws]:

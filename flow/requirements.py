@@ -12,8 +12,8 @@ Part = TypeVar("Part", bound=Callable[..., Any])
 def needs(*always: str, **if_given: str) -> Callable[[Part], Part]:
     """Mark a function or a class, so that a run that lacks what it needs is refused before any work.
 
-    A need is the name of one of the path's bounds, or of an attribute of the path or the network that must be there
-    and be true. `needs("flow_step", eta="corrector_step")` needs the second only if the option `eta` is given.
+    A need is the name of one of the path's bounds, or of an attribute of the path, or else of the network, that must
+    be there and be true. `needs("flow_step", eta="corrector_step")` needs the second only if the option `eta` is given.
     """
 
     def mark(part: Part) -> Part:
@@ -34,7 +34,7 @@ def unmet_needs(part: object, options: Collection[str], path: Path, network: obj
     wanted = [*always, *(need for option, need in if_given.items() if option in options)]
 
     def is_met(need: str) -> bool:
-        values = [getattr(owner, need, None) for owner in (path, network)]
-        return need in path.bounds or any(value is not None and value is not False for value in values)
+        value = getattr(path if hasattr(path, need) else network, need, None)
+        return need in path.bounds or (value is not None and value is not False)
 
     return [need for need in wanted if not is_met(need)]

@@ -22,5 +22,5 @@ def extra(name: str, module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        advice = f"It is an optional extra. In jumpflow's folder, run: pip install '.[{name}]'"
+        advice = f"It comes with jumpflow's extra {name}. In a checkout, run: pip install -e '.[{name}]'"
         raise UserError(f"Cannot import {module}: {brief(error)}.\n{advice}") from None

@@ -8,21 +8,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from lm_eval.api.model import LM
-from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
 
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build
 from .config.inference import SampleOptions
 from .data.conversations import Message
-from .errors import UserError
+from .errors import UserError, extra
 from .evaluation.likelihood import DEFAULT_DRAWS
 from .rows.layout import Row
 from .run import Run, Score
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
 
+LM: Any = extra("lm-eval", "lm_eval.api.model").LM
+register_model = extra("lm-eval", "lm_eval.api.registry").register_model
+normalize_gen_kwargs = extra("lm-eval", "lm_eval.models.utils").normalize_gen_kwargs
 log = logging.getLogger(__name__)
 GENERATED_TOKENS = 256  # the harness's usual default
 
@@ -157,6 +157,4 @@ class JumpflowLM(LM):
 
 
 if __name__ == "__main__":
-    from lm_eval.__main__ import cli_evaluate
-
-    cli_evaluate()
+    extra("lm-eval", "lm_eval.__main__").cli_evaluate()

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from einops import repeat
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
-from jumpflow.errors import UserError
+from jumpflow.errors import UserError, extra
 from jumpflow.system.products import Linear, WideningLinear
 
 from .attention import attention
@@ -23,6 +22,7 @@ from .network import Network
 from .passes import Kept, Pass, sees_by_blocks
 from .scopes import picked
 
+transformers = extra("pretrained", "transformers")
 NEVER = -1e30  # the logit of a token that is never drawn
 
 
@@ -42,7 +42,7 @@ def _attend(
     return mixed.reshape(rows, heads, length, size).transpose(1, 2), None
 
 
-AttentionInterface.register("jumpflow", _attend)
+transformers.AttentionInterface.register("jumpflow", _attend)
 
 
 class Decoder(Network):
@@ -75,7 +75,7 @@ class Decoder(Network):
         if frozen_causal and (is_published or not causal or not lora_rank):
             raise UserError("model.options.frozen_causal needs a causal model, flow.ar_weight and model.lora_rank.")
 
-        self.body = AutoModelForCausalLM.from_config(
+        self.body = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation="jumpflow", trust_remote_code=False
         )
         base = self.body.base_model
@@ -207,7 +207,7 @@ def _checked_config(pretrained: str | None, length: int, dropout: float) -> Any:
         raise UserError("model.architecture=decoder comes from a pretrained model. Set init_from=hf://owner/name.")
     if dropout:
         raise UserError("model.dropout has no effect on a pretrained decoder, which runs without any.")
-    config = AutoConfig.for_model(**json.loads(pretrained))
+    config = transformers.AutoConfig.for_model(**json.loads(pretrained))
     if length > config.max_position_embeddings:
         raise UserError(f"This pretrained model takes a model.length of at most {config.max_position_embeddings}.")
     return config

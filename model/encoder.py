@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForMaskedLM
 
-from jumpflow.errors import UserError
+from jumpflow.errors import UserError, extra
 
 from .lora import add_adapter
 from .network import Network
+
+transformers = extra("pretrained", "transformers")
 
 ESM_BOS = 0
 
@@ -30,6 +31,8 @@ class Encoder(Network):
             own_bias = getattr(module, "bias", None)
             if module is decoder:
                 masked_lm.set_submodule(name, nn.Identity())
+            elif isinstance(module, nn.Linear | nn.LayerNorm):
+                continue
             elif name and isinstance(own_bias, Tensor) and len(own_bias) == decoder.out_features:
                 # Some models keep a second handle on the decoder's bias. ESM keeps the only one, and adds it itself.
                 bias = own_bias if decoder.bias is None else bias
@@ -77,10 +80,11 @@ def from_config(
         raise UserError("model.architecture=encoder comes from a pretrained model. Set init_from=hf://owner/name.")
     if dropout:
         raise UserError("model.dropout has no effect on a pretrained encoder, which keeps its own.")
-    config = AutoConfig.for_model(**json.loads(pretrained))
+    config = transformers.AutoConfig.for_model(**json.loads(pretrained))
     if length > config.longest_row:
         raise UserError(f"This pretrained encoder takes a model.length of at most {config.longest_row}.")
-    masked_lm = AutoModelForMaskedLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    config._attn_implementation = None  # it may name a kernel on the hub, which is code too
+    masked_lm = transformers.AutoModelForMaskedLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     network = Encoder(masked_lm, vocab_size)
     if lora_rank:
         network.head.requires_grad_(False)

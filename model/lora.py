@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jumpflow.errors import extra
+from jumpflow.errors import UserError, extra
 
 ADAPTER = re.compile(r"body\.(?P<layer>.+)\.(?P<factor>lora_[AB])\.default\.weight")
 Gate = Callable[[], Tensor | None]
@@ -46,14 +46,20 @@ def _gated(layer: Any, gate: Gate, x: Tensor) -> Tensor:
 
 
 def with_new_adapter(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """A model's weights under the names of its adapted form, `wanted`, with an adapter that adds nothing yet."""
+    """A model's weights under the names of its adapted form, `wanted`, with an adapter that adds nothing yet.
+
+    An adapter that is not peft's starts as its network made it.
+    """
+    old_names = {name: name.replace(".base_layer.", ".") for name in wanted}
+    if lost := sorted(weights.keys() - old_names.values()):
+        raise UserError(f"With model.lora_rank, the network has no place for the weights of init_from, as {lost[0]}.")
     generator, adapted = torch.Generator().manual_seed(seed), {}
     for name, like in wanted.items():
         if match := ADAPTER.fullmatch(name):
             bound = (match["factor"] == "lora_A") / math.sqrt(like.shape[1])
             adapted[name] = torch.empty(like.shape).uniform_(-bound, bound, generator=generator)
         else:
-            adapted[name] = weights[name.replace(".base_layer.", ".")]
+            adapted[name] = weights.get(old_names[name], like)
     return adapted
 
 
@@ -62,4 +68,5 @@ def in_pefts_format(weights: Mapping[str, Tensor], rank: int) -> tuple[dict[str,
     matches = {name: match for name in weights if (match := ADAPTER.fullmatch(name))}
     layers = sorted({match["layer"] for match in matches.values()})
     tensors = {f"base_model.model.{m['layer']}.{m['factor']}.weight": weights[name] for name, m in matches.items()}
-    return {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}, tensors
+    described = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
+    return described | {"fan_in_fan_out": any(layer.endswith(".c_attn") for layer in layers)}, tensors  # as in GPT-2

@@ -71,6 +71,21 @@ class DeepHead(nn.Module):
         return self.layer(self.embedding(tokens)).flatten(0, 1)[at]
 
 
+class Adapted(nn.Module):
+    """It has an adapter of its own kind, and attributes with names that mean something else to jumpflow."""
+
+    def __init__(self, vocab_size, input_size, lora_rank=None):
+        super().__init__()
+        self.masks, self.causal = {}, True
+        self.embedding = nn.Embedding(input_size, vocab_size).requires_grad_(not lora_rank)
+        self.adapter = lora_rank and nn.Sequential(
+            nn.Embedding(input_size, lora_rank), nn.Linear(lora_rank, vocab_size)
+        )
+
+    def forward(self, x_t, t):
+        return self.embedding(x_t) + (self.adapter(x_t) if self.adapter else 0)
+
+
 class TwoPasses(flow.Objective):
     """It has a scalar parameter, a buffer that changes, and a frozen reference; and it runs the network twice."""
 
@@ -163,3 +178,7 @@ class Taught(flow.Objective):
         (gradient,) = torch.autograd.grad(total, network.head.weight, retain_graph=True)
         theirs = flow.total_loss(self.kept if batch.step > 6 else self.teacher, batch.path, noised, "cross_entropy")
         return flow.Loss(total / self.first_loss, noised.count, {"teacher": theirs, "size": gradient.norm()})
+
+
+def vowels(responses):
+    return [sum(map(text.count, "aeiou")) / max(1, len(text)) for text in responses]

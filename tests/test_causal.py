@@ -187,6 +187,16 @@ def test_the_term_is_the_mean_next_token_loss_and_takes_no_pass_of_its_own(for_b
     torch.testing.assert_close(both.total - alone.total, 0.5 * both.count * both.figures["autoregressive"])
 
 
+def test_the_term_keeps_its_weight_beside_an_objective_that_counts_rows():
+    def by_rows(network, batch):
+        return flow.Loss(flow.total_loss(network, batch.path, batch.noise(), "cross_entropy"), len(batch.x_1))
+
+    network, tokens, rngs = network_of("transformer"), torch.randint(V, (4, 8)), np.random.default_rng(0).spawn(4)
+    loss = with_next_tokens(by_rows, 1, network, flow.Batch(flow.Sequences.of(tokens), [0.5] * 4, rngs, path_of(4), 2))
+    expected = F.cross_entropy(next_logits(network, 4, tokens)[:, 1:].mT, tokens[:, 1:])
+    assert loss.figures["autoregressive"].item() == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_threshold_keeps_the_probable_draws_and_always_the_best():
     chain = flow.Chain(np.full(4, V), np.arange(4), flow.MaskSource(V), np.random.default_rng(0))
     steps = flow.samplers.threshold(chain, threshold=0.8)

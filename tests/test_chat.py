@@ -108,6 +108,13 @@ def test_bad_conversations_are_refused_with_their_place(cli, lm):
     assert "needs a prompt" in cli.error("sample", f"work_dir={lm}", "chat=true")
 
 
+def test_the_prompts_of_judged_samples_go_through_the_template(cli, lm):
+    pairs = write_jsonl("pairs.jsonl", [{"prompt": "say yes", "text": "yes!"}])
+    keys = ["metrics=generative", f"judge={lm}", "chat=true", "length=40", "num_samples=2", f"data={pairs}"]
+    from_data, typed = (cli.evaluate(lm, *keys, key) for key in ("prompt_column=prompt", "prompt=say yes"))
+    assert from_data["generative"]["samples"] == typed["generative"]["samples"]
+
+
 def test_a_model_learns_to_reply_and_is_talked_to(cli, lm, monkeypatch, trained):
     keys = {"init_from": lm, "work_dir": "run", "model.length": 64, "flow.block_size": 4, "flow.ar_weight": 1}
     keys |= {"optim.n_iters": 100, "training.batch_size": 8, "training.precision": "float32"}

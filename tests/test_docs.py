@@ -12,8 +12,8 @@ from support import losses
 
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
-from jumpflow.config.fields import defaults_of, flatten
-from jumpflow.config.reference import as_config_file, entries
+from jumpflow.config.fields import default_of, defaults_of, flatten, leaves
+from jumpflow.config.reference import entries
 from jumpflow.config.train import TrainConfig
 
 ROOT = Path(__file__).parents[1]
@@ -88,6 +88,20 @@ def test_the_network_that_was_documented_first_trains_as_a_part(cli):
     Path("my.py").write_text(program.partition("torch.manual_seed")[0])
     run = cli.train("run", "model.architecture=my.py:Convolution", "optim.n_iters=60")
     assert losses(run)[-1]["valid/nats_per_token"] < 2.6
+
+
+def as_config_file(schema):
+    """Every key with its default and its meaning, as YAML."""
+    lines, group = [], ""
+    for name, _, field in leaves(schema):
+        own_group, _, key = name.rpartition(".")
+        if own_group != group:
+            lines += ["", f"{own_group}:"] if own_group else [""]
+            group = own_group
+        value = yaml.safe_dump([default_of(field)], default_flow_style=True).strip()[1:-1]
+        setting = f"  {key}: {value}" if group else f"# {key}: {value}"  # a live one would hide an experiment's ???
+        lines.append(f"{setting:38}  # {field.metadata['meaning']}")
+    return "\n".join(lines) + "\n"
 
 
 def train_yaml():

@@ -20,6 +20,13 @@ def test_the_whole_config_is_printed_and_nothing_starts(cli):
     assert "has no optimizer" in cli.error("train", "--cfg", "job", "-p", "optimizer") and not list(Path().iterdir())
 
 
+def test_what_only_looks_like_an_interpolation_is_text_or_an_error(cli):
+    assert yaml.safe_load(cli("chat", "-c", "job", "system=Say ${length}").out)["system"] == "Say ${length}"
+    assert "Cannot resolve" in cli.error("train", "work_dir=runs/${hydra:job.name}")
+    Path("mine.yaml").write_text('logging: {group: "a ${"}')
+    assert "Cannot read experiment" in cli.error("train", "experiment=mine.yaml")
+
+
 def test_interpolations_resolve_against_defaults_stated_keys_and_each_other():
     Path("mine.yaml").write_text("training:\n  snapshot: ${training.eval_freq}\nlogging:\n  group: lr${optim.lr}\n")
     keys = [

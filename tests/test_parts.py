@@ -263,3 +263,14 @@ def test_a_paths_own_bound_is_reported_under_its_own_name(cli):
         "sampler=spread": "mask",
     }.items():
         assert reason in cli.error("sample", "work_dir=run", TRUST, key)
+
+
+def test_a_network_may_have_an_adapter_and_attribute_names_of_its_own(cli):
+    own = f"model.architecture={ROOT}/tests/own_parts.py:Adapted"
+    cli.train("base", own, "flow.source_distribution=uniform")
+    cli("train", "init_from=base", own, "model.lora_rank=2", "work_dir=adapted", "optim.n_iters=2")
+    assert all(name.startswith("adapter.") for name in saved("adapted")["model"])
+    cli("export", "work_dir=adapted", "output=export")
+    assert not Path("export/adapter_config.json").exists()
+    for sampler, reason in (("spread", "needs the mask source"), ("autoregressive", "needs block_size")):
+        assert reason in cli.error("sample", "work_dir=base", "trust_code=true", f"sampler={sampler}")

@@ -13,6 +13,7 @@ from support import assert_same_run, losses, saved, shared, write_causal_lm, wri
 
 import jumpflow
 from jumpflow import flow
+from jumpflow.evaluation.quality import Judge
 
 FAMILIES = ["llama", "qwen2", "qwen3", "gpt2"]
 PUBLISHED = ["llada", "dream", "sdar", "a2d-qwen3"]
@@ -102,6 +103,7 @@ def test_a_mask_keeps_the_shift_and_padding_is_not_seen():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+@pytest.mark.filterwarnings("error:fan_in_fan_out")
 def test_an_adapter_alone_trains_and_peft_reads_it(cli, tune, kind):
     from peft import PeftModel
 
@@ -117,6 +119,7 @@ def test_an_adapter_alone_trains_and_peft_reads_it(cli, tune, kind):
     assert "frozen_causal (was None" in cli.error("train", *as_drafter)
 
     cli("export", "work_dir=run", "output=export")
+    assert json.loads(Path("export/adapter_config.json").read_text())["base_model_name_or_path"].endswith("lm")
     tokens, network = torch.tensor([[5, 6, 7, 8]]), jumpflow.load("export").network
     with torch.no_grad():
         before = theirs(tokens).logits[0, :, : network.head.out_features]
@@ -162,11 +165,48 @@ def edited(folder, **changes):
     return folder
 
 
+def test_a_head_that_differs_from_the_table_stays_untied_as_in_transformers():
+    write_causal_lm("lm", "qwen2")
+    expected = jumpflow.load("lm").score(["the cat"])[0].nats
+    edited("lm", tie_word_embeddings=True, return_dict=False)
+    assert jumpflow.load("lm").score(["the cat"])[0].nats == expected
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_config_cannot_name_a_kernel_to_download(cli, trained, monkeypatch, key):
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *_, **__: pytest.fail("it ran"))
+    write_masked_lm("encoder")
+    write_causal_lm("judge", "llama")
+    assert jumpflow.load(edited("encoder", **{key: "owner/kernel"})).network.body.config._attn_implementation == "sdpa"
+    assert Judge(edited("judge", **{key: "owner/kernel"})).model.config._attn_implementation == "sdpa"
+
+
+def test_a_folder_that_lacks_a_part_is_refused(cli):
+    theirs = write_causal_lm("lm", "qwen2")
+    theirs.save_pretrained("no_tokenizer")
+    assert "no tokenizer's files" in cli.error("sample", "work_dir=no_tokenizer")
+    theirs.model.save_pretrained(shutil.copytree("lm", "no_head"))
+    theirs.resize_token_embeddings(100)
+    theirs.save_pretrained(shutil.copytree("lm", "small"))
+    write_masked_lm("roberta", "roberta", initializer_range=0.5)
+    reasons = {"no_tokenizer": "files", "no_head": "no trained head", "small": "weights 100", "roberta": "it sees"}
+    for folder, reason in reasons.items():
+        with pytest.raises(jumpflow.UserError, match=reason):
+            Judge(folder)
+
+
+def test_an_encoder_takes_the_rows_that_its_positions_allow():
+    write_masked_lm("lm", "roberta", max_position_embeddings=20)
+    run = jumpflow.load("lm")
+    assert run.config.model.length == 19 and len(run.sample(steps=1)[0].tokens) == 17
+
+
 def test_what_cannot_be_converted_is_refused(cli, tune):
     write_causal_lm("lm", "qwen2")
     for changes, reason in (
         ({"model_type": "mistral"}, "has the model_type mistral"),
         ({"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, "sliding-window"),
+        ({"is_causal": False}, "is_causal false"),
         ({"quantization_config": {"bits": 4}}, "is quantized"),
         ({"intermediate_size": 8}, "do not fit its config"),
         ({"hidden_size": "wide"}, "hidden_size"),

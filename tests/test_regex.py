@@ -81,11 +81,15 @@ def test_weighted_samples_have_the_samplers_law_given_a_match(pattern, keys, all
 
 
 @pytest.mark.parametrize(
-    "pattern", ["a|ab", "^a*$", "", "(?i)é+", r"[^a]{2}", "a*?b", r"\w\d?", "^a|^b", r"\{1\}|\n", ".{0,2}", "[[a&&b]+"]
+    "pattern",
+    [
+        *("a|ab", "^a*$", "", "(?i)é+", r"[^a]{2}", "a*?b", r"\w\d?", "^a|^b", r"\{1\}|\n", ".{0,2}", "[[a&&b]+"),
+        *(r"\A\<[\<a]", "(?x)[a b] 1"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_automaton_matches_what_python_does(pattern):
-    for text in ("".join(letters) for size in range(4) for letters in product("abÉ1٣{}\n", repeat=size)):
+    for text in ("".join(letters) for size in range(4) for letters in product("abÉ1٣{}\n <", repeat=size)):
         assert byte_automaton(pattern).matches(text) == bool(re.fullmatch(pattern, text)), text
 
 
@@ -209,6 +213,13 @@ def test_a_pattern_that_rules_nothing_out_leaves_the_weights_equal(cli, keys):
     assert [sample.effective_size for sample in samples] == pytest.approx([16] * 4)
 
 
+def test_a_sampler_gets_its_figures_from_before_the_temperature(trained):
+    """With a pattern that rules nothing out, a cold draw is no surer than it is without one."""
+    sure = {"sampler": "threshold", "temperature": 0.05, "length": 16}
+    plain, matched = (jumpflow.load(trained()).sample(**sure, regex=regex) for regex in (None, r"[\s\S]{16}"))
+    assert min(sample.calls for sample in matched) >= min(sample.calls for sample in plain) - 2 > 2
+
+
 def test_a_chat_model_replies_with_json(cli):
     write_causal_lm("lm", "llama")
     keys = ["init_from=lm", "flow.block_size=4", "flow.ar_weight=1", "model.length=64", "optim.n_iters=1"]
@@ -225,6 +236,7 @@ def test_a_chat_model_replies_with_json(cli):
         ({"regex": "a)|(b"}, "no regular expression: unbalanced"),
         ({"regex": r"(a)\1"}, "back-reference"),
         ({"regex": "(?=a)a"}, "look-ahead"),
+        *(({"regex": pattern}, "no possessive repeat") for pattern in ("a{1,2}+", "a?+a", "a{1, 2}", "[+--]")),
         ({"regex": "a$b"}, "no text matches"),
         ({"regex": "(a|b)*a(a|b){13}"}, "16,384 states"),
         ({"regex": "a{33}"}, "no match of at most 32"),

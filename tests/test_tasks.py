@@ -172,6 +172,7 @@ def test_a_resume_with_another_criterion_measures_the_best_anew(cli, words):
     ("keys", "message"),
     [
         ({"training.best": "valid/exact_match"}, "needs training.metrics"),
+        *(({"training.best": f"valid/{name}"}, "no figure") for name in ("elbo", "flow_bound", "autoregressive")),
         ({"training.best": "samples/entropy"}, "training.perplexity_freq"),
         ({"training.metrics": "exact_match", "training.eval_freq": 0}, "need validations"),
         ({"training.sampling.sampler": "my.py:size"}, "takes built-in"),
@@ -183,6 +184,12 @@ def test_what_cannot_be_measured_is_refused_before_training(words, keys, message
     with pytest.raises(UserError, match=message):
         in_python(words, "run", **keys)
     assert not Path("run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("key", ["training.sampling.foo=1", "training.metrics=my.py:typo", "rl.reward=my.py:typo"])
+def test_a_mistake_that_needs_no_vocabulary_is_refused_before_the_data_is_read(cli, key):
+    Path("my.py").write_text("")
+    assert key.partition("=")[0].removesuffix(".foo") in cli.error("train", "data.train=missing.txt", key)
 
 
 def test_a_figure_that_turns_out_not_to_be_logged_is_an_error_that_loses_nothing(words):

@@ -26,7 +26,7 @@ from .objective import Batch, Loss, Objective
 class Distillation(Objective):
     """The rounds share the steps evenly. Each makes the student's EMA the teacher, at twice the step size."""
 
-    inherits = ("flow.block_size",)  # a teacher has to sample as it was trained to
+    inherits = ("flow.block_size", "flow.ar_weight")  # a teacher has to sample as it was trained to
 
     def __init__(
         self,

@@ -2,34 +2,29 @@
 
 from collections.abc import Generator
 
-import torch
 from torch import Tensor
 
 from ..causal import AskNext, NextLaws
 from ..chains import Chain
-from ..drawing import inverted
+from ..drawing import one_draw
 from ..requirements import needs
 
 CausalSteps = Generator[AskNext, NextLaws, None]
-
-
-def _draw(chain: Chain, law: Tensor) -> int:
-    return int(inverted(law[None], torch.from_numpy(1 - chain.rng.random(1))))
 
 
 def _happens(chain: Chain, probability: float) -> bool:
     return chain.rng.random() < probability
 
 
-@needs("causal")
+@needs("causal", "block_size", "causal_cache")
 def autoregressive(chain: Chain) -> CausalSteps:
     """One token a pass."""
     for position in chain.free.tolist():
         laws = yield AskNext(position)
-        chain.tokens[position] = _draw(chain, laws.after(0))
+        chain.tokens[position] = one_draw(laws.after(0), chain.rng)
 
 
-@needs("causal")
+@needs("causal", "block_size", "causal_cache")
 def speculative(chain: Chain) -> CausalSteps:
     """The same law, in fewer passes: the flow drafts tokens from q, and the causal side, p, verifies them.
 
@@ -40,7 +35,7 @@ def speculative(chain: Chain) -> CausalSteps:
     proposals: list[Tensor] = []
     while position < end:
         proposals = proposals[: end - position - 1]
-        drafts = [_draw(chain, q) for q in proposals]
+        drafts = [one_draw(q, chain.rng) for q in proposals]
         laws = yield AskNext(position, drafts, drafting=True)
 
         kept, p = 0, laws.after(0)
@@ -50,6 +45,6 @@ def speculative(chain: Chain) -> CausalSteps:
                 break
             kept += 1
             p = laws.after(kept)
-        chain.tokens[position : position + kept + 1] = [*drafts[:kept], _draw(chain, p)]
+        chain.tokens[position : position + kept + 1] = [*drafts[:kept], one_draw(p, chain.rng)]
         position += kept + 1
         proposals = list(laws.drafted_after(kept))

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..chains import Ask, Chain, Sampler, Steps
-from ..drawing import Shaping, inverted
+from ..drawing import Shaping, one_draw
 
 
 def end_first(chain: Chain, sampler: Sampler, eos: int, shaping: Shaping) -> Steps:
@@ -24,8 +24,7 @@ def end_first(chain: Chain, sampler: Sampler, eos: int, shaping: Shaping) -> Ste
         yield from sampler(chain)
         return
     law = torch.from_numpy(np.diff(ended_by, prepend=0, append=1).clip(0))
-    uniform = torch.from_numpy(1 - chain.rng.random(1))
-    length = int(inverted(shaping.probabilities(law.log()[None]), uniform))
+    length = one_draw(shaping.probabilities(law.log()[None]), chain.rng)
     chain.tokens[free[length:]] = eos
     if length:
         last = free[length - 1 : length]

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from ..config.fields import flatten
+from ..config.train import TrainConfig
 from ..errors import UserError, brief
 from ..model.lora import in_pefts_format
 from ..parts import code
@@ -32,8 +33,7 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
         safetensors.torch.save_file(weights, folder / "model.safetensors")
     except safetensors.SafetensorError as error:
         raise UserError(f"Cannot write the export: {brief(error)}") from None
-    if rank := checkpoint.blueprint.config.model.lora_rank:
-        _write_adapter(*in_pefts_format(weights, rank), checkpoint.blueprint.config.data.tokenizer, folder)
+    _write_adapter(weights, checkpoint.blueprint.config, folder)
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
@@ -52,9 +52,15 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
 
 
-def _write_adapter(config: dict[str, Any], tensors: State, base: str, folder: Path) -> None:
-    """For peft. We read the adapter from model.safetensors, with all the rest."""
-    (folder / "adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": base}, indent=2) + "\n")
+def _write_adapter(weights: State, config: TrainConfig, folder: Path) -> None:
+    """For peft, if there is one of its kind. We read the adapter from model.safetensors, with all the rest."""
+    described, tensors = in_pefts_format(weights, config.model.lora_rank or 0)
+    if not tensors:
+        return
+    published, origin = config.data.tokenizer, (config.init_from or "").removeprefix("hf://").partition("@")[0]
+    if Path(published).name == Path(origin).name:  # a run in between may have changed that model's weights
+        described["base_model_name_or_path"] = published
+    (folder / "adapter_config.json").write_text(json.dumps(described, indent=2) + "\n")
     (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors))
 
 

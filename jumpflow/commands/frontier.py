@@ -5,7 +5,7 @@ from pathlib import Path
 from ..config.arguments import Request
 from ..config.fields import build
 from ..config.inference import FrontierConfig
-from ..errors import UserError
+from ..errors import UserError, extra
 
 KEYS, OPERAND = FrontierConfig, "work_dir"
 
@@ -15,6 +15,7 @@ def run(request: Request) -> None:
     config.path()
     if Path(config.output).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UserError(f"output={config.output} must end in .png, .svg or .pdf.")
+    extra("plots", "matplotlib")
 
     from ..evaluation.frontier import frontier
 

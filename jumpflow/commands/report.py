@@ -3,13 +3,17 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..config.arguments import Request
 from ..config.fields import build, key, listed
 from ..config.train import TrainConfig
-from ..errors import UserError
+from ..errors import UserError, extra
 from ..system.atomic import is_stream, write_bytes
 from ..system.console import print_path
+
+if TYPE_CHECKING:
+    from ..reports.study import Study
 
 log = logging.getLogger(__name__)
 TABLES, PICTURES = (".html", ".htm", ".csv", ".md", ".tex"), (".pdf", ".svg", ".png")
@@ -37,9 +41,6 @@ def run(request: Request) -> None:
 
     from ..checkpoints.outputs import check_outputs
     from ..data.corpora import data_files
-    from ..reports import paper
-    from ..reports.curves import curves
-    from ..reports.page import page
     from ..reports.study import Study
 
     study = Study([Path(folder).expanduser() for folder in listed(config.runs)])
@@ -48,8 +49,18 @@ def run(request: Request) -> None:
         check_outputs({"output": str(output)}, inputs)
     for warning in study.warnings():
         log.warning(warning)
-    writers = {".csv": paper.as_csv, ".md": paper.as_md, ".tex": paper.as_tex}
-    for output in outputs:
-        suffix = output.suffix.lower()
-        write_bytes(output, curves(study, suffix) if suffix in PICTURES else writers.get(suffix, page)(study).encode())
+    for output, contents in {output: _contents(study, output.suffix.lower()) for output in outputs}.items():
+        write_bytes(output, contents)
         print_path(output)
+
+
+def _contents(study: "Study", suffix: str) -> bytes:
+    from ..reports import paper
+
+    if as_table := {".csv": paper.as_csv, ".md": paper.as_md, ".tex": paper.as_tex}.get(suffix):
+        return as_table(study).encode()
+    extra("plots", "matplotlib")
+    from ..reports.curves import curves
+    from ..reports.page import page
+
+    return curves(study, suffix) if suffix in PICTURES else page(study).encode()

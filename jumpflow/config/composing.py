@@ -48,13 +48,14 @@ def _stored(group: str, choice: str) -> str:
     """The name under which Hydra knows a bundle, which may be given as the path of a file."""
     from hydra.core.config_store import ConfigStore
     from omegaconf import DictConfig, OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
 
     file = Path(choice).expanduser()
     if file.suffix not in (".yaml", ".yml") or (not file.is_file() and file.name == choice):
         return EMPTY if choice in ("", "null") else choice
     try:
         bundle = OmegaConf.load(file)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {group}={choice}: {' '.join(str(error).split())}") from None
     if not isinstance(bundle, DictConfig):
         raise UserError(f"{group}={choice} must be a mapping of keys to values.")

@@ -16,7 +16,7 @@ from .parts import is_users
 
 log = logging.getLogger(__name__)
 TEXT_IN_TRAINING = ("training.sampling.prompt", "training.sampling.label", "training.sampling.regex")
-ALWAYS_TEXT = ("prompt", "label", "regex", "ban", *TEXT_IN_TRAINING)
+ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", *TEXT_IN_TRAINING)
 
 
 def resolved(schema: Any, values: dict[str, Any], typed_as_text: Collection[str]) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def _resolve(schema: Any, key: str, known: dict[str, Any], pending: dict[str, An
         value = OmegaConf.select(OmegaConf.create(nested(context)), key, throw_on_missing=True)
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
     except OmegaConfBaseException as error:
-        meant_a_key = any(word in hints(schema) for word in re.findall(r"\$\{(\w+)", str(pending[key])))
+        meant_a_key = any(word in (*hints(schema), "hydra") for word in re.findall(r"\$\{(\w+)", str(pending[key])))
         if meant_a_key or key not in as_text:
             raise UserError(f"Cannot resolve {key}={pending[key]}: {brief(error)}") from None
         log.warning(f"{key}={pending[key]} is taken as it is, since it cannot be resolved: {brief(error)}")

@@ -6,8 +6,6 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-import yaml
-
 from .fields import CONFIGS, UNLIMITED, alternatives, default_of, leaves
 
 
@@ -41,17 +39,3 @@ def help_text(schema: Any) -> str:
         textwrap.fill(f"  {name}={default}".ljust(len(indent) - 2) + f"  {meaning}", width, subsequent_indent=indent)
         for name, default, meaning in entries(schema)
     )
-
-
-def as_config_file(schema: Any) -> str:
-    """Every key with its default and its meaning, as YAML."""
-    lines, group = [], ""
-    for name, _, field in leaves(schema):
-        own_group, _, key = name.rpartition(".")
-        if own_group != group:
-            lines += ["", f"{own_group}:"] if own_group else [""]
-            group = own_group
-        value = yaml.safe_dump([default_of(field)], default_flow_style=True).strip()[1:-1]
-        setting = f"  {key}: {value}" if group else f"# {key}: {value}"  # a live one would hide an experiment's ???
-        lines.append(f"{setting:38}  # {field.metadata['meaning']}")
-    return "\n".join(lines) + "\n"

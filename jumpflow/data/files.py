@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..config.data import Reading
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 
 log = logging.getLogger(__name__)
 SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in a.jsonl.00
@@ -34,9 +34,7 @@ SEQUENCE_FORMATS = dict.fromkeys((".fasta", ".fa", ".faa", ".fna"), "fasta") | {
 
 
 def _open_zstandard(path: Path) -> Any:
-    import pyarrow
-
-    return pyarrow.input_stream(path, compression="zstd")
+    return extra("datasets", "pyarrow").input_stream(path, compression="zstd")
 
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {

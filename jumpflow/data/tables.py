@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.data import Reading
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 from .files import DECOMPRESSORS, open_bytes, open_text
 
 log = logging.getLogger(__name__)
@@ -144,12 +144,11 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
 
 
 def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
-    import pyarrow.parquet
-
+    pyarrow, parquet = extra("datasets", "pyarrow"), extra("datasets", "pyarrow.parquet")
     try:
         with open_bytes(path) as stream:
             seekable = io.BytesIO(stream.read()) if path.suffix.lower() in DECOMPRESSORS else stream
-            file = pyarrow.parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
+            file = parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
             header = file.schema_arrow.names
             names = _cells(header, positions(columns, header, str(path)))
             batches = file.iter_batches(batch_size=256, columns=list(set(names) - {None}))
@@ -160,9 +159,7 @@ def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Rec
 
 def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> Iterator[Record]:
     """A folder from `save_to_disk`, or a hub data set, which is streamed so that a slice costs only its own size."""
-    import datasets
-
-    split = reading.split or "train"
+    datasets, split = extra("datasets", "datasets"), reading.split or "train"
     try:
         if saved:
             rows = datasets.load_from_disk(path)

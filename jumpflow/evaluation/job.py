@@ -12,7 +12,7 @@ from ..config.inference import EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
-from ..sampling.prompts import prompts_like, with_stated
+from ..sampling.prompts import prompts_like
 from ..system.cache import digest
 from ..system.console import progress
 from ..system.hardware import keep_freed_memory, memory_advice, name_of
@@ -59,8 +59,8 @@ class Evaluation:
     def sampling(self, **changes: Any) -> Sampling:
         """Samples under the config's prompt and label, or else under those of the first set's documents."""
         options = replace(subset(SampleOptions, self.config), num_samples=1, **changes)
-        prompts = prompts_like(self.sets[0].store, self.model.layout, self.config.num_samples)
-        return Sampling(self.model, options, with_stated(prompts, options), self.ranks)
+        prompts = prompts_like(self.sets[0].store, self.config.num_samples, self.model, options)
+        return Sampling(self.model, options, prompts, self.ranks)
 
     def task(self, metrics: Sequence[Metric], store: Store, every_prompt: bool) -> Task:
         options = subset(SampleOptions, self.config)

@@ -102,6 +102,11 @@ def require_bounds(model: Model) -> None:
         raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood. {reason}".strip())
 
 
+def distinct_bounds(path: Path) -> list[str]:
+    """One bound may stand under two names, and is reported under the first."""
+    return list({integrand: name for name, integrand in reversed(list(path.bounds.items()))}.values())
+
+
 def measure(
     model: Model,
     rows: ScoredRows,
@@ -142,8 +147,7 @@ def measure(
             on_batch=bar.advance,
             row_seeds=rows.seeds() if each_alone else None,
         )
-    first_names = {integrand: name for name, integrand in reversed(list(path.bounds.items()))}
-    second_names = set(path.bounds) - set(first_names.values())  # one bound may stand under two
+    second_names = set(path.bounds) - set(distinct_bounds(path))
     bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name not in second_names}
     if causal and model.config.flow.ar_weight:
         bounds[AUTOREGRESSIVE] = _autoregressive(model, rows, batch_size, ranks).expand(len(mine.elbo), -1)

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..checkpoints.foreign.stock import load_stock
 from ..errors import UserError, brief, extra
 from ..parts.model import Model
 from ..rows.scoring import evenly
 from ..system.ranks import Ranks
+from ..tokens.pretrained import refuse_if_empty
 from ..tokens.store import Store
 
 NGRAM = 4
@@ -22,16 +24,18 @@ class Judge:
     """A causal language model. It waits on the CPU, and takes a device only while it reads."""
 
     def __init__(self, name: str, batch_size: int = 4) -> None:
-        import transformers
-
+        transformers = extra("pretrained", "transformers")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.name, self.batch_size = name, batch_size
         try:
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            refuse_if_empty(self.tokenizer)
+            self.model = load_stock("AutoModelForCausalLM", name, len(self.tokenizer))
+            with torch.no_grad():
+                before_a, before_b = self.model(torch.tensor([[2, 3], [2, 4]])).logits[:, 0]
+            if not torch.allclose(before_a, before_b, atol=1e-3):
+                raise ValueError("it sees the tokens that it is to predict")
         except Exception as error:  # the library raises many kinds
             raise UserError(
                 f"Cannot load the judge {name}: {brief(error)}\nSet judge to a causal language model."

@@ -11,7 +11,7 @@ from ..config.inference import SampleOptions
 from ..parts.model import Model
 from ..parts.scorers import Verdict
 from ..sampling.generate import Sample, Sampling
-from ..sampling.prompts import Prompt, evenly_spaced, prompt_of, with_stated
+from ..sampling.prompts import asked_for, evenly_spaced
 from ..system.console import progress
 from ..system.ranks import Ranks
 from ..tokens.store import Store
@@ -55,16 +55,15 @@ def has_prompts(store: Store, options: SampleOptions) -> bool:
     return store.summary["prompted"] and options.prompt is None
 
 
-def asked_for(store: Store, index: int, model: Model, options: SampleOptions) -> Prompt:
-    """A document's conditions. A model that was not trained on such prompts gets their text, as in `sample`."""
-    prompt = prompt_of(store, model.layout, index)
-    takes_ids = "conversations" in store.summary or (model.config.data.paired and not options.chat)
-    if takes_ids or not prompt.ids:
-        return prompt
-    return Prompt(model.tokenizer.decode(store.document(index)[0][:-1].tolist()), prompt.label)
+def prompt_and_reference(store: Store, index: int, sampling: Sampling) -> tuple[str | None, str | None]:
+    """What a scorer is told of the document that a sample was drawn for."""
+    if not has_prompts(store, sampling.options):
+        return sampling.options.prompt, None
+    prompt, reference, _ = store.document(index)
+    return _text_of(prompt, sampling), _text_of(reference, sampling)
 
 
-def text_of(ids: np.ndarray, sampling: Sampling) -> str:
+def _text_of(ids: np.ndarray, sampling: Sampling) -> str:
     """Without what ends it."""
     tokens, tokenizer = ids.tolist(), sampling.model.tokenizer
     while tokens and tokens[-1] in (tokenizer.eos, *sampling.ends):
@@ -84,7 +83,7 @@ class Task:
         if self.documents is None:
             for metric in metrics:
                 metric.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
-        prompts = with_stated([asked_for(store, index, model, options) for index in chosen], options)
+        prompts = [asked_for(store, index, model, options) for index in chosen]
         self.sampling = Sampling(model, replace(options, num_samples=1), prompts, ranks)
 
     def warn_of_long_documents(self) -> None:
@@ -113,8 +112,9 @@ class Task:
             "prompts": [self.options.prompt] * len(samples),
         }
         if self.documents is not None:
-            lists["prompts"] = [text_of(self.store.document(index)[0], self.sampling) for index in self.documents]
-        if self.documents is not None or any(metric.part.declares("references") for metric in self.metrics):
-            referred_to = self.documents or range(len(self.store.documents))
-            lists["references"] = [text_of(self.store.document(index)[1], self.sampling) for index in referred_to]
+            pairs = [prompt_and_reference(self.store, index, self.sampling) for index in self.documents]
+            lists["prompts"], lists["references"] = map(list, zip(*pairs, strict=True))
+        elif any(metric.part.declares("references") for metric in self.metrics):
+            everything = map(self.store.document, range(len(self.store.documents)))
+            lists["references"] = [_text_of(text, self.sampling) for _, text, _ in everything]
         return lists

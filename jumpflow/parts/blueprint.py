@@ -45,9 +45,10 @@ class Blueprint:
     """What the file of `flow.metric` held, [V, D]."""
 
     def __post_init__(self) -> None:
-        """Settle the one default that follows from the parts. A network that has no say in it always gets the time."""
+        """Settle the one default that follows from the parts. A flow whose network has no say in it gets the time."""
         if self.config.model.time_conditioning is None:
-            self.config.model.time_conditioning = not (self.network_takes("time_conditioning") and self.path.masks)
+            can_do_without = self.network_takes("time_conditioning") or self.config.flow.ar_weight
+            self.config.model.time_conditioning = not (can_do_without and self.path.masks)
 
     @cached_property
     def parts(self) -> Selection:

@@ -2,15 +2,17 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from ..config.fields import as_flat, listed
 from ..config.parts import METRICS, bare_name
 from ..errors import UserError, brief
 from ..flow.requirements import always_needs
 from .code import Code
 from .resolver import Part, resolve
+from .selection import Selection
 
 LISTS = ("texts", "responses", "prompts", "references")
 Verdict = np.ndarray | dict[str, float]  # a score for each sample, or figures of the whole set
@@ -22,6 +24,12 @@ class Scorer:
     def __init__(self, key: str, name: str, code: Code | None) -> None:
         self.name, self.part = bare_name(name), Part(key, name, resolve(key, name, METRICS, code), options_key="")
         self.part.bind(dict.fromkeys(LISTS), {})
+
+    @classmethod
+    def all_of(cls, key: str, selection: Selection) -> list[Self]:
+        """Those that a training config names under `key`."""
+        names = listed(as_flat(selection.config)[key])
+        return [cls(key, name, selection.code.get(f"{key}.{bare_name(name)}")) for name in names]
 
     def refuse_if_it_needs_references(self, advice: str) -> None:
         if always_needs(self.part.target, "prompts"):

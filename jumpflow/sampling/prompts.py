@@ -14,6 +14,7 @@ from ..data.files import format_of, open_text
 from ..data.labels import label_of
 from ..data.tables import READERS
 from ..errors import UserError
+from ..parts.model import Model
 from ..rows.layout import Layout, Row
 from ..tokens.chat import Chat
 from ..tokens.store import Store
@@ -197,23 +198,25 @@ def _from_table(path: Path, form: str, reading: Reading, config: SampleConfig, w
     return prompts
 
 
-def prompts_like(store: Store, layout: Layout, count: int) -> list[Prompt]:
-    return [prompt_of(store, layout, index) for index in evenly_spaced(store, count)]
+def prompts_like(store: Store, count: int, model: Model, options: SampleOptions) -> list[Prompt]:
+    return [asked_for(store, index, model, options) for index in evenly_spaced(store, count)]
 
 
 def evenly_spaced(store: Store, count: int) -> list[int]:
     return [number * len(store.documents) // count for number in range(count)]
 
 
-def prompt_of(store: Store, layout: Layout, index: int) -> Prompt:
-    """The conditions of a document: its prompt and its label, where it has any."""
+def asked_for(store: Store, index: int, model: Model, options: SampleOptions) -> Prompt:
+    """A document's prompt and label, or the user's own in their place.
+
+    A model that was not trained on such prompts gets their text, as in `sample`.
+    """
     prompt, text, label = store.document(index)
-    ids = tuple(layout.cropped_prompt(prompt, len(text)).tolist())
-    return Prompt(layout.tokenizer.decode(ids[:-1]), label, ids) if ids else Prompt(None, label, ())
-
-
-def with_stated(prompts: Sequence[Prompt], options: SampleOptions) -> list[Prompt]:
-    """The user's own prompt and label take the place of the data's."""
+    label, decode = options.label or label, model.tokenizer.decode
     if options.prompt is not None:
-        prompts = [Prompt(options.prompt, prompt.label) for prompt in prompts]
-    return [replace(prompt, label=options.label or prompt.label) for prompt in prompts]
+        return Prompt(options.prompt, label)
+    if not (ids := tuple(model.layout.cropped_prompt(prompt, len(text)).tolist())):
+        return Prompt(None, label, ())
+    if "conversations" in store.summary or (model.config.data.paired and not options.chat):
+        return Prompt(decode(ids[:-1]), label, ids)
+    return Prompt(decode(prompt[:-1].tolist()), label)

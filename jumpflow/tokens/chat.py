@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from ..data.conversations import Message
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 from .tokenizers import Subwords, Tokenizer
 
 # While the template runs, this stands for a special token's name in a user's text. Unicode keeps both for such use.
@@ -25,7 +25,6 @@ class Chat:
                 "none. For plain prompts and responses, train with data.prompt_column."
             )
         import tokenizers
-        from transformers import PreTrainedTokenizerFast
 
         self.tokenizer, self.backend = tokenizer, tokenizers.Tokenizer.from_str(tokenizer.spec["json"])
         self.backend.no_truncation()
@@ -33,7 +32,7 @@ class Chat:
         added = self.backend.get_added_tokens_decoder()
         self.special = {number: token.content for number, token in added.items() if token.special}
         self.variables = dict(tokenizer.spec["chat"]["tokens"])
-        self.wrapper = PreTrainedTokenizerFast(
+        self.wrapper = extra("pretrained", "transformers").PreTrainedTokenizerFast(
             tokenizer_object=self.backend, chat_template=tokenizer.spec["chat"]["template"]
         )
         self.in_text = re.compile("|".join(map(re.escape, [*self.special.values(), "\ufdd0"])))

@@ -16,14 +16,30 @@ from . import compile_pattern
 MOST_STATES = 10_000
 MOST_SECONDS = 5
 ESCAPE_OR_CLASS = re.compile(r"\\.|\[(\^?\]?(?:\\.|[^\]\\])*)\]", re.DOTALL)
+READ_OTHERWISE = re.compile(r"[*+?]\+|\{[\d,]+\}\+|\{[\d,]* [\d, ]*\}")
 SMALLER = "A counted repeat multiplies them, and \\w and \\d take in all of Unicode: write [A-Za-z] or [0-9]."
 
 
 def _as_python_reads_it(match: re.Match[str]) -> str:
-    """To the library, [, & and ~ in a class are operators."""
+    r"""The library reads \< and \> as a word's ends. In a class it has operators, and (?x) drops spaces there too."""
     if match[1] is None:
-        return match[0]
-    return "[" + re.sub(r"(\\.)|[\[&~]", lambda each: each[1] or f"\\{each[0]}", match[1]) + "]"
+        return _as_text(match[0])
+    return "[" + re.sub(r"\\.|[\[&~ ]", lambda each: _as_text(each[0]), match[1]) + "]"
+
+
+def _as_text(sign: str) -> str:
+    if sign in (r"\<", r"\>"):
+        return sign[1]
+    return sign if len(sign) > 1 else f"\\x{ord(sign):02x}"
+
+
+def _refuse_what_is_read_otherwise(pattern: str) -> None:
+    classes = [re.sub(r"\\.", "x", match[1] or "") for match in ESCAPE_OR_CLASS.finditer(pattern)]
+    if any("--" in each for each in classes) or READ_OTHERWISE.search(ESCAPE_OR_CLASS.sub("x", pattern)):
+        raise UserError(
+            "regex takes no possessive repeat such as a++, no space within a repeat such as {1, 2}, "
+            "and no -- in a class. A brace or a hyphen as text is \\{ or \\-."
+        )
 
 
 @lru_cache(maxsize=4)
@@ -34,9 +50,10 @@ def byte_automaton(pattern: str) -> ByteAutomaton:
             re.compile(pattern)
     except (re.error, OverflowError, RecursionError, UnicodeError) as error:
         raise UserError(f"regex is no regular expression: {brief(error)}.") from None
+    _refuse_what_is_read_otherwise(pattern)
     command = [sys.executable, "-P", compile_pattern.__file__]
     try:
-        given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern), MOST_STATES])
+        given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern.removeprefix(r"\A")), MOST_STATES])
         done = subprocess.run(command, input=given, capture_output=True, text=True, timeout=MOST_SECONDS)
     except subprocess.TimeoutExpired:
         raise UserError(f"regex has too many states to be built in {MOST_SECONDS} seconds. {SMALLER}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from ..errors import UserError, brief
+from ..errors import UserError, brief, extra
 from ..system.cache import VERSION, cache_root, cached, digest
 from .tokenizers import EOS, Subwords, Tokenizer, from_spec
 
@@ -35,17 +35,22 @@ def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
 
 def load_wrapper(name: str, kind: str, **options: Any) -> Any:
     """transformers' tokenizer of the class `kind`."""
-    import transformers
-
-    path = Path(name).expanduser()
+    transformers, path = extra("pretrained", "transformers"), Path(name).expanduser()
     with _explained(name):
         source = str(path) if path.is_dir() else name
         wrapper = getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
+        refuse_if_empty(wrapper)
         if isinstance(wrapper, transformers.EsmTokenizer):
             wrapper.backend_tokenizer = _by_letters(wrapper.get_vocab(), wrapper.all_special_tokens, wrapper.unk_token)
         if not hasattr(wrapper, "backend_tokenizer"):
             raise ValueError("it has no tokenizer.json. For one that splits single letters, use char or bytes.")
     return wrapper
+
+
+def refuse_if_empty(wrapper: Any) -> None:
+    """Of a folder with a model and no tokenizer, transformers makes one that has special tokens alone."""
+    if wrapper.get_vocab().keys() <= set(wrapper.all_special_tokens):
+        raise ValueError("it has no tokenizer's files. Save the tokenizer beside the model.")
 
 
 def _by_letters(vocabulary: dict[str, int], special: list[str], unknown: str) -> tokenizers.Tokenizer:

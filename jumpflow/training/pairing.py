@@ -5,19 +5,31 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ..errors import UserError
+from ..errors import UserError, extra
 from ..flow import Objective
 from ..parts.blueprint import Blueprint
 from ..parts.checks import check_needs, require_blocks
-from ..parts.selection import NETWORK, OBJECTIVE, PATH
+from ..parts.scorers import Scorer
+from ..parts.selection import NETWORK, OBJECTIVE, PATH, SCORERS, Selection
 from ..parts.weights import State, tensors_of
 from ..system.hardware import memory_limit
 from .optim import muon_matrices
 from .parallel import trainable
+from .validation import sample_options
 
 log = logging.getLogger(__name__)
 BYTES_A_PARAMETER = 12  # at least
 SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_conditioning")
+
+
+def check_before_reading(selection: Selection) -> None:
+    """What can be refused without the vocabulary is refused before any data is read."""
+    config = selection.config
+    sample_options(config.training.sampling, config.training.batch_size)
+    for key in SCORERS:
+        Scorer.all_of(key, selection)
+    if config.logging.enable_wandb:
+        extra("wandb", "wandb")
 
 
 def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[str]) -> Objective:
@@ -42,7 +54,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     if config.training.eval_freq and not path.bounds:
         log.info(f"{parts[PATH]} gives no bound here, so validation reports the loss. {path.why_no_bounds}".strip())
     draws_samples = config.training.perplexity_freq or (config.training.eval_freq and config.training.num_samples)
-    if draws_samples and not hasattr(path, "flow_step"):
+    if draws_samples and config.training.sampling.get("sampler", "flow") == "flow" and not hasattr(path, "flow_step"):
         raise UserError(
             f"{parts[PATH]} has no flow_step to draw samples with in training. "
             "Set training.num_samples=0 and training.perplexity_freq=0."
@@ -75,6 +87,8 @@ def _check_causal(blueprint: Blueprint, network: nn.Module) -> None:
         raise UserError("flow.ar_weight needs the mask source: only a mask tells the network which token to predict.")
     if not getattr(network, "causal", False) or not hasattr(network, "encode_both"):
         raise UserError(f"flow.ar_weight needs a network that can be causal, and {blueprint.parts[NETWORK]} cannot.")
+    if blueprint.config.training.eval_freq and not hasattr(network, "causal_cache"):
+        raise UserError(f"With flow.ar_weight, validation needs causal_cache, which {blueprint.parts[NETWORK]} lacks.")
     if blueprint.config.model.time_conditioning:
         raise UserError("With flow.ar_weight, drafts come from a network that takes no time: drop time_conditioning.")
 

@@ -26,7 +26,7 @@ from ..tokens.bins import relabelled, with_label_bins
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
-from .pairing import check_parts
+from .pairing import check_before_reading, check_parts
 from .replies import with_own_replies
 from .settings import Stated
 from .workdir import WorkDir
@@ -68,6 +68,7 @@ def _origin(keys: dict[str, Any]) -> Checkpoint | None:
 
 def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     config = selection.config
+    check_before_reading(selection)
     corpora = Corpora.find(config.data)
     now, then = corpora.fingerprints(), checkpoint.data or {}
     settings.refuse_resume([f"data.{role} (its contents)" for role in now if now[role] != then[role]])
@@ -79,6 +80,7 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
 def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]) -> Plan:
     """A run at step 0, with new weights or with those of `origin`."""
     config = selection.config
+    check_before_reading(selection)
     corpora = Corpora.find(config.data)
     if any(map(holds_conversations, corpora.train)):
         if keys.get("data.rows") not in (None, "document") or config.data.paired:

@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from ..config.parts import bare_name
 from ..errors import StepRefused, UserError
-from ..evaluation.tasks import asked_for, has_prompts, text_of
+from ..evaluation.tasks import has_prompts, prompt_and_reference
 from ..flow import Batch
 from ..flow.objectives.reinforcement import Rollouts
 from ..parts.blueprint import Blueprint
@@ -19,9 +18,8 @@ from ..rows.examples import Examples
 from ..rows.layout import Row, collate
 from ..rows.order import keyed_hash
 from ..sampling.generate import Sample, Sampling
-from ..sampling.prompts import with_stated
+from ..sampling.prompts import asked_for
 from ..system.ranks import Ranks
-from ..tokens.store import Store
 from .validation import sample_options
 
 
@@ -33,9 +31,9 @@ class Explorer:
     ) -> None:
         self.blueprint, self.examples, self.device, self.dtype, self.ranks = blueprint, examples, device, dtype, ranks
         config = blueprint.config
-        if not (name := config.rl.reward):
+        if not config.rl.reward:
             raise UserError(f"flow.loss_function={config.flow.loss_function} needs {REWARD}=FILE.py:NAME.")
-        self.reward = Scorer(REWARD, name, blueprint.code.get(f"{REWARD}.{bare_name(name)}"))
+        (self.reward,) = Scorer.all_of(REWARD, blueprint.parts)
         self.options = sample_options(config.training.sampling, 2**22)  # a micro-batch's samples are drawn at once
         if not all(has_prompts(store, self.options) for store in examples.stores):
             self.reward.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
@@ -55,18 +53,11 @@ class Explorer:
     def _rollouts(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
         model, options = Model(self.blueprint, tensors_of(network), self.device, self.dtype), self.options
         documents = [self.examples.document(example) for example in batch.examples]
-        prompts = with_stated([asked_for(store, index, model, options) for store, index in documents], options)
+        prompts = [asked_for(store, index, model, options) for store, index in documents]
         seeds = [keyed_hash(self.blueprint.config.training.seed, options.seed, example) for example in batch.examples]
         sampling = Sampling(model, replace(options, num_samples=count), prompts, seeds=seeds)
         samples = list(sampling)
-
-        def prompt_and_reference(store: Store, index: int) -> tuple[str | None, str | None]:
-            if not has_prompts(store, options):
-                return options.prompt, None
-            prompt, reference, _ = store.document(index)
-            return text_of(prompt, sampling), text_of(reference, sampling)
-
-        given, references = zip(*(prompt_and_reference(*each) for each in documents), strict=True)
+        given, references = zip(*(prompt_and_reference(*each, sampling) for each in documents), strict=True)
         responses = [sample.response for sample in samples]
         lists = {
             "texts": [sample.text for sample in samples],

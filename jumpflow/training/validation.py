@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..config.criterion import BOUND, is_of_a_metric
-from ..config.fields import build, listed
+from ..config.fields import build
 from ..config.inference import SampleOptions
-from ..config.parts import SCHEDULES, bare_name
+from ..config.parts import SCHEDULES
 from ..errors import UserError
-from ..evaluation.likelihood import AUTOREGRESSIVE, measure, summary_line
+from ..evaluation.likelihood import AUTOREGRESSIVE, distinct_bounds, measure, summary_line
 from ..evaluation.metrics import Metric, distinct
 from ..evaluation.quality import Judge, quality
 from ..evaluation.tasks import Task, has_prompts
@@ -22,7 +22,7 @@ from ..reports.tables import LOSSES, figure, metric_figures, name_of_bound
 from ..rows.scoring import ScoredRows
 from ..sampling.choice import built_in_samplers
 from ..sampling.generate import Sampling
-from ..sampling.prompts import prompts_like, with_stated
+from ..sampling.prompts import prompts_like
 from ..system.atomic import write_text
 from ..system.ranks import Ranks
 from ..tokens.store import Store
@@ -41,18 +41,16 @@ class Validation:
         }
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
         self.options = sample_options(self.training.sampling, batch_size)
-        self.metrics = distinct(
-            [
-                Metric(METRICS, name, blueprint.code.get(f"{METRICS}.{bare_name(name)}"))
-                for name in listed(self.training.metrics)
-            ]
-        )
+        self.metrics = distinct(Metric.all_of(METRICS, blueprint.parts))
         self._check_best(blueprint)
 
     def _check_best(self, blueprint: Blueprint) -> None:
         """As far as it can be known before anything is logged: an objective and a metric name their own figures."""
         name = self.training.criterion.name
-        of_bounds = ["nats_per_token", "bits_per_byte", "stderr", AUTOREGRESSIVE, *LOSSES, *blueprint.path.bounds]
+        measured = list(distinct_bounds(blueprint.path) or LOSSES)
+        if blueprint.config.flow.ar_weight:
+            measured.append(AUTOREGRESSIVE)
+        of_bounds = {"nats_per_token", "bits_per_byte", "stderr", *measured} - {"elbo"}  # that is nats_per_token
         known = [f"{prefix}/{key}" for data in self.rows for prefix in self._prefixes(data) for key in of_bounds]
         known += [f"samples/{key}" for key in QUALITIES if self.judge]
         is_open = name.startswith("train/") or "/loss_at_noise/" in name or is_of_a_metric(name, self.training.metrics)
@@ -131,8 +129,8 @@ class Validation:
         return {f"samples/{name}": figures[name] for name in QUALITIES if figures[name] is not None}
 
     def _sampling(self, model: Model, count: int) -> Sampling:
-        prompts = prompts_like(next(iter(self.rows.values())).store, model.layout, count)
-        return Sampling(model, self.options, with_stated(prompts, self.options), self.ranks)
+        prompts = prompts_like(next(iter(self.rows.values())).store, count, model, self.options)
+        return Sampling(model, self.options, prompts, self.ranks)
 
 
 def sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:

@@ -1,6 +1,6 @@
 """Other projects' checkpoints, read as ours. Each kind has a file, and a published one a line in `READERS`."""
 
-from ...errors import UserError
+from ...errors import UserError, extra
 from ..format import Checkpoint
 from . import causal_lm, diffusion_lms, masked_lm, mdlm
 from .published import Published
@@ -17,7 +17,7 @@ READERS = {  # by the model_type of config.json
 
 
 def read(published: Published) -> Checkpoint:
-    from transformers import logging
+    logging = extra("pretrained", "transformers").logging
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
     logging.set_verbosity_error()

@@ -23,6 +23,7 @@ LENGTH = 1024
 INDEX = "model.safetensors.index.json"
 DROPOUTS = ("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop")
 NO_WEIGHTS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")  # older releases stored them
+HEAD = "body.lm_head.weight"
 AS_IT_STANDS = {"flow.block_size": 1, "flow.ar_weight": 1.0}
 
 
@@ -46,6 +47,11 @@ def as_decoder(
 ) -> Checkpoint:
     """`theirs` is the config of a stock class. Rows of the output that pad it beyond the tokenizer are left out."""
     config = _stock_config(published.name, theirs, tokenizer.vocab_size)
+    stored = _mapped_weights(published).items()
+    state = {f"body.{renamed(name)}": tensor for name, tensor in stored if not name.endswith(NO_WEIGHTS)}
+    if config.tie_word_embeddings and HEAD in state:
+        embedding = "transformer.wte" if config.model_type == "gpt2" else "model.embed_tokens"
+        config.tie_word_embeddings = _tie(state, f"body.{embedding}.weight")
     config.starts_texts = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos]
     keys = keys | {
         "model.architecture": "decoder",
@@ -60,19 +66,22 @@ def as_decoder(
     network: Any = blueprint.skeleton()
     wanted = tensors_of(network)
     table = next(name for name, tensor in wanted.items() if tensor is network.embedding.weight)
-
-    stored = _mapped_weights(published).items()
-    state = {f"body.{renamed(name)}": tensor for name, tensor in stored if not name.endswith(NO_WEIGHTS)}
-    for name in {table, "body.lm_head.weight"} & state.keys():
+    for name in {table, HEAD} & state.keys():
         state[name] = state[name][: tokenizer.vocab_size]
-    if config.tie_word_embeddings:
-        state.pop("body.lm_head.weight", None)
     if "mask" in wanted and table in state:
         state["mask"] = state[table].mean(0).float()
     if odd := misfits(network, state):
         names = ", ".join(name.removeprefix("body.") for name in odd[:3])
         raise UserError(f"The weights of {published.name} do not fit its config: {len(odd)} differ, such as {names}.")
     return Checkpoint(blueprint, model=state, not_carried=("model.length",))
+
+
+def _tie(state: State, table: str) -> bool:
+    """Keep a tied head once, as the table. As in transformers, one that differs from the table stays untied."""
+    if not state.setdefault(table, state[HEAD]).equal(state[HEAD]):
+        return False
+    del state[HEAD]
+    return True
 
 
 def _stock_config(name: str, theirs: dict[str, Any], vocab_size: int) -> Any:
@@ -87,9 +96,12 @@ def _stock_config(name: str, theirs: dict[str, Any], vocab_size: int) -> Any:
             raise ValueError(brief(error)) from None
     if "sliding_attention" in (getattr(config, "layer_types", None) or ()) or theirs.get("add_cross_attention"):
         raise UserError(f"{name} has sliding-window or cross attention, which jumpflow does not compute.")
+    if theirs.get("is_causal") is False and theirs["mask_token_id"] is None:
+        raise UserError(f"{name} has is_causal false, and so is no causal language model.")
     if config.vocab_size < vocab_size:
         raise UserError(f"The tokenizer of {name} has {vocab_size:,} tokens, and its weights {config.vocab_size:,}.")
     config.vocab_size, config.pad_token_id = vocab_size, None  # the pad's embedding would get no gradient
+    config.return_dict = True
     for key in filter(lambda key: hasattr(config, key), DROPOUTS):
         setattr(config, key, 0.0)
     return config

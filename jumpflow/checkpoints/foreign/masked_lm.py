@@ -1,38 +1,37 @@
 """A Hugging Face masked language model."""
 
-import torch
-
 from ...config.fields import build
 from ...config.train import TrainConfig
 from ...errors import UserError, brief
 from ...parts.blueprint import Blueprint
 from ...parts.weights import tensors_of
-from ...tokens.pretrained import load_tokenizer
+from ...tokens.pretrained import from_wrapper, load_wrapper
 from ..format import Checkpoint
 from .published import Published
+from .stock import load_stock
 
 ENCODER_LENGTH = 128
 
 
 def read(published: Published) -> Checkpoint:
     """Its rows are wrapped, as in its pretraining."""
-    import transformers
-
     from ...model.encoder import Encoder
 
     name, options = published.name, published.hub_options
+    special = load_wrapper(name, "AutoTokenizer", **options)
+    tokenizer = from_wrapper(special, allow_unknown=False)
     try:
-        masked_lm, report = transformers.AutoModelForMaskedLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
-        )
-        special = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        masked_lm = load_stock("AutoModelForMaskedLM", name, tokenizer.vocab_size, **options)
     except Exception as error:  # the library raises many kinds
         raise UserError(f"{name} is no jumpflow export, MDLM or masked language model: {brief(error)}") from None
-    if report["missing_keys"] or special.mask_token_id is None:
-        raise UserError(f"{name} has no trained head for masked tokens. Use the pretrained model that it came from.")
-    tokenizer, theirs = load_tokenizer(name, False, **options), masked_lm.config
+    if special.mask_token_id is None:
+        raise UserError(f"The tokenizer of {name} has no mask token. Use the pretrained model that it came from.")
+    theirs = masked_lm.config
     theirs.mask_token_id = special.mask_token_id
-    theirs.longest_row = min(theirs.max_position_embeddings, special.model_max_length)
+    before_the_first = (
+        getattr(getattr(masked_lm.base_model, "embeddings", None), "padding_idx", -1) + 1
+    )  # as in RoBERTa
+    theirs.longest_row = min(theirs.max_position_embeddings - before_the_first, special.model_max_length)
     is_protein = theirs.model_type == "esm"
     if is_protein:  # its tokenizer states no limit, and it has only ever met a protein that starts its row
         theirs.longest_row, theirs.starts_texts = theirs.max_position_embeddings - 2, True
