@@ -10,7 +10,7 @@ RECIPE := data.train=$(PROSE) data.vocab_size=2048 model.length=64 training.batc
 quickstart: install $(PROSE)
 	@test ! -e $(RUN) || $(BIN)/python tools/move_aside.py $(RECIPE) work_dir=$(RUN)
 	$(BIN)/python train.py $(RECIPE) work_dir=$(RUN)
-	$(BIN)/python sample.py work_dir=$(RUN) sampler=entropy_bounded temperature=0.8
+	$(BIN)/python sample.py work_dir=$(RUN) sampler=entropy_bounded temperature=0.85
 	$(BIN)/python eval.py work_dir=$(RUN) draws=4
 
 $(PROSE): tools/docstrings.py | install

@@ -1,6 +1,6 @@
 """How many of a run's sampled words are real. Further arguments are keys of `jumpflow sample`.
 
-python benchmarks/words.py runs/docstrings.txt work_dir=runs/quickstart sampler=entropy_bounded temperature=0.8
+python benchmarks/words.py runs/docstrings.txt work_dir=runs/quickstart sampler=entropy_bounded temperature=0.85
 """
 
 import json

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .training.api import train
 
 __all__ = ["Run", "Sample", "Score", "UserError", "load", "train"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

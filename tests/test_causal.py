@@ -141,7 +141,7 @@ class Branching:
 )
 def test_speculative_sampling_has_exactly_the_autoregressive_law(monkeypatch, kind, shaping, guidance):
     """Every branch is a row, so the rows of a batch advance unequally."""
-    monkeypatch.setattr("jumpflow.flow.samplers.causal._draw", lambda chain, law: chain.rng.choose(law / law.sum()))
+    monkeypatch.setattr("jumpflow.flow.samplers.causal.one_draw", lambda law, rng: rng.choose(law / law.sum()))
     monkeypatch.setattr("jumpflow.flow.samplers.causal._happens", lambda chain, p: chain.rng.choose([1 - p, p]))
     network, prompts = network_of(kind, 0.3), [(), (2, 0)]
     for sampler in (flow.samplers.speculative, flow.samplers.autoregressive):

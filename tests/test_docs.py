@@ -17,7 +17,7 @@ from jumpflow.config.reference import entries
 from jumpflow.config.train import TrainConfig
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def as_code(text):
@@ -43,13 +43,15 @@ def test_the_reference_is_in_step_with_the_code():
     assert (ROOT / "docs/reference.md").read_text() == reference()
 
 
+def commands_in(text):
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").replace("$source", "mask")
+    return re.findall(r"(?:(train|sample|eval)\.py|^jumpflow (\w+)) (.*)", blocks, re.MULTILINE)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_have_valid_keys_and_links_lead_somewhere(page):
     text = page.read_text()
-    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.DOTALL)).replace("\\\n", "").replace("$source", "mask")
-    for script, name, arguments in re.findall(
-        r"(?:(train|sample|eval)\.py|^jumpflow (\w+)) (.*)", blocks, re.MULTILINE
-    ):
+    for script, name, arguments in commands_in(text):
         command, requests = importlib.import_module(f"jumpflow.commands.{script or name}"), []
         words = [word for word in shlex.split(arguments, comments=True) if word != "..."]
         for_each_job(command.KEYS, words, requests.append, getattr(command, "OPERAND", None))
@@ -57,7 +59,9 @@ def test_commands_have_valid_keys_and_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         target = page.parent / (file or page.name)
         assert target.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ")
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ").replace(
+            ".", ""
+        )
 
 
 def snippets():
@@ -102,6 +106,20 @@ def as_config_file(schema):
         setting = f"  {key}: {value}" if group else f"# {key}: {value}"  # a live one would hide an experiment's ???
         lines.append(f"{setting:38}  # {field.metadata['meaning']}")
     return "\n".join(lines) + "\n"
+
+
+def test_the_tutorial_leads_from_a_text_to_a_table(cli, corpus):
+    """Its files and commands as they are printed, but with a smaller model and fewer steps."""
+    text = (ROOT / "docs/tutorial.md").read_text()
+    text = re.sub(r"(optim.n_iters|training.eval_freq)=\d+", r"\1=2", text).replace("length=64", "length=16")
+    Path("my.txt").write_text(corpus.read_text())
+    for name, contents in re.findall(r"Save this as `(\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(re.sub(r" +[12]: .*\n", "", contents))  # and one seed
+    for script, name, arguments in commands_in(text):
+        cli(script or name, *shlex.split(arguments))
+    assert re.search(
+        r"cross_entropy.*\n.*my_loss.py:late|my_loss.py:late.*\n.*cross_entropy", Path("table.md").read_text()
+    )
 
 
 def train_yaml():

@@ -1,4 +1,7 @@
-"""Every pair of features works, from training to samples and scores, or is refused up front with its reason."""
+"""Every pair of features works, from training to samples and scores, or is refused up front with its reason.
+
+These are the pairs with kinds of rows, prompts, lengths and ranks. test_combinations.py has those between methods.
+"""
 
 import json
 import math
