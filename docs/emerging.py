@@ -1,6 +1,7 @@
 """Draw the README's picture from one sample of a run:  python docs/emerging.py runs/quickstart"""
 
 import sys
+import textwrap
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -22,7 +23,7 @@ for axes, share in zip(figure.subplots(1, 4), (0, 1 / 3, 2 / 3, 1), strict=True)
     for now, token in zip(frame, sample.tokens, strict=True):
         piece = model.tokenizer.decode([token])
         text += piece if now == token else "".join(c if c.isspace() else "░" for c in piece)
-    text = "\n".join(line[start : start + 44] for line in text.split("\n") for start in range(0, len(line), 44))
+    text = "\n".join(textwrap.fill(line, 44, break_on_hyphens=False) for line in text.split("\n"))
     axes.text(0.02, 0.95, text, family="monospace", size=8, va="top", parse_math=False, clip_on=True)
     axes.set(title=f"t = {share:.2f}", xticks=[], yticks=[], facecolor="#f6f8fa")
 figure.savefig(Path(__file__).with_suffix(".png"), dpi=100)
