@@ -60,8 +60,10 @@ def _check(point: Point, launcher: str) -> None:
 
 def _check_code(point: Point) -> None:
     """A point's results must not pass for those of code that has been edited since."""
-    latest = WorkDir(point.folder).latest
-    if latest.exists() and (edited := Stated(point.stated).edited_since(load_checkpoint(latest).blueprint.code)):
+    stated, latest = Stated(point.stated), WorkDir(point.folder).latest
+    if not stated.fixed_code or not latest.exists():
+        return
+    if edited := stated.edited_since(load_checkpoint(latest).blueprint.code):
         raise UserError(f"it was trained with a different {', '.join(edited)}. To train it anew, move {point.folder}.")
 
 
