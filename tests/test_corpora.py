@@ -49,6 +49,13 @@ def test_a_character_that_a_tokenizer_lacks_is_named(unknown):
     assert len(prepared("a.txt", **keys, allow_unknown=True).train[0].documents) == 2
 
 
+def test_a_tokenizer_file_may_have_a_byte_order_mark():
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "é": 1}, []))
+    Path("tokenizer.json").write_text(letters.to_str(), encoding="utf-8-sig")
+    Path("a.txt").write_text("aéa"), Path("b.txt").write_text("é")
+    assert prepared("a.txt", valid="b.txt", tokenizer="tokenizer.json").train[0].tokens.tolist() == [0, 1, 0, 2]
+
+
 def test_the_cache_follows_contents_tokenizer_and_options():
     def tokens(**keys):
         return prepared("a.txt", valid="b.txt", **keys).train[0].tokens.tolist()

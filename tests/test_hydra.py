@@ -85,6 +85,11 @@ def test_an_experiment_chooses_bundles_and_the_command_line_wins_over_it(how):
     assert [chosen[name] for name in names] == [768, 1024, 3, False]
 
 
+def test_an_experiments_suffix_may_be_in_capitals():
+    Path("MINE.YAML").write_text("optim:\n  lr: 3e-4\n")
+    assert composed("experiment=MINE.YAML")["optim.lr"] == 0.0003
+
+
 def test_a_file_that_is_no_experiment_is_named():
     Path("list.yaml").write_text("- a"), Path("typo.yaml").write_text("optim:\n  n_iter: 3")
     for file, expected in {"list.yaml": "mapping", "typo.yaml": "Did you mean", "no/such.yaml": "Cannot read"}.items():

@@ -332,3 +332,10 @@ def test_an_error_in_the_users_code_keeps_its_traceback(cli, trained):
 def test_a_size_that_the_network_does_not_take_gets_a_warning(cli):
     Path("my.py").write_text(MISTAKES)
     assert "no argument for model.hidden_size" in cli("train", *cli.small, "model.architecture=my.py:Net").err
+
+
+def test_a_samplers_entry_reads_numbers_as_the_command_line_does(cli, trained):
+    Path("shown.py").write_text("def show(chain, rate, name):\n    print(repr(rate), repr(name))\n    yield from ()\n")
+    Path("entry.yaml").write_text("function: shown.py:show\nsource: [mask]\noptions: {rate: 1e-3, name: '1e-3'}\n")
+    output = cli("sample", f"work_dir={trained('uniform')}", "sampler=entry.yaml", "num_samples=1")
+    assert "0.001 '1e-3'" in output.out and "has source, which no sampler entry uses" in output.err

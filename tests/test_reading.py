@@ -54,6 +54,7 @@ FORMS = {
     "bom.JSONL": "\ufeff\r\n" + JSONL.replace("}\n", "}\r\n\r\n").replace('"text"', '"Text"'),
     "lines.json": JSONL,
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "array.jsonl": json.dumps([{"text": text} for text in TEXTS]),
     "a.csv.gz": gzip.compress(CSV.encode(), mtime=0),
     "a.jsonl.BZ2": bz2.compress(JSONL.encode()),
     "a.json.xz": lzma.compress(JSONL.encode()),

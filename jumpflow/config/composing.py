@@ -51,7 +51,7 @@ def _stored(group: str, choice: str) -> str:
     from omegaconf.errors import OmegaConfBaseException
 
     file = Path(choice).expanduser()
-    if file.suffix not in (".yaml", ".yml") or (not file.is_file() and file.name == choice):
+    if file.suffix.lower() not in (".yaml", ".yml") or (not file.is_file() and file.name == choice):
         return EMPTY if choice in ("", "null") else choice
     try:
         bundle = OmegaConf.load(file)

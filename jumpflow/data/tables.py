@@ -68,7 +68,7 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
 def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     with open_text(path, encoding) as file:
         start = file.read(4096).lstrip()
-    is_one_value = bool(OVER_SEVERAL_LINES.match(start)) and ".jsonl" not in path.name.lower()
+    is_one_value = bool(OVER_SEVERAL_LINES.match(start))
     number = 1
     try:
         with open_text(path, encoding) as file:

@@ -1,6 +1,8 @@
 """From a sampler's name and the user's options to a sampler that is ready to run."""
 
-from dataclasses import dataclass, field
+import logging
+import re
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from ..parts.code import Code
 from ..parts.model import Model
 from ..parts.resolver import Part, resolve
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Entry:
@@ -30,6 +34,13 @@ class _Entry:
     options: dict[str, Any] = field(default_factory=dict)
     end_first: bool = False
     """In a document's row, draw its end before the sampler starts."""
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML would read 1e-3 as text, where the command line reads a number."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
 
 
 def built_in_samplers() -> dict[str, Path]:
@@ -44,8 +55,10 @@ def _entry(name: str) -> _Entry:
     if not file.is_file() or file.suffix == ".py":
         raise UserError(f"There is no sampler {name!r}. Choose {', '.join(known)}, or give FILE.py:NAME.")
     try:
-        entry = yaml.safe_load(file.read_bytes())
+        entry = yaml.load(file.read_bytes(), _Loader)
         function = entry["function"]
+        if unknown := set(entry) - {each.name for each in fields(_Entry)}:
+            log.warning(f"{file} has {', '.join(sorted(map(str, unknown)))}, which no sampler entry uses.")
         if ":" not in function:  # as package.module.NAME
             function = ":".join(function.rsplit(".", 1))
         elif function.rpartition(":")[0].endswith(".py"):

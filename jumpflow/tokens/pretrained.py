@@ -28,7 +28,7 @@ def load_tokenizer(name: str, allow_unknown: bool, **options: Any) -> Subwords:
     if not path.is_file():
         return from_wrapper(load_wrapper(name, "AutoTokenizer", **options), allow_unknown)
     with _explained(name):
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     eos = next((i for token in USUAL_EOS if (i := backend.token_to_id(token)) is not None), None)
     return _subwords(backend, eos, None, allow_unknown)
 
