@@ -306,3 +306,10 @@ def test_a_real_encoder_infills_before_any_training():
     assert sample.text == "paris is the capital of france."
     good, bad = run.score(["the dog ran home.", "home the. ran dog"], draws=8)
     assert good.nats < bad.nats
+
+
+def test_a_mistyped_run_is_not_taken_for_a_model_on_the_hub(cli):
+    Path("runs/first").mkdir(parents=True)
+    assert "hf://" not in cli.error("sample", "work_dir=runs/frist")
+    assert "write hf://owner/name" in cli.error("sample", "work_dir=owner/name")
+    assert "write work_dir=" in cli.error("sample", "runs/first")

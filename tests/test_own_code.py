@@ -241,6 +241,7 @@ def missing(chain): yield open("no such table")
         ("flow.loss_function=my.py:NUMBER", "neither a function nor a class"),
         ("flow.loss_function=my.py:wanting", "Set flow.options.alpha"),
         ("flow.loss_function=my.py:fine flow.options.alpha=1", "flow.options.alpha would have no effect"),
+        ("flow.loss_function=my.py:wanting flow.options.alhpa=1", "Did you mean flow.options.alpha?"),
         ("flow.options.alpha=1", "flow.options.alpha would have no effect"),
         ("model.options.depth=1", "model.options.depth would have no effect"),
         ("flow.scheduler_type=cosine flow.exponent=2", "flow.exponent would have no effect"),
@@ -339,3 +340,11 @@ def test_a_samplers_entry_reads_numbers_as_the_command_line_does(cli, trained):
     Path("entry.yaml").write_text("function: shown.py:show\nsource: [mask]\noptions: {rate: 1e-3, name: '1e-3'}\n")
     output = cli("sample", f"work_dir={trained('uniform')}", "sampler=entry.yaml", "num_samples=1")
     assert "0.001 '1e-3'" in output.out and "has source, which no sampler entry uses" in output.err
+
+
+def test_a_loss_that_is_infinite_or_has_the_wrong_sign_is_pointed_to(cli):
+    Path("my.py").write_text("def endless(s):\n    return -s.log_p_x / 0\ndef upside_down(s):\n    return s.log_p_x\n")
+    assert "cause in the loss" in cli.error("train", *cli.small, "work_dir=a", "flow.loss_function=my.py:endless")
+    longer = [*cli.small, "optim.n_iters=60"]
+    assert "the loss's sign" in cli("train", *longer, "work_dir=b", "flow.loss_function=my.py:upside_down").err
+    assert "the loss's sign" not in cli("train", *longer, "work_dir=c").err

@@ -92,6 +92,15 @@ def test_a_run_that_kept_only_its_best_resumes_from_it(cli):
     assert "Resuming from best.pth" in cli("train", "work_dir=run", "optim.n_iters=10").err
 
 
+@pytest.mark.parametrize("change", ["optim.muon_lr=0.001", "optim.n_iters=3", "training.ema_decay=0.5"])
+def test_a_finished_run_keeps_the_config_that_it_was_trained_with(cli, change):
+    config = cli.train("run") / ".hydra/config.yaml"
+    before = config.read_text()
+    assert "not applied" not in cli("train", "work_dir=run").err
+    assert f"not applied: {change.partition('=')[0]} (was" in cli("train", "work_dir=run", change).err
+    assert config.read_text() == before
+
+
 def test_a_finished_run_can_be_extended(cli):
     run = cli.train("run")
     before = saved(run)["model"]

@@ -48,7 +48,8 @@ def _load(location: str, cache_dir: str | None) -> Checkpoint:
         return _from_file(_download(location, cache_dir), lambda file: None, cache_dir)
     path = Path(location).expanduser().absolute()
     if not path.exists():
-        hint = f" For a model on the hub, write hf://{location}." if HUB_ID.fullmatch(location) else ""
+        may_be_on_the_hub = HUB_ID.fullmatch(location) and not path.parent.exists()
+        hint = f" For a model on the hub, write hf://{location}." if may_be_on_the_hub else ""
         raise UserError(f"There is no run or checkpoint at {location}.{hint}")
     if is_stream(path):
         raise UserError(f"{location} is a pipe or a device. Save the checkpoint as a file first.")

@@ -143,7 +143,9 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
     if word.startswith("-"):
         raise UserError(f"There is no flag {name}. Keys take no dashes: write KEY=VALUE. --help lists them.")
     if not equals and not word.startswith("~"):
-        raise UserError(f"Expected KEY=VALUE, not {word!r}. --help lists the keys. A value with spaces needs quotes.")
+        is_a_run = is_key(schema, "work_dir") and os.path.isdir(word)
+        advice = "For a run's folder, write work_dir=FOLDER." if is_a_run else "A value with spaces needs quotes."
+        raise UserError(f"Expected KEY=VALUE, not {word!r}. --help lists the keys. {advice}")
     if name == "hydra.run.dir":
         raise UserError("hydra.run.dir is not a key here: use work_dir.")
     if name.startswith(("hydra.", "hydra/")):

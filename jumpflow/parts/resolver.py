@@ -1,5 +1,6 @@
 """The one resolver: from a part's name to what it names, and from what that declares to its arguments."""
 
+import difflib
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -58,6 +59,9 @@ class Part:
     def takes_option(self, option: str) -> bool:
         """`**options` takes every option of the user's, but nothing else that is on offer."""
         return self.declares(option) or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
+
+    def nearest_argument(self, name: str) -> str | None:
+        return next(iter(difflib.get_close_matches(name, self._declared, n=1, cutoff=0.7)), None)
 
     def has_default(self, argument: str) -> bool:
         return self.declares(argument) and self._declared[argument].default is not inspect.Parameter.empty

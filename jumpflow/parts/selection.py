@@ -115,7 +115,10 @@ class Selection:
             raise UserError(f"flow.block_size needs positions that stay in place, and {self[PATH]} moves them.")
         if keys:
             takers = [self[NETWORK]] if keys[0].startswith("model.") else self.flow_parts()
-            raise UserError(f"{keys[0]} would have no effect: none of {', '.join(map(str, takers))} takes it.")
+            group, _, option = keys[0].partition(".options.")
+            near = next(filter(None, (part.nearest_argument(option) for part in takers)), None)
+            hint = f" Did you mean {group}.options.{near}?" if near else ""
+            raise UserError(f"{keys[0]} would have no effect: none of {', '.join(map(str, takers))} takes it.{hint}")
 
     def objective_keys(self) -> list[str]:
         """The keys whose values the objective is given."""

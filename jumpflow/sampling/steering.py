@@ -65,7 +65,9 @@ class Steering:
         if self.particles == 1:
             return
         if not path.masks or options.eta:
-            raise UserError("With regex, particles needs tokens that stay once drawn: the mask source, without eta.")
+            raise UserError(
+                "With regex, a reward or particles needs tokens that stay once drawn: the mask source, without eta."
+            )
         if options.top_k or options.top_p < 1 or not options.temperature or options.greedy_last:
             raise UserError(
                 "With regex, particles needs draws that can reach every match. "

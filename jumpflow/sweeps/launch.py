@@ -64,7 +64,10 @@ def _check_code(point: Point) -> None:
     if not stated.fixed_code or not latest.exists():
         return
     if edited := stated.edited_since(load_checkpoint(latest).blueprint.code):
-        raise UserError(f"it was trained with a different {', '.join(edited)}. To train it anew, move {point.folder}.")
+        raise UserError(
+            f"it was trained with a different {', '.join(edited)}. To train it anew, move {point.folder}, and those "
+            "of other points with that code. Or start the whole sweep anew, with folder=."
+        )
 
 
 @dataclass

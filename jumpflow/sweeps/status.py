@@ -10,7 +10,7 @@ from ..checkpoints.records import best_validation, metric_names, read_config, re
 from ..config.fields import flatten
 from ..errors import UserError
 from ..reports.tables import Table, bound_name, figure
-from ..training.loop import History
+from ..training.history import History
 from ..training.workdir import WorkDir
 from .grid import Point
 

@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,13 +13,13 @@ import torch
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import MEASURED_ANEW, read_metrics
 from ..config.criterion import BOUND
-from ..config.train import TrainConfig
 from ..errors import StepRefused, UserError
 from ..parts.model import Model
 from ..rows.examples import Examples
 from ..system.console import progress
 from ..system.hardware import resumed_precision
 from ..system.ranks import Ranks
+from .history import History
 from .learner import Learner, Tally
 from .metrics import MetricsLog
 from .optim import rate_factor
@@ -30,21 +30,6 @@ from .workdir import WorkDir
 
 log = logging.getLogger(__name__)
 Callback = Callable[[dict[str, Any]], object]
-
-
-@dataclass
-class History:
-    """What the loop remembers across a resume."""
-
-    best: float = math.inf
-    """The lowest cost so far, by the `Criterion`."""
-    validations_since_best: int = 0
-    unlogged: list[dict[str, float]] = field(default_factory=list)
-    """The loss, the gradient's norm and the objective's figures, at each step since the last line of metrics."""
-
-    def ends(self, step: int, config: TrainConfig) -> bool:
-        out_of_patience = self.validations_since_best >= (config.training.patience or math.inf)
-        return step >= config.optim.n_iters or out_of_patience
 
 
 class Training:
@@ -127,9 +112,13 @@ class Training:
             figures = _pooled(shares)
             loss, norm = figures["loss"], figures["grad_norm"]
             if not math.isfinite(loss + norm):
+                advice = (
+                    "Any checkpoints from before it are whole. Try lower learning rates."
+                    if step > 1
+                    else "No weight has moved yet, so look for the cause in the loss, the path or the network."
+                )
                 raise UserError(
-                    f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n"
-                    "The checkpoints from before it are whole. Resume with lower learning rates."
+                    f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n{advice}"
                 )
             self.history.unlogged.append(figures)
 

@@ -16,10 +16,12 @@ from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.code import Code
 from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
+from .history import History
 
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
 FIXED_IN_A_RUN = (Binds.WEIGHTS, Binds.MODEL, Binds.RUN)
+OF_THE_STEPS = ("optim.", "training.ema_decay", "training.precision")  # how the names of such keys start
 
 
 class ResumeRefused(UserError):
@@ -85,7 +87,23 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     refuse_resume(stated.edited_since(old_code))
     selection = stated.selection(values, old_code)
     refuse_resume(_changes(selection.objective_keys(), before, values))
-    return selection
+    return _as_trained_if_over(selection, checkpoint)
+
+
+def _as_trained_if_over(selection: Selection, checkpoint: Checkpoint) -> Selection:
+    """A run that takes no further step keeps the rates that it was trained with: tables are made from its config."""
+    assert checkpoint.training is not None
+    history, old, new = History(**checkpoint.training["history"]), checkpoint.blueprint.config, selection.config
+    if not (history.ends(checkpoint.step, old) and history.ends(checkpoint.step, new)):
+        return selection
+    before, now = as_flat(old), as_flat(new)
+    as_trained = {name: value for name, value in before.items() if name.startswith(OF_THE_STEPS)}
+    if changes := _changes(as_trained, before, now):
+        log.warning(
+            f"This run has finished, so these are not applied: {', '.join(changes)}. "
+            "To try them, choose a new work_dir."
+        )
+    return replace(selection, config=build(TrainConfig, now | as_trained))
 
 
 def refuse_resume(changes: list[str]) -> None:

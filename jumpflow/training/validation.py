@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -97,6 +98,9 @@ class Validation:
             log.info(
                 f"step {step:,}: {name} {summary_line(first)} ({name_of_bound(likelihood.first, first.get('steps'))})"
             )
+            guessing = math.log(model.tokenizer.vocab_size)
+            if step and model.path.masks and first["nats_per_token"] > 2 * guessing:
+                log.warning(f"Blind guesses would score {guessing:.1f}. Check the loss's sign and the learning rates.")
             if AUTOREGRESSIVE in summary:
                 log.info(f"step {step:,}: {name} {summary_line(summary[AUTOREGRESSIVE])} (autoregressive, exact)")
             values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}

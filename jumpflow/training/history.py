@@ -1,0 +1,19 @@
+"""What the training loop remembers across a resume, and when a run is over."""
+
+import math
+from dataclasses import dataclass, field
+
+from ..config.train import TrainConfig
+
+
+@dataclass
+class History:
+    best: float = math.inf
+    """The lowest cost so far, by the `Criterion`."""
+    validations_since_best: int = 0
+    unlogged: list[dict[str, float]] = field(default_factory=list)
+    """The loss, the gradient's norm and the objective's figures, at each step since the last line of metrics."""
+
+    def ends(self, step: int, config: TrainConfig) -> bool:
+        out_of_patience = self.validations_since_best >= (config.training.patience or math.inf)
+        return step >= config.optim.n_iters or out_of_patience
