@@ -45,8 +45,8 @@ def cells(corner):
 CELLS = cells("in training") | cells("in sampling")
 # For each pair of rows that is refused, whether the page says that it may work all the same.
 CLASHES = {
-    frozenset(pair): reason.startswith("Unless")
-    for these, those, reason in table("this")[1:]
+    frozenset(pair): bool(unless)
+    for these, those, _, unless in table("this")[1:]
     for pair in product(these.split(", "), those.split(", "))
 }
 

@@ -111,15 +111,14 @@ def as_config_file(schema):
 def test_the_tutorial_leads_from_a_text_to_a_table(cli, corpus):
     """Its files and commands as they are printed, but with a smaller model and fewer steps."""
     text = (ROOT / "docs/tutorial.md").read_text()
-    text = re.sub(r"(optim.n_iters|training.eval_freq)=\d+", r"\1=2", text).replace("length=64", "length=16")
+    text = re.sub(r"(optim.n_iters|training.eval_freq)=\d+", r"\1=2", text).replace("length=64", "length=32")
     Path("my.txt").write_text(corpus.read_text())
     for name, contents in re.findall(r"Save this as `(\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(re.sub(r" +[12]: .*\n", "", contents))  # and one seed
     for script, name, arguments in commands_in(text):
         cli(script or name, *shlex.split(arguments))
-    assert re.search(
-        r"cross_entropy.*\n.*my_loss.py:late|my_loss.py:late.*\n.*cross_entropy", Path("table.md").read_text()
-    )
+    rows = Path("table.md").read_text().replace("\\", "").splitlines()[2:4]
+    assert {row.split()[1] for row in rows} == {"cross_entropy", "my_loss.py:late"}
 
 
 def train_yaml():
