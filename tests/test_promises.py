@@ -10,13 +10,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from released.record import RUNS, STOP, behaviour, config_keys, public_names
+from released.record import STOP, behaviour, config_keys, public_names
 from support import ROOT, losses, saved, snapshot
 
 from jumpflow.sweeps.grid import read_points
 
 RELEASES = sorted(file.parent for file in ROOT.glob("tests/released/*/names.json"))
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+RUNS = [(release, folder.parent.name) for release in RELEASES for folder in sorted(release.glob("*/checkpoints"))]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
 
 
 def recorded(release, name):
@@ -29,6 +31,7 @@ def assert_behaves_as(location, expected):
     assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
 
 
+@each_release
 def test_every_public_name_takes_the_arguments_that_it_took(release):
     """Arguments keep their names, defaults and places. New ones have defaults."""
     current = public_names()
@@ -43,37 +46,41 @@ def test_every_public_name_takes_the_arguments_that_it_took(release):
         assert all(default is not None for _, _, default in (each for each in new if each not in old)), name
 
 
+@each_release
 def test_every_command_takes_the_keys_that_it_took(release):
     current = config_keys()
     for command, keys in recorded(release, "keys").items():
         assert keys.items() <= current[command].items()
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run
 def test_a_stored_run_opens_unchanged(cli, release, name):
     before = snapshot(shutil.copytree(release / name, "run"))
     assert_behaves_as("run", recorded(release, "expected")[name]["stored"])
     cli("export", "work_dir=run", "output=export")
     assert_behaves_as("export", recorded(release, "expected")[name]["stored"])
     (result,) = (json.loads(file.read_text()) for file in Path("run/evals").iterdir())
-    assert f"{result['elbo']['nats_per_token']:.4f}" in Path("export/README.md").read_text()
+    bound = result.get("elbo") or result["step_bound"]
+    assert f"{bound['nats_per_token']:.4f}" in Path("export/README.md").read_text()
     cli("report", "run")
-    assert "<td>reversal</td>" in Path("report.html").read_text()
+    assert ("<td>reversal</td>" if "elbo" in result else "4 steps") in Path("report.html").read_text()
     assert snapshot("run") == before
 
 
-@pytest.mark.parametrize("name", RUNS)
+@each_run
 def test_a_stored_run_resumes_to_the_end_that_its_release_reached(cli, release, name):
     shutil.copytree(release / name, "run")
     data = release / Path(saved("run")["config"]["data"]["train"]).name
-    assert f"Resuming from step {STOP}" in cli("train", "work_dir=run", f"data.train={data}").err
+    consent = ["trust_code=true"] if Path("run/code").exists() else []
+    assert f"Resuming from step {STOP}" in cli("train", "work_dir=run", f"data.train={data}", *consent).err
     ended = recorded(release, "expected")[name]["ended"]
     # Another CPU rounds otherwise, and Muon amplifies that.
     torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-3, rtol=0)
-    cli("eval", "work_dir=run", "draws=2")  # it finds its validation data, under its own reading rules
+    cli("eval", "work_dir=run", "draws=2", *consent)  # it finds its validation data, under its own reading rules
     assert behaviour("run")["posterior"] == pytest.approx(ended["posterior"], abs=1e-3)
 
 
+@each_release
 def test_a_run_that_never_saved_starts_again_from_its_stored_config(cli, release):
     shutil.copytree(release / "mask/.hydra", "run/.hydra")
     config = Path("run/.hydra/config.yaml")
@@ -84,15 +91,18 @@ def test_a_run_that_never_saved_starts_again_from_its_stored_config(cli, release
     torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-2, rtol=0)
 
 
+@each_release
 def test_a_stored_export_opens(release):
     assert_behaves_as(release / "export", recorded(release, "expected")["mask"]["stored"])
 
 
+@each_release
 def test_a_sweep_finds_the_folders_that_it_had(release):
     folders = [point.folder.name for point in read_points(release / "sweep.yaml", Path("sweep"))]
     assert folders == recorded(release, "expected")["sweep"]
 
 
+@each_release
 def test_the_documented_sampler_runs(cli, trained, release):
     entry = release / "programs/left_to_right.yaml"
     output = cli("sample", f"work_dir={trained()}", f"sampler={entry}", "options.stride=8", "prompt=the cat ")
@@ -100,5 +110,6 @@ def test_the_documented_sampler_runs(cli, trained, release):
     assert "needs the mask source" in cli.error("sample", f"work_dir={trained('uniform')}", f"sampler={entry}")
 
 
+@each_release
 def test_the_documented_network_learns(release):
     assert (runpy.run_path(str(release / "programs/own_network.py"))["tokens"].diff() % 4 == 1).all()

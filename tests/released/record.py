@@ -1,6 +1,7 @@
 """Record a release, for test_promises.py: its names, its keys, and small work directories that it wrote.
 
 Run it with that release installed, from an empty scratch folder:  python record.py path/to/tests/released/VERSION
+Then copy the documented sampler and training loop into its programs/, as the earlier releases have them.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import jumpflow
@@ -26,12 +28,31 @@ RECIPE = [
 ]
 TEXT = [*SIZES, "data.train=text.txt", "data.tokenizer=char"]
 PAIRS = ["data.train=pairs.jsonl", "data.prompt_column=start", "data.label_column=kind"]
+ADAPTER = ["model.length=16", "model.lora_rank=2", "optim.optimizer=adamw", "flow.block_size=4", "flow.ar_weight=1"]
+OWN_PARTS = [
+    "model.architecture=examples/network.py:Dilated",
+    "flow.loss_function=examples/learned_weights.py:LearnedWeights",
+    "flow.scheduler_type=examples/schedule.py:Exponential",
+]
+REWARD = "def vowels(responses):\n    return [sum(map(text.count, 'aeiou')) / 8 for text in responses]\n"
 RUNS = {
     "mask": TEXT,
     "uniform_dit": [*TEXT, "flow.source_distribution=uniform", "flow.loss_function=elbo", "model.architecture=dit"],
     "blocks": [*TEXT, *PAIRS, "flow.block_size=4"],
     "distillation": ["experiment=distill", "init_from=whole/mask", "flow.sampling_steps=2", "optim.lr=0.01"],
     "encoder": ["init_from=lm", "data.train=text.txt", "model.length=16", "optim.optimizer=adamw"],
+    "hybrid": [*TEXT, "flow.source_distribution=hybrid", "flow.loss_function=examples/reweighted_loss.py:reweighted"],
+    "metric": [*TEXT, "flow.path=metric", "flow.metric=embeddings.npy", "flow.sampling_steps=4"],
+    "edits": [*TEXT, "flow.path=edit", "data.split_by=line", "flow.sampling_steps=4"],
+    "own_parts": [*TEXT, *OWN_PARTS],
+    "own_path": [*TEXT, "flow.path=examples/path.py:FrequentFirst"],
+    "adapter": ["init_from=causal_lm", "data.train=text.txt", *ADAPTER],
+    "reinforcement": [
+        "experiment=rl",
+        "init_from=whole/mask",
+        "rl.reward=reward.py:vowels",
+        "flow.options.group_size=2",
+    ],
 }
 STOP = 9  # in the distillation's second round, and between two lines of metrics
 SWEEP = {"version": 1, "base": [*TEXT, *RECIPE], "grid": {"loss": {"a": [], "b": ["flow.loss_function=elbo"]}}}
@@ -74,19 +95,20 @@ def config_keys():
 
 def behaviour(location):
     """A few posteriors and samples of a stored model."""
-    run = jumpflow.load(location, device="cpu")
+    run = jumpflow.load(location, device="cpu", trust_code=True)
     x_t = torch.arange(16).view(2, 8)
     if run.config.flow.source_distribution == "mask":
         x_t[:, ::2] = run.tokenizer.vocab_size
+    has_posterior = run.config.flow.path != "edit"
     return {
-        "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist(),
+        "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist() if has_posterior else [],
         "samples": [sample.tokens for sample in run.sample(prompt="the", num_samples=2)],
     }
 
 
 def record(target):
     sys.path.append(str(Path(__file__).parents[1]))
-    from support import losses, write_corpus, write_jsonl, write_masked_lm
+    from support import ROOT, losses, write_causal_lm, write_corpus, write_jsonl, write_masked_lm
 
     from jumpflow.sweeps.grid import read_points
 
@@ -94,14 +116,19 @@ def record(target):
     write_jsonl("pairs.jsonl", [{"text": line[6:13], "start": line[:6], "kind": line[0]} for line in lines])
     torch.manual_seed(0)
     write_masked_lm("lm")
+    write_causal_lm("causal_lm", "llama")
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("reward.py").write_text(REWARD)
+    letters = set(Path("text.txt").read_text())
+    np.save("embeddings.npy", np.random.default_rng(0).normal(size=(len(letters) + 1, 4)))
     expected = {}
     for name, keys in RUNS.items():
         main(["train", *RECIPE, *keys, f"work_dir=whole/{name}"])
         main(["train", *RECIPE, *keys, f"work_dir={name}", f"training.stop_at={STOP}"])
-        main(["eval", f"work_dir={name}", "draws=2"])
+        main(["eval", f"work_dir={name}", "draws=2", "trust_code=true"])
         ended = {"metrics": losses(f"whole/{name}"), "posterior": behaviour(f"whole/{name}")["posterior"]}
         expected[name] = {"stored": behaviour(name), "ended": ended}
-        shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("step_*.pth"))
+        shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("step_*.pth", "__pycache__"))
     main(["export", "work_dir=mask", f"output={target / 'export'}"])
     for file in ("text.txt", "pairs.jsonl"):
         shutil.copy(file, target)
