@@ -1,0 +1,15 @@
+- training.batch_size=8
+- training.eval_tokens=128
+- training.num_samples=1
+- training.eval_freq=6
+- training.device=cpu
+- training.precision=float32
+- training.keep_checkpoints=1
+- optim.n_iters=12
+- logging.log_freq=4
+- init_from=lm
+- data.train=text.txt
+- model.length=16
+- optim.optimizer=adamw
+- work_dir=encoder
+- training.stop_at=9
