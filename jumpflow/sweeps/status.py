@@ -10,7 +10,7 @@ from ..checkpoints.records import best_validation, metric_names, read_config, re
 from ..config.fields import flatten
 from ..errors import UserError
 from ..reports.tables import Table, bound_name, figure
-from ..training.history import History
+from ..training.history import is_finished
 from ..training.workdir import WorkDir
 from .grid import Point
 
@@ -27,7 +27,7 @@ def state(point: Point) -> tuple[str, int]:
         except UserError:
             return "failed", 0
         step = checkpoint.step
-        if checkpoint.training and History(**checkpoint.training["history"]).ends(step, checkpoint.blueprint.config):
+        if is_finished(checkpoint, checkpoint.blueprint.config):
             return "finished", step
     if WorkDir(point.folder).is_held():
         return "running", step

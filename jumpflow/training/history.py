@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from ..checkpoints.format import Checkpoint
 from ..config.train import TrainConfig
 
 
@@ -17,3 +18,10 @@ class History:
     def ends(self, step: int, config: TrainConfig) -> bool:
         out_of_patience = self.validations_since_best >= (config.training.patience or math.inf)
         return step >= config.optim.n_iters or out_of_patience
+
+
+def is_finished(checkpoint: Checkpoint, config: TrainConfig) -> bool:
+    """Whether a resume from it, with this config, would take no step."""
+    if not checkpoint.training:
+        return False
+    return History(**checkpoint.training["history"]).ends(checkpoint.step, config)

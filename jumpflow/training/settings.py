@@ -16,7 +16,7 @@ from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.code import Code
 from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
-from .history import History
+from .history import is_finished
 
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
@@ -92,9 +92,8 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
 
 def _as_trained_if_over(selection: Selection, checkpoint: Checkpoint) -> Selection:
     """A run that takes no further step keeps the rates that it was trained with: tables are made from its config."""
-    assert checkpoint.training is not None
-    history, old, new = History(**checkpoint.training["history"]), checkpoint.blueprint.config, selection.config
-    if not (history.ends(checkpoint.step, old) and history.ends(checkpoint.step, new)):
+    old, new = checkpoint.blueprint.config, selection.config
+    if not (is_finished(checkpoint, old) and is_finished(checkpoint, new)):
         return selection
     before, now = as_flat(old), as_flat(new)
     as_trained = {name: value for name, value in before.items() if name.startswith(OF_THE_STEPS)}
