@@ -15,14 +15,15 @@ from support import ROOT, losses, saved, snapshot
 
 from jumpflow.sweeps.grid import read_points
 
-RELEASES = sorted(file.parent for file in ROOT.glob("tests/released/*/names.json"))
-RUNS = [(release, folder.parent.name) for release in RELEASES for folder in sorted(release.glob("*/checkpoints"))]
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
-
 
 def recorded(release, name):
     return json.loads((release / f"{name}.json").read_text())
+
+
+RELEASES = sorted(file.parent for file in ROOT.glob("tests/released/*/names.json"))
+RUNS = [(release, name) for release in RELEASES for name in recorded(release, "expected") if name != "sweep"]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
 
 
 def assert_behaves_as(location, expected):
