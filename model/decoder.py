@@ -116,7 +116,8 @@ class Decoder(Network):
         h = self.embedding(inputs.tokens.masked_fill(is_mask, self.mask_token or 0))
         if self.mask_token is None:
             h = torch.where(is_mask[..., None], self.mask, h)
-        h = h.to(torch.promote_types(h.dtype, torch.float32))
+        if self.body.config.model_type != "gpt2":  # on a CPU, its LayerNorm takes only the type of its own weights
+            h = h.to(torch.promote_types(h.dtype, torch.float32))
         if self.frozen_causal:
             self.at_masks = is_mask[..., None].to(h.dtype) if is_mask.any() else None
         positions = inputs.positions.clamp_max(self.longest_row - 1)  # only drafts and padding lie beyond

@@ -104,7 +104,7 @@ def _read_code(names: dict[str, list[str]], need: Callable[[str], Path]) -> dict
 
 def read_weights(path: Path) -> State:
     try:
-        return safetensors.torch.load(path.read_bytes())  # not mapped: the file may be replaced, or written over
+        return safetensors.torch.load_file(path, backend="pread")  # not mapped: the file may be written over
     except safetensors.SafetensorError:
         raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
 

@@ -136,7 +136,7 @@ def _files_around(checkpoint: Path) -> Fetch:
 
 
 def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     def fetch(file: str) -> Path | None:
         try:
@@ -148,6 +148,8 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
                 return None  # offline, and the cache knows that there is no such file
             if file != LATEST and isinstance(try_to_load_from_cache(repo, LATEST, **options), str):
                 return None  # offline, with a run's folder in the cache
+            if file != "config.json" and is_offline_mode() and fetch("config.json"):
+                return None  # HF_HUB_OFFLINE asks for the model as it is in the cache
             raise UserError(f"Cannot get hf://{repo}: {brief(error)}") from None
 
     return fetch

@@ -48,7 +48,7 @@ class ModelConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.hidden_size % (2 * self.n_heads) and not parts.is_users(self.architecture):
+        if self.hidden_size % (2 * self.n_heads) and self.architecture in ("transformer", "dit"):
             raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
 
     def compiles_on(self, device_type: str) -> bool:

@@ -28,4 +28,12 @@ def read(published: Published) -> Checkpoint:
             f"{published.name} has the model_type {kind}, and is no jumpflow export, MDLM or masked language model. "
             f"Of causal models, these open: {', '.join(causal_lm.FAMILIES.values())}; and LLaDA, Dream, SDAR and A2D."
         )
-    return READERS.get(kind, masked_lm.read)(published)
+    reader = READERS.get(kind, masked_lm.read)
+    if published.has_adapter:
+        if reader not in (causal_lm.read, masked_lm.read):
+            raise UserError(
+                f"{published.name} has a peft adapter beside its weights, which jumpflow cannot apply to a {kind} "
+                "model. Merge it into them, or move it away."
+            )
+        extra("lora", "peft")  # without it, transformers would pass over the adapter
+    return reader(published)

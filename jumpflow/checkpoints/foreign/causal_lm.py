@@ -17,6 +17,7 @@ from ...tokens.pretrained import load_tokenizer
 from ...tokens.tokenizers import Subwords
 from ..format import Checkpoint, Damaged, well_formed
 from .published import Published
+from .stock import load_stock
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt2": "GPT-2"}
 LENGTH = 1024
@@ -47,7 +48,7 @@ def as_decoder(
 ) -> Checkpoint:
     """`theirs` is the config of a stock class. Rows of the output that pad it beyond the tokenizer are left out."""
     config = _stock_config(published.name, theirs, tokenizer.vocab_size)
-    stored = _mapped_weights(published).items()
+    stored = (_adapted_weights(published) if published.has_adapter else _stored_weights(published)).items()
     state = {f"body.{renamed(name)}": tensor for name, tensor in stored if not name.endswith(NO_WEIGHTS)}
     if config.tie_word_embeddings and HEAD in state:
         embedding = "transformer.wte" if config.model_type == "gpt2" else "model.embed_tokens"
@@ -107,8 +108,15 @@ def _stock_config(name: str, theirs: dict[str, Any], vocab_size: int) -> Any:
     return config
 
 
-def _mapped_weights(published: Published) -> State:
-    """Nothing is read until it is used, and then it is in memory once."""
+def _adapted_weights(published: Published) -> State:
+    try:
+        return dict(load_stock("AutoModelForCausalLM", published.name, 0, **published.hub_options).state_dict())
+    except Exception as error:  # the libraries raise many kinds
+        raise UserError(f"Cannot apply the adapter beside the weights of {published.name}: {brief(error)}") from None
+
+
+def _stored_weights(published: Published) -> State:
+    """The files are read and not mapped, so the weights stay as they are if a file is written over."""
     files = ["model.safetensors"]
     if not published.fetch(files[0]) and (index := published.fetch(INDEX)):
         with well_formed(index):
@@ -118,7 +126,7 @@ def _mapped_weights(published: Published) -> State:
     state: State = {}
     for path in map(published.need, files):
         try:
-            state |= safetensors.torch.load_file(path)
+            state |= safetensors.torch.load_file(path, backend="pread")
         except safetensors.SafetensorError:
             raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
     return state

@@ -19,3 +19,8 @@ class Published:
     hub_options: dict[str, Any]
     """For `from_pretrained`."""
     cache_dir: str | None
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether a peft adapter lies beside the weights."""
+        return self.fetch("adapter_config.json") is not None

@@ -20,4 +20,18 @@ def load_stock(kind: str, name: str, vocab_size: int, **hub_options: Any) -> Any
         raise ValueError("it has no trained head of that kind. Use the pretrained model that it came from")
     if (rows := len(model.get_input_embeddings().weight)) < vocab_size:
         raise ValueError(f"its tokenizer has {vocab_size:,} tokens, and its weights {rows:,}")
+    for parameter in model.parameters():  # they may be mapped from a file, which could be written over
+        parameter.data = parameter.data.clone()
+    _merge_adapter(model)
     return model
+
+
+def _merge_adapter(model: Any) -> None:
+    """transformers applies a peft adapter that lies beside the weights. Merge it, so that plain layers remain."""
+    for name, layer in list(model.named_modules()):
+        if hasattr(layer, "unload_and_optionally_merge_module"):  # the adapter has a whole copy of this layer
+            model.set_submodule(name, layer.unload_and_optionally_merge_module(True, False, None))
+        elif hasattr(layer, "base_layer"):
+            layer.base_layer.weight = torch.nn.Parameter(layer.base_layer.weight.clone())  # it may be a tied one
+            layer.merge()
+            model.set_submodule(name, layer.base_layer)
