@@ -26,6 +26,7 @@ from jumpflow.parts.model import Model
 from jumpflow.rows.scoring import ScoredRows
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
+from jumpflow.tokens.prompt_format import PromptFormat
 from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
 from jumpflow.system.ranks import Ranks
 from jumpflow.tokens.tokenizers import Identity
@@ -77,7 +78,10 @@ def bounds(text: Path) -> None:
     table = []
     for block_size in (1, 4, 16, None):
         checkpoint = load_checkpoint(trained(text, block_size))
-        model, (data,) = checkpoint.ready(), find_data(EvalConfig(), checkpoint)
+        model, (data,) = (
+            checkpoint.ready(),
+            find_data(EvalConfig(), checkpoint, PromptFormat(checkpoint.blueprint.tokenizer)),
+        )
         bound = measure(model, ScoredRows.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
         error = f" ± {bound['bits_per_byte_stderr']:.3f}" if bound["stderr"] else ", exact"
         table.append([str(block_size or "full"), f"{bound['bits_per_byte']:.3f}{error}"])
@@ -126,7 +130,12 @@ def distilled(text: Path | None) -> None:
     judge, teacher = checkpoint.ready(), trained(text, None)
     student = teacher.with_name(f"{teacher.name}-student")
     command(["train", "experiment=distill", f"init_from={teacher}", f"work_dir={student}"])
-    real = real_samples(find_data(EvalConfig(), checkpoint)[0].store, judge, SAMPLES, judge.layout.width)
+    real = real_samples(
+        find_data(EvalConfig(), checkpoint, PromptFormat(checkpoint.blueprint.tokenizer))[0].store,
+        judge,
+        SAMPLES,
+        judge.layout.width,
+    )
     table = [["held-out text", "", "", *judged(judge, real)]]
     for name, folder, steps, keys in (
         ("teacher", teacher, 32, {}),

@@ -17,7 +17,7 @@ from measuring import now, print_table, side_by_side
 
 import jumpflow
 from jumpflow.cli import main as command
-from jumpflow.data.conversations import Message
+from jumpflow.data.conversations import Conversation
 from jumpflow.system.hardware import keep_freed_memory
 from jumpflow.tokens.chat import Chat
 
@@ -66,7 +66,7 @@ def drafting(folder: Path, file: Path) -> None:
         passes.clear()
         given = torch.tensor([ids], device=run.device)
         output = original.generate(given, max_new_tokens=NEW_TOKENS, do_sample=False, **options)[0, len(ids) :]
-        return [token for token in output.tolist() if token not in chat.ends], len(passes)
+        return [token for token in output.tolist() if token not in (chat.end_of_turn, run.tokenizer.eos)], len(passes)
 
     def ours(prompt: str, ids: list[int], sampler: str) -> tuple[list[int], int]:
         options = {"chat": True, "temperature": 0, "num_samples": 1, "length": len(ids) + NEW_TOKENS}
@@ -83,7 +83,7 @@ def drafting(folder: Path, file: Path) -> None:
     for prompt in file.read_text().splitlines():
         for name, side in sides.items():
             started = now()
-            results[name].append((*side(prompt, chat.prompt([Message("user", prompt)])), now() - started))
+            results[name].append((*side(prompt, chat.prompt(Conversation.of(prompt))), now() - started))
     table, plain = [], results["`generate`"][1:]
     for name, (_, *own) in results.items():
         count = sum(min(NEW_TOKENS, len(tokens) + 1) for tokens, _, _ in own)  # with the token that ends a reply

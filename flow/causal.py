@@ -19,7 +19,7 @@ from .losses import block_losses, total_loss
 from .paths.path import Path
 from .posterior import posterior_logits
 from .rows import Noised, Sequences
-from .terms import cross_entropy
+from .terms import Term, cross_entropy
 
 
 @dataclass(frozen=True)
@@ -151,9 +151,14 @@ def summed_loss(denoiser: Denoiser, path: Path, x_1: Sequences, at: Tensor, hidd
     return total_loss(_Ready(denoiser, hidden), path, _as_masks(path, x_1, at, weights), cross_entropy)
 
 
-@torch.no_grad()
 def autoregressive_nats(denoiser: Denoiser, path: Path, x_1: Sequences) -> Tensor:
     """The exact negative log-likelihood of each row's free tokens, [B], in float64."""
+    return autoregressive_sums(denoiser, path, x_1, [cross_entropy])[0]
+
+
+@torch.no_grad()
+def autoregressive_sums(denoiser: Denoiser, path: Path, x_1: Sequences, terms: Sequence[Term]) -> Tensor:
+    """Each term's sum over a row's free tokens, each predicted from those before it: [len(terms), B], in float64."""
     assert path.block_size is not None
     tokens, free = zip(*x_1.unpadded(), strict=True)
     cache = cast(CausalDenoiser, denoiser).causal_cache(path.block_size, *x_1.tokens.shape)
@@ -165,4 +170,4 @@ def autoregressive_nats(denoiser: Denoiser, path: Path, x_1: Sequences) -> Tenso
     if is_first.any():
         hidden = torch.cat([hidden, first_state(denoiser, path).expand(int(is_first.sum()), -1)])
     noised = _as_masks(path, x_1, torch.cat([at[~is_first], at[is_first]]), torch.ones(len(x_1)))
-    return block_losses(_Ready(denoiser, hidden), path, noised, [cross_entropy])[0]
+    return block_losses(_Ready(denoiser, hidden), path, noised, terms)

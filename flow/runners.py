@@ -1,6 +1,6 @@
 """The running samplers of a batch: each row's generator, and what it waits for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -101,23 +101,35 @@ class Runners:
 
 
 class CausalRunners(Runners):
-    """For a sampler that asks for the next token's law. A row stops at the first of `ends` that it draws."""
+    """For a sampler that asks for the next token's distribution.
+
+    A row stops at the first of `ends` that it draws, or once it `has_stopped`. Its last token then fills the rest.
+    """
 
     kind = AskNext
 
     def __init__(
-        self, sampler: Sampler, path: Path, state: Sequences, rngs: Sequence[Generator], ends: Sequence[int]
+        self,
+        sampler: Sampler,
+        path: Path,
+        state: Sequences,
+        rngs: Sequence[Generator],
+        ends: Sequence[int],
+        has_stopped: Callable[[int, np.ndarray], bool] | None,
     ) -> None:
         if any(np.ptp(free) >= len(free) for free in map(np.flatnonzero, state.free.numpy()) if len(free)):
             raise UserError("This sampler draws from left to right, so it cannot be given text between two gaps.")
-        self.ends = ends
+        self.ends, self.has_stopped = ends, has_stopped
         super().__init__(sampler, path, state, slice(0, state.tokens.shape[1]), rngs, (), may_fork=False)
 
     def send(self, answers: Mapping[int, Any]) -> None:
         super().send(answers)
         for row in answers:
             tokens, free = self.state.tokens.numpy()[row], np.flatnonzero(self.state.free.numpy()[row])
-            if len(found := np.flatnonzero(np.isin(tokens[free], self.ends))):
+            found = np.flatnonzero(np.isin(tokens[free], self.ends))
+            if not len(found) and self.has_stopped and self.has_stopped(row, tokens):
+                found = np.flatnonzero(tokens[free] < self.path.vocab_size)[-1:]
+            if len(found):
                 tokens[free[found[0] :]] = tokens[free[found[0]]]
                 self.asks.pop(row, None)
 

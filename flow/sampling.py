@@ -4,7 +4,7 @@
 nothing, so every row runs on its own clock.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,11 +82,19 @@ class Filling:
     approximate_cache: int | None
     constraints: Sequence[Constraint] | None = None
     particles: Particles | None = None
+    has_stopped: Callable[[int, np.ndarray], bool] | None = None
+    """Whether a row can stop early, given its tokens with the id V wherever they are not final yet."""
 
     @torch.no_grad()
     @fixed_weights()
     def filled(self, start: Sequences) -> Sequences:
         """The whole rows: their tokens, where they are free, and how long they are."""
+        for _ in self.steps(start):
+            pass
+        return self.state
+
+    def steps(self, start: Sequences) -> Iterator[None]:
+        """Fill the rows in `state`, and pause after each network call."""
         path, sampler = self.path, self.sampler
         if self.approximate_cache:
             check_approximate_cache(self.denoiser, path)
@@ -97,8 +105,8 @@ class Filling:
         self.on_step(state, [])
         if always_needs(sampler, "causal"):
             calls = CausalCalls(self.denoiser, path, self.guidance, state)
-            self._run(calls, CausalRunners(sampler, path, state, self.rngs, self.ends))
-            return state
+            yield from self._run(calls, CausalRunners(sampler, path, state, self.rngs, self.ends, self.has_stopped))
+            return
 
         length, rooms = state.tokens.shape[1], [len(tokens) for tokens, _ in start.unpadded()]
         block_size = path.block_size or self.approximate_cache or length
@@ -107,18 +115,23 @@ class Filling:
         for first in range(0, length, block_size):
             block = slice(first, first + block_size)
             network.move_to(block)
-            self._run(network, Runners(sampler, path, state, block, self.rngs, rooms, may_fork=bool(self.particles)))
+            runners = Runners(sampler, path, state, block, self.rngs, rooms, may_fork=bool(self.particles))
+            yield from self._run(network, runners)
             if self.ends:
                 _stop_rows(state, block.stop, self.ends)
-        return state
+            if self.has_stopped:
+                _stop_rows_early(state, block.stop, self.has_stopped, path.vocab_size)
+            if not state.free[:, block.stop :].any():
+                return
 
-    def _run(self, network: Calls | CausalCalls, runners: Runners) -> None:
+    def _run(self, network: Calls | CausalCalls, runners: Runners) -> Iterator[None]:
         """Run the rows' samplers to their ends, in place."""
         while rows := list(runners.asks):
             runners.send(self._answers(network, runners.asks, runners.block))
             self.on_step(self.state, rows)
             if self.particles:
                 self._steer(self.particles, network, runners, rows)
+            yield
 
     def _answers(self, network: Calls | CausalCalls, asks: dict[int, Any], block: slice) -> dict[int, Any]:
         """From one network call."""
@@ -201,3 +214,12 @@ def _stop_rows(state: Sequences, done: int, ends: Sequence[int]) -> None:
     ended = is_end[:, :done].any(1)
     state.tokens[ended, done:] = ends[-1]
     state.free[ended, done:] = False
+
+
+def _stop_rows_early(state: Sequences, done: int, has_stopped: Callable[[int, np.ndarray], bool], blank: int) -> None:
+    """End the rows that can stop after their first `done` tokens. The last of those fills the rest."""
+    for row in state.free[:, done:].any(1).nonzero()[:, 0].tolist():
+        final = state.tokens[row].numpy().copy()
+        final[done:][state.free[row, done:].numpy()] = blank
+        if has_stopped(row, final):
+            state.tokens[row, done:], state.free[row, done:] = int(final[done - 1]), False

@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from . import flow
 from .checkpoints.loading import load_checkpoint
-from .config.fields import build, check
+from .config.fields import build, check, listed
 from .config.inference import EvalConfig, Loading, SampleOptions
-from .data.conversations import Message
+from .data.conversations import Conversation, read_conversation
 from .data.labels import stated_label
 from .errors import UserError
 from .evaluation import probes
@@ -23,12 +23,14 @@ from .parts.model import Model
 from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
+from .sampling.streaming import pieces
 from .system.ranks import Ranks
 from .tokens.store import Store
 from .tokens.tokenizers import Identity
 
 __all__ = ["Run", "Sample", "Score", "load"]
 SURROGATE = re.compile("[\ud800-\udfff]")
+Messages = Sequence[Mapping[str, Any]]
 
 
 def load(
@@ -46,8 +48,8 @@ def load(
     """Open a run's folder, a checkpoint file, an export, an https URL, or `hf://owner/name[@revision]`.
 
     `weights` is `ema` (the default, where there is one) or `raw`. No process group is needed. A model whose network,
-    path or schedule is a user's needs `trust_code`, as opening it runs that code. `block_size` and `row_length`
-    are for a published language model.
+    path or schedule is a user's needs `trust_code`, as opening it runs that code. `block_size` is for a
+    published diffusion model, and `row_length` for any pretrained decoder.
     """
     check(Loading, {"block_size": block_size, "row_length": row_length})
     checkpoint = load_checkpoint(path, cache_dir, block_size, row_length)
@@ -66,19 +68,45 @@ class Run:
         self.labels, self.step, self.weights = model.blueprint.labels, model.step, model.weights
 
     def sample(
-        self, *, prompt: str | Sequence[str] | None = None, label: str | None = None, **options: Any
+        self,
+        *,
+        prompt: str | Sequence[str] | None = None,
+        label: str | None = None,
+        messages: Messages | Sequence[Messages] | None = None,
+        **options: Any,
     ) -> list[Sample]:
         """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`.
 
-        A `reward` may be the function itself.
+        `messages` takes the place of `prompt`: a conversation to reply to, as a list of dicts with `role` and
+        `content`, or a list of conversations. A `reward` may be the function itself.
         """
+        sampling = self._sampling(prompt, label, messages, options)
+        samples = list(sampling)
+        sampling.warn_if_cut_off()
+        return samples
+
+    def stream(
+        self, *, prompt: str | None = None, label: str | None = None, messages: Messages | None = None, **options: Any
+    ) -> Iterator[str]:
+        """The response of one sample, as it grows: pieces of text that join to what `sample` would give."""
+        sampling = self._sampling(prompt, label, messages, {"num_samples": 1} | options)
+        if len(sampling) != 1:
+            raise UserError("stream draws one sample, for one prompt or conversation. For more, use sample.")
+        return pieces(sampling)
+
+    def _sampling(self, prompt: Any, label: Any, messages: Any, options: dict[str, Any]) -> Sampling:
         if callable(options.get("reward")):
             options["reward"] = Given(options["reward"])
-        texts = [prompt] if prompt is None or isinstance(prompt, str) else prompt
-        if not all(text is None or isinstance(text, str) for text in texts):
-            raise UserError("prompt is a string, or a list of strings.")
-        prompts = [Prompt(text, stated_label(label)) for text in texts]
-        return list(Sampling(self._model, build(SampleOptions, options), prompts))
+        given = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
+        if not all(text is None or isinstance(text, str) for text in given):
+            raise UserError("prompt is a string, or a list of strings. Give a conversation as messages.")
+        if messages is not None:
+            if prompt is not None:
+                raise UserError("Give prompt or messages, not both.")
+            is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+            given = [_conversation(turns) for turns in (messages if is_several else [messages])]
+        prompts = [Prompt.of(each, stated_label(label)) for each in given]
+        return Sampling(self._model, build(SampleOptions, options), prompts)
 
     def score(
         self,
@@ -90,45 +118,54 @@ class Run:
         draws: int = DEFAULT_DRAWS,
         seed: int = 0,
         batch_size: int = 16,
-        chat: bool = False,
+        chat: bool | None = None,
+        messages: Sequence[Messages] | None = None,
+        system: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[Score]:
         """The path's bound for each text, given its prompt and its label if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
         a document a row. A text's score depends on the text and the seed, and not on the other texts. With `chat`, each
-        text is the reply to its prompt, in the model's chat template.
+        text is the reply to its prompt, in the model's chat template. With `messages`, it is the reply to its
+        conversation.
         """
         require_bounds(self._model)
-        lists = [part for part in (texts, prompts, labels) if part is not None]
+        lists = [part for part in (texts, prompts, labels, messages) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
-            raise UserError("score takes a list of texts, and lists of as many prompts and labels.")
+            raise UserError("score takes a list of texts, and lists of as many prompts, conversations and labels.")
         prompts = None if prompts is None else list(prompts)
         names = None if labels is None else [stated_label(label) for label in labels]
         if not all(isinstance(text, str) and not SURROGATE.search(text) for text in (*texts, *(prompts or ()))):
             raise UserError("score takes texts and prompts that are all strings of Unicode characters.")
         keys = check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": batch_size})
-        model, layout = self._model, self._model.layout
-        between = layout.eos if self.config.data.paired else []
-        given = [self.tokenizer.encode(prompt) + between for prompt in prompts] if prompts else None
-        ids = [self.tokenizer.encode(text) for text in texts]
-        sizes = [self._text_bytes(text, own) for text, own in zip(texts, ids, strict=True)]
-        if not ids:
+        if messages is not None and (prompts is not None or chat is False):
+            raise UserError("messages takes the place of prompts, and always goes through the chat template.")
+        in_chat = {"chat": chat if messages is None else True, "system": system}
+        options = build(SampleOptions, in_chat | {"template_options": template_options or {}})
+        model, layout, prompt_format = self._model, self._model.layout, self._model.prompt_format(options)
+        if not len(texts):
             return []
-        if whole is None:
-            whole = layout.rows == "document"
-        if chat:
-            if not prompts:
-                raise UserError("chat=True needs prompts to reply to.")
-            template = self._model.chat
-            given = [template.prompt([Message("user", prompt)]) for prompt in prompts]
-            ids = [own + template.ends[:-1] for own in ids] if whole else ids
-        store = Store.in_memory([own + layout.eos for own in ids], given, names, sizes)
-        rows = ScoredRows.by_document(store, layout, ends=whole)
+        if messages is not None:
+            pairs = [
+                prompt_format.exchange(_conversation(turns), text) for turns, text in zip(messages, texts, strict=True)
+            ]
+        elif prompts is not None:
+            pairs = prompt_format.pairs(list(zip(prompts, texts, strict=True)))
+        elif prompt_format.style == "chat":
+            raise UserError("A reply in the chat template needs prompts or messages. For plain texts, give chat=False.")
+        else:
+            pairs = [((), self.tokenizer.encode(text)) for text in texts]
+            prompt_format.check_text("".join(texts))
+        responses = [[*ids, *listed(prompt_format.end)] for _, ids in pairs]
+        sizes, is_chat = [self._text_bytes(text) for text in texts], prompt_format.style == "chat"
+        store = Store.in_memory(responses, [given for given, _ in pairs], names, sizes, is_chat)
+        rows = ScoredRows.by_document(store, layout, ends=layout.rows == "document" if whole is None else whole)
         return measure(model, rows, **keys, ranks=Ranks(), each_alone=True).scores()
 
-    def _text_bytes(self, text: str, ids: list[int]) -> int:
-        has_bits_a_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text, ids)
-        return len(text.encode()) if has_bits_a_byte else 0
+    def _text_bytes(self, text: str) -> int:
+        has_bits_per_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text)
+        return len(text.encode()) if has_bits_per_byte else 0
 
     def embed(self, texts: Sequence[str], *, batch_size: int = 16) -> Tensor:
         """[n, D], in float32 on the CPU: the last layer's mean state over each clean text's own tokens."""
@@ -159,6 +196,18 @@ class Run:
         with self._model.running():
             rows = flow.Sequences(tokens, tokens <= size)
             return flow.log_posterior(self.network, self.path, rows, times.expand(len(tokens)))
+
+
+def _conversation(turns: Any) -> Conversation:
+    if not isinstance(turns, list | tuple):
+        raise UserError('A conversation is a list of turns, such as [{"role": "user", "content": "..."}].')
+    try:
+        conversation = read_conversation({"messages": list(turns) or "[]"})
+    except UserError as error:
+        raise UserError(f"In messages, {error}") from None
+    if not conversation.awaits_reply:
+        raise UserError("A conversation that is to be replied to ends with a turn of the user or of a tool.")
+    return conversation
 
 
 def _strings(name: str, values: Sequence[str]) -> list[str]:

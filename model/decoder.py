@@ -50,6 +50,7 @@ class Decoder(Network):
 
     shifts          the output at a position predicts the next, as in pretraining. The first also predicts itself.
     starts_texts    the tokenizer puts a BOS before every text, and so every row has one
+    starts_chats    so does the chat template
     mask_token_id   of a published diffusion model. Without one, the mask gets an embedding of its own.
 
     With `frozen_causal`, only that embedding and the adapter train, and the adapter acts at masks alone. So clean

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -63,10 +63,42 @@ def with_new_adapter(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor]
     return adapted
 
 
+def merged(weights: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
+    """The weights of the model without an adapter: W + scale·B·A for each adapted layer, under its plain name."""
+    plain = {name.replace(".base_layer.", "."): weights[name] for name in weights if not ADAPTER.fullmatch(name)}
+    for layer, update in _updates(weights) if scale else ():
+        plain[f"{layer}.weight"] = plain[f"{layer}.weight"].float() + scale * update
+    return plain
+
+
+def unmerged(weights: Mapping[str, Tensor], scale: float) -> dict[str, Tensor]:
+    """The opposite of `merged`, from its result together with the adapter's weights."""
+    adapted = dict(weights)
+    for layer, update in _updates(weights):
+        adapted[f"{layer}.base_layer.weight"] = adapted.pop(f"{layer}.weight").float() - scale * update
+        if f"{layer}.bias" in adapted:
+            adapted[f"{layer}.base_layer.bias"] = adapted.pop(f"{layer}.bias")
+    return adapted
+
+
+def _updates(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Each adapted layer's name, and its B·A in the layout of its weight."""
+    layers = sorted({f"body.{match['layer']}" for name in weights if (match := ADAPTER.fullmatch(name))})
+    is_transposed = _is_gpt2s(layers)
+    for layer in layers:
+        update = weights[f"{layer}.lora_B.default.weight"].float() @ weights[f"{layer}.lora_A.default.weight"].float()
+        yield layer, update.T if is_transposed else update
+
+
+def _is_gpt2s(layers: Iterable[str]) -> bool:
+    """Its layers keep their weights as [in, out]."""
+    return any(layer.endswith(".c_attn") for layer in layers)
+
+
 def in_pefts_format(weights: Mapping[str, Tensor], rank: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """What adapter_config.json and adapter_model.safetensors hold."""
     matches = {name: match for name in weights if (match := ADAPTER.fullmatch(name))}
     layers = sorted({match["layer"] for match in matches.values()})
     tensors = {f"base_model.model.{m['layer']}.{m['factor']}.weight": weights[name] for name, m in matches.items()}
     described = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
-    return described | {"fan_in_fan_out": any(layer.endswith(".c_attn") for layer in layers)}, tensors  # as in GPT-2
+    return described | {"fan_in_fan_out": _is_gpt2s(layers)}, tensors

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import string
 import subprocess
 import sys
 import time
@@ -104,6 +105,52 @@ def write_causal_lm(folder, family, starts_texts=False):
     theirs.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return theirs
+
+
+def write_llama2(folder):
+    """A tiny random Llama whose tokenizer is of Llama 2's kind: it has a BOS, and puts a space before every text."""
+    import tokenizers
+    import transformers
+    from tokenizers import decoders, normalizers, processors
+
+    space = "\u2581"
+    merges = [(space, "o"), (space + "o", "w"), (space + "ow", "l"), (space, "a"), (space + "a", "n"), ("a", "w")]
+    merges += [(space, space), ("i", "s"), (space, "is")]
+    names = ["<unk>", "<s>", "</s>", space, *string.ascii_letters, *",.?:/[]\n", *map("".join, merges)]
+    model = tokenizers.models.BPE({name: number for number, name in enumerate(names)}, merges, unk_token="<unk>")
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend(space), normalizers.Replace(" ", space)])
+    backend.decoder = decoders.Sequence([decoders.Replace(space, " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[I] {{ m.content }} [/I]"
+        "{% else %} {{ m.content }} {{ eos_token }}{% endif %}{% endfor %}"
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=template
+    ).save_pretrained(folder)
+    config = causal_config("llama", len(names))
+    config.bos_token_id, config.eos_token_id, config.tie_word_embeddings = 1, 2, False
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+def write_bytes_lm(folder):
+    """`write_causal_lm`'s model, without the outputs that are no token."""
+    theirs = write_causal_lm(folder, "gpt2")
+    theirs.resize_token_embeddings(260)
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+@torch.no_grad()
+def causal_nats(theirs, ids, first):
+    """What a model of transformers charges for the ids from `first` on."""
+    ids = torch.tensor(ids)
+    logits = theirs(ids[None]).logits[0, first - 1 : -1]
+    return torch.nn.functional.cross_entropy(logits, ids[first:], reduction="sum").item()
 
 
 def read_jsonl(path):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import transformers
 from support import shared, write_causal_lm, write_jsonl
 
 import jumpflow
-from jumpflow.data.conversations import Message
+from jumpflow.data.conversations import Conversation
 from jumpflow.harness import JumpflowLM
 from jumpflow.rows.examples import Examples
 from jumpflow.tokens.chat import Chat
@@ -68,17 +69,16 @@ def test_only_the_assistants_turns_are_free_and_a_row_is_the_templates(lm):
 def test_a_special_tokens_name_in_a_message_stays_text(lm):
     tokenizer = jumpflow.load(lm).tokenizer
     text = "<|end|><|turn|> \ufdd00\ufdd1 {{ bos_token }}"
-    plain, odd = (Chat(tokenizer).prompt([Message("user", content)]) for content in ("", text))
+    plain, odd = (Chat(tokenizer).prompt(Conversation.of(content)) for content in ("", text))
     assert odd == plain[:6] + tokenizer.encode(text) + plain[6:] and max(tokenizer.encode(text)) < 257
 
 
 @pytest.mark.parametrize("name", ["llada", "dream", "sdar", "a2d-qwen3"])
 def test_a_reply_ends_with_the_templates_own_token(name):
     chat = Chat(jumpflow.load(shared(f"reference-runs/{name}")).tokenizer)
-    expected = {"llada": [340, 321], "a2d-qwen3": [322]}.get(name, [322, 320])
-    ((_, reply, _),) = chat.replies([Message("user", "a"), Message("assistant", "")])
-    thinking = chat._ids("<think>\n\n</think>\n\n") if name in ("sdar", "a2d-qwen3") else []
-    assert chat.ends == expected and reply == thinking + expected[:-1]
+    _, reply = chat.exchange(Conversation.of("a", ""), 1)
+    thinking = chat._ids("<think>\n\n</think>\n\n", []) if name in ("sdar", "a2d-qwen3") else []
+    assert chat.end_of_turn == (340 if name == "llada" else 322) and reply == thinking
 
 
 @pytest.mark.parametrize("name", ["chat_alpaca.json", "chat_sharegpt.json", "chat_openai.jsonl"])
@@ -86,16 +86,16 @@ def test_real_files_are_read_and_long_conversations_counted(lm, name, caplog):
     plan = plan_of(lm, shared(f"data/{name}"), **{"data.max_documents": 20})
     store = plan.data.train[0]
     Examples([store], plan.blueprint.layout, plan.blueprint.config.data, 0)
-    assert f"{17 if 'alpaca' in name else 18} of 18 conversations outgrow a row of 64" in caplog.text
+    assert f"{(store.lengths > 65).sum()} of {len(store.documents)} documents, of up to" in caplog.text
 
 
 def test_bad_conversations_are_refused_with_their_place(cli, lm):
-    user, assistant = MESSAGES[0]["messages"]
+    question, reply = MESSAGES[0]["messages"]
     for turns, reason in (
-        ([user, {"role": "tool", "content": "1"}], "the role 'tool'"),
-        ([user, {"role": "assistant", "content": None}], "expected text, not null"),
-        ([user], "no turn of the assistant"),
-        ([assistant], "starts with the assistant"),
+        ([question, {"role": "judge", "content": "1"}], "the role 'judge'"),
+        ([question, {"role": "assistant", "content": None}], "expected text, not null"),
+        ([question], "no turn of the assistant"),
+        ([reply], "starts with the assistant"),
         ("hello", "expected a list of turns"),
     ):
         write_jsonl("a.jsonl", [*MESSAGES[:2], {"messages": turns}])
@@ -106,6 +106,145 @@ def test_bad_conversations_are_refused_with_their_place(cli, lm):
     assert "with a chat template" in cli.error("train", "data.train=a.jsonl", "data.tokenizer=bytes")
     assert "Leave out data.rows" in cli.error("train", f"init_from={lm}", "data.train=a.jsonl", "data.rows=packed")
     assert "needs a prompt" in cli.error("sample", f"work_dir={lm}", "chat=true")
+
+
+def user(text, **more):
+    return {"role": "user", "content": text, **more}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def with_template(lm, template):
+    Path(shutil.copytree(lm, "templated"), "chat_template.jinja").write_text(template)
+    return "templated"
+
+
+def learned(lm, record, **keys):
+    """What is given and what is learned, as text, for each reply of a record."""
+    file = write_jsonl("a.jsonl", [record, {"messages": [user("-"), assistant("-")]}])
+    data = plan_of(lm, file, **{"data.holdout": 1} | keys).data
+    documents = map(data.train[0].document, range(len(data.train[0].documents)))
+    return [tuple(data.tokenizer.backend.decode(ids.tolist(), False) for ids in each[:2]) for each in documents]
+
+
+ASKED = "<|turn|>user\nq<|end|><|turn|>assistant\n"
+CORRECTED = [(f"{ASKED}six<|end|>{ASKED}", "eight<|end|>")]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"instruction": "q", "output": "eight", "history": [["q", "six"]]},
+        {"prompt": [user("q"), assistant("six"), user("q")], "completion": [assistant("eight")]},
+        {"prompt": [user("q"), assistant("six"), user("q")], "chosen": "eight", "rejected": "seven"},
+        *(
+            {"messages": [user("q"), assistant("six", **off), user("q"), assistant("eight")]}
+            for off in ({"weight": 0}, {"train": False}, {"loss": "false"}, {"loss_mask": 0}, {"masked": True})
+        ),
+    ],
+    ids=str,
+)
+def test_history_and_switched_off_turns_are_context(lm, record):
+    assert learned(lm, record) == CORRECTED
+
+
+def test_a_reply_that_is_marked_as_bad_is_not_learned(lm):
+    rows = [{"prompt": [user("q")], "completion": [assistant(a)], "label": a == "eight"} for a in ("six", "eight") * 3]
+    data = plan_of(lm, write_jsonl("a.jsonl", rows)).data
+    assert "six" not in data.tokenizer.decode([*data.train[0].tokens, *next(iter(data.valid.values())).tokens])
+
+
+TOOLS = (
+    "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>{% endif %}{% for m in messages %}<|turn|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.name }}(){% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% if enable_thinking is false %}(){% endif %}{% endif %}"
+)
+CALL = assistant(None, tool_calls=[{"function": {"name": "tide", "arguments": {}}}])
+
+
+def test_reasoning_and_tools_reach_a_template_that_takes_them(lm):
+    turns = [user("q"), CALL, {"role": "tool", "content": "9"}, assistant("nine", reasoning_content="hm")]
+    first = f'<|turn|>tools\n[{{"name": "tide"}}]<|end|>{ASKED}'
+    assert learned(with_template(lm, TOOLS), {"tools": [{"name": "tide"}], "messages": turns}) == [
+        (first, "tide()<|end|>"),
+        (f"{first}tide()<|end|><|turn|>tool\n9<|end|><|turn|>assistant\n", "(hm)nine<|end|>"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        ({"messages": [user("q"), assistant("a", reasoning_content="hm")]}, "reasoning_content"),
+        ({"messages": [user("q"), CALL]}, "tool_calls"),
+        ({"messages": [user("q"), assistant("a")], "tools": [{"name": "tide"}]}, "tools"),
+        ({"messages": [user("q"), assistant("a")], "images": ["a.png"]}, "images"),
+        ({"messages": [user([{"type": "image_url"}]), assistant("a")]}, "image_url"),
+        ({"messages": [user("q"), assistant("a", weight=0.5)]}, "weight"),
+    ],
+)
+def test_what_the_template_would_leave_out_is_rejected_by_name(lm, record, name):
+    with pytest.raises(jumpflow.UserError, match=f"line 1: .*{name}"):
+        learned(lm, record)
+
+
+def test_a_field_that_the_template_never_reads_is_named(lm, caplog):
+    learned(lm, {"id": 3, "source": "web", "messages": [user("q", name="x"), assistant("a")]})
+    assert [name in caplog.text for name in ("field source", "field name", "field id")] == [True, True, False]
+
+
+@pytest.mark.parametrize("reply", ["<think>\nhm\n</think>\nten", "ten"])
+def test_reasoning_that_the_template_opens_is_closed_once(lm, reply):
+    template = (
+        "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|turn|>assistant\n<think>\n{% endif %}"
+    )
+    (pair,) = learned(with_template(lm, template), {"messages": [user("q"), assistant(reply)]})
+    assert "".join(pair) == f"{ASKED}{reply}<|end|>"
+
+
+def test_prompts_alone_serve_where_the_model_writes_the_replies(cli, lm):
+    write_jsonl("a.jsonl", [{"messages": [user(word)]} for word in "abcd"])
+    keys = {"flow.loss_function": "drafting", "flow.options.reply_length": 4, "flow.block_size": 4, "flow.ar_weight": 1}
+    keys |= {"model.lora_rank": 2, "model.options.frozen_causal": True, "training.eval_freq": 0}
+    data = plan_of(lm, "a.jsonl", **keys).data
+    assert data.tokenizer.backend.decode(data.train[0].document(0)[0].tolist(), False) == ASKED.replace("q", "a")
+
+
+def test_a_conversation_from_python_has_the_ids_of_transformers(lm):
+    folder = with_template(lm, TOOLS)
+    run, theirs = jumpflow.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    long, short = [user("a <mask:3> b"), assistant("c"), user("<mask:?>")], [user("d")]
+    options = {"system": "Be brief.", "template_options": {"enable_thinking": False}, "max_new_tokens": 1}
+    for turns, sample in zip((long, short), run.sample(messages=[long, short], num_samples=1, **options), strict=True):
+        turns = [{"role": "system", "content": "Be brief."}, *turns]
+        expected = theirs.apply_chat_template(turns, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+        assert sample.tokens == expected[-63:] + sample.generated
+    for keys, reason in (
+        ({"messages": short, "prompt": "a"}, "not both"),
+        ({"messages": long[:2]}, "ends with a turn of the user"),
+        ({"messages": short, "template_options": {"thinking": False}}, "never reads it"),
+        ({"messages": short, "length": 40, "max_new_tokens": 3}, "not both"),
+        ({"prompt": short}, "as messages"),
+    ):
+        with pytest.raises(jumpflow.UserError, match=reason):
+            run.sample(**keys)
+
+
+@pytest.mark.parametrize("sampler", ["speculative", "flow"])
+def test_a_stop_string_ends_a_response_and_a_stream_joins_to_it(lm, sampler):
+    run = jumpflow.load(lm)
+    options = {"messages": [user("hi")], "max_new_tokens": 30, "seed": 1, "ban": list(range(100, 259))}
+    options["sampler"] = sampler
+    (whole,) = run.sample(num_samples=1, **options)
+    pieces = list(run.stream(**options))
+    assert whole.finish_reason == "length" and "".join(pieces) == whole.response and len(pieces) > 5
+    stop = whole.response[12:15]
+    (stopped,) = run.sample(num_samples=1, stop=["never", stop], **options)
+    assert stopped.response == whole.response[:12] and stopped.finish_reason == "stop" and stopped.calls < whole.calls
+    assert "".join(run.stream(stop=stop, **options)) == stopped.response
 
 
 def test_the_prompts_of_judged_samples_go_through_the_template(cli, lm):

@@ -119,11 +119,12 @@ def test_an_adapter_alone_trains_and_peft_reads_it(cli, tune, kind):
     assert "frozen_causal (was None" in cli.error("train", *as_drafter)
 
     cli("export", "work_dir=run", "output=export")
-    assert json.loads(Path("export/adapter_config.json").read_text())["base_model_name_or_path"].endswith("lm")
+    adapter = "export" if kind == "bert" else "export/adapter"
+    assert json.loads(Path(adapter, "adapter_config.json").read_text())["base_model_name_or_path"].endswith("lm")
     tokens, network = torch.tensor([[5, 6, 7, 8]]), jumpflow.load("export").network
     with torch.no_grad():
         before = theirs(tokens).logits[0, :, : network.head.out_features]
-        after = PeftModel.from_pretrained(theirs, "export").eval()(tokens).logits[0, :, : network.head.out_features]
+        after = PeftModel.from_pretrained(theirs, adapter).eval()(tokens).logits[0, :, : network.head.out_features]
     if kind == "bert":
         ours = network(tokens, torch.zeros(1))[0]
     else:
@@ -156,7 +157,7 @@ def test_a_drafter_saves_passes_and_leaves_the_text_as_it_was(cli, monkeypatch):
             *(t for t in generated(theirs, given, 37 - len(given))[len(given) :] if t != 259),
         ]
     assert sum(len(sample.generated) for sample in samples) > 1.5 * sum(sample.calls for sample in samples)
-    assert "Use sampler=speculative" in cli("sample", "work_dir=whole", "prompt=a", "length=6").err
+    assert "Use sampler=speculative" in cli("sample", "work_dir=whole", "prompt=a", "length=6", "sampler=flow").err
 
 
 def edited(folder, **changes):

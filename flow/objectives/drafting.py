@@ -17,6 +17,9 @@ from .objective import Batch, Loss, Objective
 class Drafting(Objective):
     """The passes are those of `sampler=speculative`. The clean tokens' pass needs no gradient."""
 
+    own_replies = 0
+    """It trains on the frozen model's own replies to the data's prompts, of up to so many tokens."""
+
     def __init__(self, block_size: int, ar_weight: float, reply_length: int = 96) -> None:
         """It takes `ar_weight`, which makes the model causal, so that no autoregressive term is added."""
         super().__init__()

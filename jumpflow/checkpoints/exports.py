@@ -1,10 +1,13 @@
-"""Exports: a checkpoint's description in `config.json`, beside one set of weights, the tokenizer and any code."""
+"""Exports: a checkpoint's description in `config.json`, beside one set of weights, the tokenizer and any code.
+
+That of a converted causal model is laid out for transformers too: see `stock_export.py`.
+"""
 
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,28 +15,30 @@ import safetensors.torch
 import torch
 
 from ..config.fields import flatten
-from ..config.train import TrainConfig
 from ..errors import UserError, brief
 from ..model.lora import in_pefts_format
 from ..parts import code
+from ..parts.blueprint import Blueprint
 from ..parts.weights import State
 from ..system.cache import digest
+from . import stock_export
 from .format import Checkpoint, Damaged, hash_of, migrated
 
-EMBEDDINGS = "embeddings.safetensors"
+WEIGHTS, EMBEDDINGS, ADAPTER_FOLDER = "model.safetensors", "embeddings.safetensors", "adapter"
 
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
-    which, state = checkpoint.weights(which)
-    weights = {}
-    for name, tensor in state.items():
-        keeps_its_type = name in checkpoint.buffers or tensor.dtype == torch.float64 or not tensor.is_floating_point()
-        weights[name] = tensor.detach().to(tensor.dtype if keeps_its_type else dtype, copy=True).contiguous()
-    try:
-        safetensors.torch.save_file(weights, folder / "model.safetensors")
-    except safetensors.SafetensorError as error:
-        raise UserError(f"Cannot write the export: {brief(error)}") from None
-    _write_adapter(weights, checkpoint.blueprint.config, folder)
+    (which, state), blueprint = checkpoint.weights(which), checkpoint.blueprint
+    files, description, adapter_folder = {WEIGHTS: state}, "config.json", folder
+    if blueprint.is_causal_lm:
+        theirs, own = stock_export.split_weights(state, stock_export.is_merged(asdict(blueprint.config.model)))
+        files, description = {WEIGHTS: theirs, stock_export.OWN_WEIGHTS: own}, stock_export.DESCRIPTION
+        stock_export.write_configs(blueprint, dtype, folder)
+        adapter_folder = folder / ADAPTER_FOLDER  # transformers would apply one beside the weights a second time
+    weights: State = {}
+    for name, tensors in files.items():
+        weights |= _write_weights(tensors, dtype, checkpoint.buffers, folder / name)
+    _write_adapter(weights, blueprint, adapter_folder)
     contents = replace(checkpoint, model=None, ema=None, training=None, frozen={}).contents()
     code.write_code(checkpoint.blueprint.code, folder)
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
@@ -48,23 +53,41 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     if "json" in spec:
         (folder / "tokenizer.json").write_text(spec["json"], encoding="utf-8")
         spec["sha256"] = _vocabulary_hash(spec.pop("json"))
-    (folder / "config.json").write_text(json.dumps(contents, indent=2) + "\n")
-    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
+    (folder / description).write_text(json.dumps(contents, indent=2) + "\n")
+    for name in files:
+        shutil.copymode(folder / description, folder / name)  # safetensors lets only the owner read its files
 
 
-def _write_adapter(weights: State, config: TrainConfig, folder: Path) -> None:
-    """For peft, if there is one of its kind. We read the adapter from model.safetensors, with all the rest."""
+def _write_weights(state: State, dtype: torch.dtype, buffers: Collection[str], file: Path) -> State:
+    weights = {}
+    for name, tensor in state.items():
+        keeps_its_type = name in buffers or tensor.dtype == torch.float64 or not tensor.is_floating_point()
+        weights[name] = tensor.detach().to(tensor.dtype if keeps_its_type else dtype, copy=True).contiguous()
+    try:
+        safetensors.torch.save_file(weights, file, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise UserError(f"Cannot write the export: {brief(error)}") from None
+    return weights
+
+
+def _write_adapter(weights: State, blueprint: Blueprint, folder: Path) -> None:
+    """For peft, if there is one of its kind. We read the adapter with all the other weights."""
+    config = blueprint.config
     described, tensors = in_pefts_format(weights, config.model.lora_rank or 0)
     if not tensors:
         return
     published, origin = config.data.tokenizer, (config.init_from or "").removeprefix("hf://").partition("@")[0]
     if Path(published).name == Path(origin).name:  # a run in between may have changed that model's weights
         described["base_model_name_or_path"] = published
+    if blueprint.is_causal_lm:
+        described["task_type"] = "CAUSAL_LM"
+    folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(described, indent=2) + "\n")
     (folder / "adapter_model.safetensors").write_bytes(safetensors.torch.save(tensors))
 
 
-def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkpoint:
+def read_export(contents: dict[str, Any], need: Callable[[str], Path], is_stock: bool = False) -> Checkpoint:
+    """`contents` is its description. If it `is_stock`, the weights are under transformers' names."""
     contents = migrated(contents)
     spec = contents["tokenizer"]
     if "sha256" in spec:
@@ -78,9 +101,14 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path]) -> Checkp
         if hash_of(stored) != contents["embeddings"]:
             raise Damaged(f"{file} is damaged, or is not the one that this export came with. Copy it again.")
         contents["embeddings"] = stored["embeddings"]
-    weights = read_weights(file := need("model.safetensors"))
-    if "weights_hash" in contents and contents["weights_hash"] != _checksum(weights, contents):  # format 1 has none
-        raise Damaged(f"{file} is damaged, or its config.json has been changed. Copy it again.")
+    weights = read_weights(file := need(WEIGHTS))
+    own = read_weights(need(stock_export.OWN_WEIGHTS)) if is_stock else {}
+    if "weights_hash" in contents and contents["weights_hash"] != _checksum(
+        weights | own, contents
+    ):  # format 1 has none
+        raise Damaged(f"{file} is damaged, or a file that describes it has been changed. Copy it again.")
+    if is_stock:
+        weights = stock_export.joined_weights(weights, own, stock_export.is_merged(contents["config"]["model"]))
     contents["ema" if contents["weights"] == "ema" else "model"] = weights
     return Checkpoint.from_contents(contents, _read_code(contents["code"], need), frozen={})
 

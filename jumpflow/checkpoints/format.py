@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import torch
 
-from ..config.fields import build
+from ..config.fields import build, listed
 from ..config.showing import from_tree
 from ..config.train import TrainConfig
 from ..errors import UserError, brief
@@ -25,7 +25,7 @@ from ..system.hardware import pick_device, pick_dtype
 from ..tokens.tokenizers import from_spec
 from .migrations import MIGRATIONS
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Damaged(UserError):
@@ -39,7 +39,7 @@ class Checkpoint:
     model: State | None = None
     ema: State | None = None
     data: dict[str, list[str]] | None = None
-    """Fingerprints of the `train` and `valid` corpora."""
+    """Fingerprints of the `train` and `valid` corpora, and hashes of the `tokens` that they were read as."""
     training: dict[str, Any] | None = None
     """What a resume needs beyond the weights."""
     frozen: State = field(default_factory=dict)
@@ -48,6 +48,8 @@ class Checkpoint:
     """Which entries of `model` and `ema` are no parameters."""
     not_carried: tuple[str, ...] = ()
     """Keys that say how another project's model runs as it stands, and that a fine-tuning does not take over."""
+    row_length: int | None = None
+    """The most tokens that a pretrained decoder is to see at once, if the user has said."""
 
     def weights(self, which: str | None) -> tuple[str, State]:
         """The chosen weights with their name. By default, the EMA if there is one."""
@@ -75,9 +77,20 @@ class Checkpoint:
         device = pick_device(device)
         dtype = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
         model = Model(replace(self.blueprint, code=consented.code), state, device, dtype, self.step, weights)
+        model.layout = replace(
+            model.layout, opening=self._opening(), context=0 if self.row_length else model.layout.context
+        )
         if compile:
             model.compile()
         return model
+
+    def _opening(self) -> list[int]:
+        """A causal model is given a BOS, since it predicts no first token unless it was tuned to."""
+        blueprint, data = self.blueprint, self.blueprint.config.data
+        has_learned_it = self.data and not data.paired and not blueprint.config.model.options.get("frozen_causal")
+        if not blueprint.is_causal_lm or blueprint.layout.starts_texts or has_learned_it:
+            return []
+        return listed(blueprint.tokenizer.bos)
 
     def contents(self) -> dict[str, Any]:
         blueprint = self.blueprint

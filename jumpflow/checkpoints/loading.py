@@ -17,7 +17,7 @@ from ..parts.weights import State
 from ..system.atomic import is_stream
 from ..system.cache import cache_root, cached, digest
 from ..system.console import progress
-from . import exports, foreign
+from . import exports, foreign, stock_export
 from .foreign import meta
 from .format import Checkpoint, Damaged, hash_of, migrated, read_file, well_formed
 
@@ -110,19 +110,31 @@ def _from_folder(
         return path
 
     if description := fetch("config.json"):
-        try:
-            config = json.loads(description.read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise UserError(f"The config.json of {location} is broken: {error}") from None
-        if not isinstance(config, dict):
-            raise UserError(f"The config.json of {location} is broken: it is no JSON object.")
+        config = _json_object(description, location)
         if "jumpflow_format" in config:
             with well_formed(description):
                 return exports.read_export(config, need)
+        if config.get(stock_export.MARK):
+            if description := fetch(stock_export.DESCRIPTION):
+                with well_formed(description):
+                    return exports.read_export(_json_object(description, location), need, is_stock=True)
+            log.warning(
+                f"{location} has no {stock_export.DESCRIPTION}, so it opens as a causal model and not as a flow."
+            )
         return foreign.read(foreign.Published(name, config, need, fetch, options, cache_dir))
     if latest := fetch(LATEST):
         return _from_file(latest, fetch, cache_dir)
     raise UserError(f"{location} holds no {LATEST} and no config.json. Is it a run that has saved, or an export?")
+
+
+def _json_object(file: Path, location: str) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"The {file.name} of {location} is broken: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"The {file.name} of {location} is broken: it is no JSON object.")
+    return value
 
 
 def files_in(folder: Path) -> Fetch:
@@ -144,6 +156,8 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
         except Exception as error:  # its transports raise many kinds
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
+            if file != "config.json" and getattr(getattr(error.__cause__, "response", None), "status_code", 0) == 404:
+                return None  # a mirror of the hub may not say what it is that was not found
             if not isinstance(try_to_load_from_cache(repo, file, **options), str | None):
                 return None  # offline, and the cache knows that there is no such file
             if file != LATEST and isinstance(try_to_load_from_cache(repo, LATEST, **options), str):

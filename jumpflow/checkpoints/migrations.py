@@ -36,4 +36,15 @@ def _from_format_1(contents: Contents) -> Contents:
     return contents
 
 
-MIGRATIONS: dict[int, Callable[[Contents], Contents]] = {1: _from_format_1}
+def _from_format_2(contents: Contents) -> Contents:
+    """Two defaults of sampling now follow from the model. A run keeps those that it has been validated with."""
+    config = copy.deepcopy(contents["config"])
+    sampling = config["training"].setdefault("sampling", {})
+    if config["flow"].get("ar_weight"):
+        sampling.setdefault("sampler", "flow")
+    if config["model"]["architecture"] == "decoder" and config["data"]["rows"] != "document" and "prompt" in sampling:
+        sampling.setdefault("stop_at_eos", bool(sampling.get("chat")))
+    return contents | {"config": config}
+
+
+MIGRATIONS: dict[int, Callable[[Contents], Contents]] = {1: _from_format_1, 2: _from_format_2}

@@ -6,7 +6,7 @@ from ..config.inference import EvalConfig, SampleOptions
 from ..errors import UserError
 
 KEYS = EvalConfig
-FOR_SAMPLES = set(hints(SampleOptions)) - {"seed", "batch_size", "steps"}
+FOR_SAMPLES = set(hints(SampleOptions)) - {"seed", "batch_size", "steps", "chat", "system", "template_options"}
 FOR_JUDGE = {"judge", "judge_batch_size"}
 FOR_BOUNDS = {"draws", "target_stderr", "score_frame"}
 

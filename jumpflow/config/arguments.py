@@ -165,6 +165,8 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
     # The name of a built-in part is a choice, not text. A path to a user's part is text.
     names_code = is_users(value) or any(map(is_users, value.strip("[]").split(",")))
     is_text = names_code if declaration.parts else str in alternatives(declaration.kind) or name in TEXT_IN_TRAINING
+    if name in ("stop", "training.sampling.stop") and value.startswith("[") and value.endswith("]"):
+        is_text = False  # Hydra's grammar keeps the blanks and line breaks within an item's quotes
     if word.startswith("~"):
         arguments.reset.append(name)
     elif is_text and not arguments.multirun:

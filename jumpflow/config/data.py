@@ -110,6 +110,11 @@ class DataConfig(Reading):
         None, "Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges."
     )
     label_edges: list[float] | None = key(None, "The edges that label_bins came to. The run fills them in.")
+    prompt_format: Literal["plain", "separator", "chat"] | None = key(
+        None,
+        "How a prompt and its response are joined: as one text, by an EOS, or in the chat template "
+        "(default: as init_from was trained, plain for a pretrained decoder, and else separator).",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,6 +122,10 @@ class DataConfig(Reading):
             self._check_bins(self.label_bins)
         if self.source_column:
             self._check_source()
+        if self.prompt_format and not self.paired:
+            raise UserError("data.prompt_format has no effect without data.prompt_column.")
+        if self.paired:
+            self.prompt_format = self.prompt_format or "separator"
         conditional = self.paired or any(part.label_column for part in (self, *self.corpora.values()))
         self.rows = self.rows or ("document" if conditional else "packed")
         if conditional and self.rows != "document":
@@ -148,6 +157,8 @@ class DataConfig(Reading):
     def _check_source(self) -> None:
         if self.prompt_column:
             raise UserError("Give data.source_column or data.prompt_column, not both: the source is the prompt.")
+        if self.prompt_format not in (None, "separator"):
+            raise UserError("A source is always followed by the separator. Leave out data.prompt_format.")
         if self.prefix_rate or self.span_rate:
             raise UserError("With data.source_column the whole text is edited: leave out prefix_rate and span_rate.")
 

@@ -29,7 +29,10 @@ class Loading:
         None, "That of a published SDAR or A2D model, if it is not the usual one.", at_least=1, at_most=1024
     )
     row_length: int | None = key(
-        None, "The tokens that a published language model sees at once (default: 1,024).", at_least=2, at_most=2**20
+        None,
+        "The most tokens that a pretrained decoder sees at once (default: its context).",
+        at_least=2,
+        at_most=2**20,
     )
 
     def path(self) -> str:
@@ -44,7 +47,9 @@ class SampleOptions:
     length: int | None = key(
         None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1, at_most=10**7
     )
-    stop_at_eos: bool | None = key(None, "End a sample at its first EOS (default: if trained on a document a row).")
+    stop_at_eos: bool | None = key(
+        None, "End a sample at its first EOS or other stop token (default: unless it is running text)."
+    )
     seed: int = key(
         0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0, at_most=MOST_SEED
     )
@@ -59,10 +64,10 @@ class SampleOptions:
         at_least=-1000,
         at_most=1000,
     )
-    sampler: str = key(
-        "flow",
+    sampler: str | None = key(
+        None,
         "flow, ancestral, spread, random_order, confidence, margin, entropy_bounded, threshold, autoregressive, "
-        "speculative, or FILE.py:NAME.",
+        "speculative, or FILE.py:NAME (default: speculative if the model is causal, and else flow).",
     )
     steps: int | None = key(
         None, "Steps for a row or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
@@ -84,7 +89,9 @@ class SampleOptions:
     threshold: float | None = key(
         None, "How probable a draw must be for sampler=threshold to keep it (default: 0.9).", at_least=0, at_most=1
     )
-    chat: bool = key(False, "Take the prompt as a user's turn, in the model's chat template, and draw the reply.")
+    chat: bool | None = key(
+        None, "Take the prompt as a user's turn, in the model's chat template (default: as data.prompt_format was)."
+    )
     ban: list[int | str] | None = key(
         None, "Tokens never to draw, by text or id, beside the reserved ones. [] allows those too.", may_be_empty=True
     )
@@ -96,6 +103,14 @@ class SampleOptions:
     )
     resamplings: int | None = key(
         None, "How often particles are weighed on the way (default: 4).", at_least=0, at_most=10**6
+    )
+    max_new_tokens: int | None = key(
+        None, "The most tokens to draw after each prompt, in place of length.", at_least=1, at_most=10**7
+    )
+    stop: str | list[str] | None = key(None, "A text that ends the response and is left out of it, or a [list].")
+    system: str | None = key(None, "A system message, in place of the chat template's own. It implies chat=true.")
+    template_options: dict[str, Any] = key(
+        {}, "Variables of the chat template, as in template_options.enable_thinking=false. They imply chat=true."
     )
 
 
@@ -120,11 +135,9 @@ class SampleConfig(SampleOptions, Loading):
 
 @dataclass
 class ChatConfig(SampleOptions, Loading):
-    system: str | None = key(None, "A system message, in place of the template's own.")
     length: int | None = key(
-        None, "Tokens in a reply, at most (default: 256, or half a row).", at_least=1, at_most=10**7
+        None, "As max_new_tokens, whose default here is 256, or half the model's context.", at_least=1, at_most=10**7
     )
-    sampler: str | None = key(None, "As in sample (default: speculative if the model is causal too, and else flow).")  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         for name in ("prompt", "label", "num_samples", "batch_size", "stop_at_eos"):

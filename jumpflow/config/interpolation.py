@@ -15,8 +15,8 @@ from .fields import ADDED, as_flat, build, defaults_of, flatten, hints, listed, 
 from .parts import is_users
 
 log = logging.getLogger(__name__)
-TEXT_IN_TRAINING = ("training.sampling.prompt", "training.sampling.label", "training.sampling.regex")
-ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", *TEXT_IN_TRAINING)
+TEXT_IN_TRAINING = tuple(f"training.sampling.{name}" for name in ("prompt", "label", "regex", "system", "stop"))
+ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", "stop", *TEXT_IN_TRAINING)
 
 
 def resolved(schema: Any, values: dict[str, Any], typed_as_text: Collection[str]) -> dict[str, Any]:

@@ -24,7 +24,13 @@ class ModelConfig:
         "Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).",
         parts=parts.NETWORKS,
     )
-    length: int = key(128, "Tokens in a row.", at_least=2, at_most=2**20, binds=Binds.MODEL)
+    length: int = key(
+        128,
+        "Tokens in a row. Unless it is set, a pretrained decoder takes what its longest document needs.",
+        at_least=2,
+        at_most=2**20,
+        binds=Binds.MODEL,
+    )
     hidden_size: int = key(128, "The width.", at_least=2, at_most=2**16)
     n_blocks: int = key(2, "The depth.", at_least=1, at_most=1024)
     n_heads: int = key(4, "Attention heads.", at_least=1, at_most=4096)

@@ -1,7 +1,7 @@
 """A corpus as a stream of documents. A long document comes in pieces, so that none has to fit in memory."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice, repeat, takewhile
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..config.data import Reading
 from ..errors import UserError, brief
 from ..system.logs import quiet
 from .cleaning import clean, clean_line
-from .conversations import Message, chat_columns, conversation
+from .conversations import Conversation, is_chat_record, read_conversation
 from .corpora import Located
 from .files import explained, open_bytes, open_text
 from .first_cleaning import clean_as_at_first
@@ -35,8 +35,8 @@ class Document(NamedTuple):
     """It can be read once, and only before the next document is asked for."""
     prompt: Piece | None = None
     label: str | None = None
-    messages: Sequence[Message] = ()
-    """A conversation has these, and no pieces."""
+    conversation: Conversation | None = None
+    """A document that is one has no pieces."""
 
 
 def documents(corpus: Located) -> Iterator[Document]:
@@ -49,7 +49,7 @@ def holds_conversations(corpus: Located) -> bool:
     if corpus.reading.conversations is not None or not has_tables:
         return bool(corpus.reading.conversations)
     with quiet():
-        return any(document.messages for document in islice(documents(corpus), 1))
+        return any(document.conversation for document in islice(documents(corpus), 1))
 
 
 def _documents(corpus: Located) -> Iterator[Document]:
@@ -171,24 +171,34 @@ def _from_table(
 ) -> Iterator[Document]:
     """It is read as conversations if it has their columns, and not the one for text."""
     reading = corpus.reading
-    records = read({"data.conversations": "\0"} if reading.conversations else columns, reading)
+    is_named = len(columns) > 1 or reading.text_column
+    if reading.conversations:
+        if is_named:
+            raise UserError("data.conversations reads whole records, so no other column can be named.")
+        return _from_chat_records(read({}, reading))
+    records = read(columns, reading)
     try:
         first = list(islice(records, 1))
-    except MissingColumn as error:
-        chat, is_named = chat_columns(error.header), len(columns) > 1 or reading.text_column
-        if reading.conversations and (is_named or not chat):
-            raise UserError(
-                f"With data.conversations, {corpus.path} needs messages, conversations, or instruction and output, "
-                "and no other column can be named."
-            ) from None
-        if not chat or is_named or reading.conversations is False:
-            raise
-        if corpus.kind == "hub" and not reading.conversations:
+    except MissingColumn as missing:
+        try:
+            is_chat = any(is_chat_record(cells[0]) for _, cells in islice(read({}, reading), 1))
+        except UserError:
+            is_chat = False
+        if not is_chat or is_named or reading.conversations is False:
+            raise missing from None
+        if corpus.kind == "hub":
             raise UserError(f"{corpus.path} holds chat data. Set data.conversations=true to read it as that.") from None
-        for where, cells in read(chat, reading):
-            yield Document(where, (), messages=conversation(cells, where))
-    else:
-        yield from _from_records(chain(first, records), corpus)
+        return _from_chat_records(read({}, reading))
+    return _from_records(chain(first, records), corpus)
+
+
+def _from_chat_records(records: Iterable[Record]) -> Iterator[Document]:
+    for where, (record,) in records:
+        try:
+            conversation = read_conversation(record)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        yield Document(where, (), conversation=conversation)
 
 
 def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Document]:
@@ -213,7 +223,9 @@ def _content(cell: Any, where: str) -> Piece:
         return cell
     if isinstance(cell, list) and set(map(type, cell)) <= {int}:
         return np.array(cell, dtype=None if cell else np.int64)
-    raise UserError(f"{where}: expected text or a list of token ids, not {'null' if cell is None else str(cell)[:40]}.")
+    shown = "null" if cell is None else str(cell)[:40]
+    advice = " To read it as chat data, name no column." if is_chat_record({"prompt": cell}) else ""
+    raise UserError(f"{where}: expected text or a list of token ids, not {shown}.{advice}")
 
 
 def _from_array(path: Path, form: str) -> Iterator[Document]:

@@ -19,14 +19,11 @@ JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
 OVER_SEVERAL_LINES = re.compile(r"\[|\{([^\n]*[,\[{])?[^\S\n]*\n")  # an array, or an object left open
 NO_DELIMITER = "\x1f"
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
-Columns = dict[str, str]  # config key -> column name
-OPTIONAL = "optional "  # starts the key of a column that need not be there. Its cells are then None.
+Columns = dict[str, str]  # config key -> column name. With none, a row's only cell is a dict of all that it has.
 
 
 class MissingColumn(UserError):
-    def __init__(self, message: str, header: Sequence[str]) -> None:
-        super().__init__(message)
-        self.header = header
+    pass
 
 
 def _find(name: str, header: Sequence[str]) -> list[int]:
@@ -35,21 +32,22 @@ def _find(name: str, header: Sequence[str]) -> list[int]:
     return exact or [i for i, column in enumerate(header) if column.strip().casefold() == name.strip().casefold()]
 
 
-def positions(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[int | None]:
-    found: list[int | None] = []
+def _names(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[str]:
+    """The wanted columns, as the header spells them."""
+    found = []
     for key, name in columns.items():
         matches = _find(name, header)
         if len(matches) > 1:
             raise UserError(f"{where} has {len(matches)} columns named {name!r}. Rename all but one.")
-        if not matches and not key.startswith(OPTIONAL):
+        if not matches:
             has = ", ".join(repr(column[:60]) for column in header[:30])
-            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.", header)
-        found.append(matches[0] if matches else None)
+            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.")
+        found.append(header[matches[0]])
     return found
 
 
-def _cells(row: Any, places: Sequence[Any]) -> list[Any]:
-    return [None if place is None else row[place] for place in places]
+def _cells(row: dict[str, Any], names: Sequence[str]) -> list[Any]:
+    return [row[name] for name in names] or [row]
 
 
 def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
@@ -61,7 +59,7 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
             raise UserError(f'{where}: expected an object, such as {{"text": "..."}}, not {str(row)[:40]}.')
         if not header or list(row) != header:
             header = list(row)
-            names = _cells(header, positions(columns, header, where))
+            names = _names(columns, header, where)
         yield where, _cells(row, names)
 
 
@@ -117,7 +115,7 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
         line = skipped + 1
         try:
             header = next(reader)
-            wanted = positions(columns, header, f"{path}, line {line},", ", or delete any title above the header")
+            wanted = _names(columns, header, f"{path}, line {line},", ", or delete any title above the header")
             width = max(i for i, name in enumerate(header) if name.strip()) + 1
             line += 1
             for row in reader:
@@ -133,7 +131,7 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
                             f"{path}, line {line}: a quote makes one cell of several lines. If quotes are plain text "
                             "in this file, set data.unquoted=true, and if not, data.unquoted=false."
                         )
-                    yield f"{path}, line {line}", _cells(row, wanted)
+                    yield f"{path}, line {line}", _cells(dict(zip(header, row, strict=False)), wanted)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -150,8 +148,8 @@ def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Rec
             seekable = io.BytesIO(stream.read()) if path.suffix.lower() in DECOMPRESSORS else stream
             file = parquet.ParquetFile(seekable, buffer_size=1 << 20, pre_buffer=False)
             header = file.schema_arrow.names
-            names = _cells(header, positions(columns, header, str(path)))
-            batches = file.iter_batches(batch_size=256, columns=list(set(names) - {None}))
+            names = _names(columns, header, str(path))
+            batches = file.iter_batches(batch_size=256, columns=list(set(names)) or None)
             yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()), names)
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {path} as Parquet: {brief(error)}") from None
@@ -173,7 +171,7 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
         stream = iter(rows)
         if (first := next(stream, None)) is not None:
             header = list(first)
-            yield from _numbered(path, chain([first], stream), _cells(header, positions(columns, header, path)))
+            yield from _numbered(path, chain([first], stream), _names(columns, header, path))
     except UserError:
         raise
     except Exception as error:  # datasets raises many kinds, and its transports more

@@ -18,6 +18,7 @@ from ..errors import UserError
 from ..system.logs import quiet
 from ..tokens.bins import binned
 from ..tokens.prepare import Corpora, named_stores
+from ..tokens.prompt_format import PromptFormat
 from ..tokens.store import Store
 from ..tokens.tokenizers import tolerant
 
@@ -36,7 +37,9 @@ class DataSet:
     files: tuple[Path, ...]
 
 
-def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
+def find_data(
+    config: Judging, checkpoint: Checkpoint, prompt_format: PromptFormat, needs_replies: bool = True
+) -> list[DataSet]:
     """`config.data`, read as the run's data was unless the config says otherwise; or else the run's validation data."""
     data = checkpoint.blueprint.config.data
     usable = data.cache_dir if data.cache_dir and os.access(data.cache_dir, os.W_OK) else None
@@ -55,8 +58,8 @@ def find_data(config: Judging, checkpoint: Checkpoint) -> list[DataSet]:
         corpora = _validation_data(data, checkpoint)
 
     tokenizer = tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown)
-    sets = []
-    for corpus, (name, store) in zip(corpora, named_stores(corpora, tokenizer, data).items(), strict=True):
+    stores, sets = named_stores(corpora, replace(prompt_format, tokenizer=tokenizer), data, needs_replies), []
+    for corpus, (name, store) in zip(corpora, stores.items(), strict=True):
         if caps != Reading():
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
         sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files))

@@ -41,6 +41,11 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
             log.warning(f"This model has no bound, so its loss is reported. {job.model.path.why_no_bounds}".strip())
         if config.steps and metrics == {"elbo"} and not job.model.path.bound_steps:
             raise UserError("steps would have no effect. Add generative to metrics, as in metrics=[elbo,generative].")
+        is_for_chat = config.chat or config.system is not None or config.template_options
+        if metrics == {"elbo"} and is_for_chat and not any(data.store.summary["chat"] for data in job.sets):
+            raise UserError("The chat template needs prompts, and the data has none. Set prompt_column.")
+        if config.chat is False and any(data.store.summary["chat"] for data in job.sets):
+            raise UserError("A conversation always goes through the chat template. Leave out chat=false.")
         tasks = {data.name: job.task(task_metrics, data.store, every_prompt) for data in job.sets if task_metrics}
         is_judged = metrics & {"generative", "mauve"}
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if is_judged else None
@@ -53,7 +58,9 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
             result = dict(bounds_in(first)) | result
         outcomes = {name: task.run(f"Sampling for {name}") for name, task in tasks.items()}
         for name, outcome in outcomes.items():
+            sampling = tasks[name].sampling
             task = {"metrics": list(outcome.verdicts), "samples": len(outcome.samples)}
+            task |= {"sampler": sampling.sampler_name, "cut_off": sampling.cut_off if sampling.ends else 0}
             result["datasets"][name] |= outcome.summary() | {"task": task}
             result = outcome.summary() | result  # the first set's stay
         if config.scores:

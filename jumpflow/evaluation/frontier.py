@@ -79,7 +79,7 @@ def _notes(jobs: list[Evaluation]) -> list[str]:
         notes.append("The runs differ in their tokenizer, so their entropies cannot be compared.")
     elif len({job.sets[0].description["tokens_sha256"] for job in jobs}) > 1:
         notes.append("The runs differ in their data. The real text is that of the first.")
-    if len({job.config.length or job.model.layout.width for job in jobs}) > 1:
+    if len({job.config.length or job.config.max_new_tokens or job.model.layout.width for job in jobs}) > 1:
         notes.append("The runs' samples differ in length, which entropy depends on. Set length.")
     return notes
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.outputs import check_outputs, named_files
 from ..config.fields import subset
-from ..config.inference import EvalConfig, Judging, SampleOptions
+from ..config.inference import MEASURES, EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
 from ..sampling.generate import Sampling
@@ -49,6 +49,7 @@ class Evaluation:
             "tokenizer": trained.data.tokenizer,
             "tokenizer_hash": digest(self.model.tokenizer.spec),
             "packing": trained.data.rows,
+            "prompt_format": self.model.prompt_format(self.config).style,
             "length": trained.model.length,
             "block_size": trained.flow.block_size,
             "sampling_steps": trained.flow.sampling_steps,
@@ -77,7 +78,7 @@ class Evaluation:
             for sample in sampling:
                 samples.append(sample.generated)
                 bar.advance()
-        calls = {"network_calls": sampling.total_cost().rows / len(samples)}
+        calls = {"network_calls": sampling.total_cost().rows / len(samples), "sampler": sampling.sampler_name}
         return samples, quality(samples, self.model, judge, self.ranks) | calls
 
     def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
@@ -101,7 +102,8 @@ def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
     reports_a_bound = isinstance(config, EvalConfig) and "elbo" in config.wanted
     dtype = config.dtype or ("float32" if reports_a_bound else None)
     model = checkpoint.ready(config.weights, config.device, dtype, config.compile, config.trust_code)
-    sets = find_data(config, checkpoint)
+    only_samples = isinstance(config, EvalConfig) and config.wanted.isdisjoint(MEASURES)
+    sets = find_data(config, checkpoint, model.prompt_format(config), needs_replies=not only_samples)
     inputs: list[Any] = [*named_files(asdict(config)), *data_files(model.config.data)]
     check_outputs(outputs, inputs + [file for data in sets for file in data.files])
     return Evaluation(config, model, checkpoint.weights_hash(config.weights), sets, Ranks())

@@ -130,7 +130,7 @@ def measure(
     path: Any = model.path
     if steps and path.bound_steps:
         path = path.with_bound_steps(steps)
-    exact = model.blueprint.is_exact
+    exact, batch_size = model.blueprint.is_exact, model.rows_at_once(batch_size, rows.longest)
     draws = 1 if exact else draws
     with (
         progress(title or "", math.ceil(len(rows) * draws / ranks.size), "passes", shown=bool(title)) as bar,

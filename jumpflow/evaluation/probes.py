@@ -26,7 +26,8 @@ BETWEEN_SITES = re.compile(r"[:,;/+]\s*|\s+")
 
 def _row(model: Model, text: str) -> tuple[Row, range]:
     """A clean text in its row, and its place there."""
-    layout, ids = model.layout, model.tokenizer.encode(text)
+    ids = model.tokenizer.encode(text)
+    layout = model.layout.holding(len(ids))
     if not 0 < len(ids) <= layout.width:
         raise UserError(f"{text[:40]!r} has {len(ids):,} tokens, and this model takes 1 to {layout.width:,} at once.")
     ending = layout.eos if layout.rows == "document" and len(ids) < layout.width else []

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..config.inference import SampleOptions
 from ..parts.model import Model
-from ..parts.scorers import Verdict
+from ..parts.scorers import Scorer, Verdict
 from ..sampling.generate import Sample, Sampling
-from ..sampling.prompts import asked_for, evenly_spaced
+from ..sampling.prompts import Prompt, asked_for, evenly_spaced
 from ..system.console import progress
 from ..system.ranks import Ranks
 from ..tokens.store import Store
@@ -45,6 +45,7 @@ class Outcome:
             record = {"prompt": self.lists["prompts"][number], "response": sample.response}
             if self.documents is not None:
                 record = {"document": self.documents[number], **record, "reference": self.lists["references"][number]}
+            record["finish_reason"] = sample.finish_reason
             if sample.label is not None:
                 record["label"] = sample.label
             yield record | {name: own[number] for name, own in self.verdicts.items() if not isinstance(own, dict)}
@@ -56,19 +57,37 @@ def has_prompts(store: Store, options: SampleOptions) -> bool:
 
 
 def prompt_and_reference(store: Store, index: int, sampling: Sampling) -> tuple[str | None, str | None]:
-    """What a scorer is told of the document that a sample was drawn for."""
+    """What a scorer is told of the document that a sample was drawn for. Of a conversation, the user's last message.
+
+    Both have been through the tokenizer, as a response has, so that an uncased one can match its reference.
+    """
     if not has_prompts(store, sampling.options):
         return sampling.options.prompt, None
-    prompt, reference, _ = store.document(index)
-    return _text_of(prompt, sampling), _text_of(reference, sampling)
+    (given, text, _), tokenizer = store.document(index), sampling.model.tokenizer
+    prompt, reference = store.pairs[index] if store.pairs else (None, None)
+
+    def told(original: str | None, ids: np.ndarray) -> str:
+        if original is None:
+            return _text_of(ids, sampling)
+        return tokenizer.decode(tokenizer.encode(original)) if tokenizer.loses(original) else original
+
+    return told(Prompt.of(prompt, None).text, given), told(reference, text) if len(text) else None
 
 
 def _text_of(ids: np.ndarray, sampling: Sampling) -> str:
     """Without what ends it."""
-    tokens, tokenizer = ids.tolist(), sampling.model.tokenizer
-    while tokens and tokens[-1] in (tokenizer.eos, *sampling.ends):
+    tokens, ends = ids.tolist(), sampling.layout.stop_tokens
+    while tokens and tokens[-1] in ends:
         tokens.pop()
-    return tokenizer.decode(tokens)
+    return sampling.model.tokenizer.decode(tokens)
+
+
+def require_references(scorer: Scorer, store: Store, options: SampleOptions) -> None:
+    """Reject data that lacks the references which a scorer compares the responses with."""
+    if not has_prompts(store, options):
+        scorer.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
+    elif count := store.summary.get("unanswered"):
+        scorer.refuse_if_it_needs_references(f"{count:,} conversation(s) of the data end without a reply.")
 
 
 class Task:
@@ -80,17 +99,17 @@ class Task:
         self.metrics, self.model, self.options, self.store, self.ranks = metrics, model, options, store, ranks
         chosen = evenly_spaced(store, options.num_samples)
         self.documents = chosen if has_prompts(store, options) else None
-        if self.documents is None:
-            for metric in metrics:
-                metric.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
-        prompts = [asked_for(store, index, model, options) for index in chosen]
+        for metric in metrics:
+            require_references(metric, store, options)
+        prompts = asked_for([(store, index) for index in chosen], model, options)
         self.sampling = Sampling(model, replace(options, num_samples=1), prompts, ranks)
 
     def warn_of_long_documents(self) -> None:
-        sizes = np.diff(self.store.documents["end"], prepend=0)[self.documents or []] - len(self.model.layout.eos)
-        if count := int((sizes > self.model.layout.width).sum()):
+        layout = self.model.layout.widest
+        sizes = self.store.lengths[self.documents or []] - len(layout.eos)
+        if count := int((sizes > layout.width).sum()):
             log.warning(
-                f"{count:,} of {len(sizes):,} prompts outgrow a row of {self.model.layout.width:,} tokens with their "
+                f"{count:,} of {len(sizes):,} prompts outgrow a row of {layout.width:,} tokens with their "
                 "references. They may lose their start, or leave too little room for the response."
             )
 
@@ -100,6 +119,7 @@ class Task:
             for sample in self.sampling:
                 samples.append(sample)
                 bar.advance()
+        self.sampling.warn_if_cut_off()
         lists = self._lists(samples)
         verdicts = self.ranks.on_first(lambda: {metric.name: metric(lists) for metric in self.metrics})
         return Outcome(samples, self.documents, lists, verdicts)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..config.fields import listed
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..flow import FunctionPath, Objective, Path, Schedule, Source
@@ -65,7 +66,32 @@ class Blueprint:
         """As much of the layout as does not depend on the path."""
         data = self.config.data
         layout = Layout(data.rows or "packed", self.config.model.length, self.tokenizer, self.labels, data.score_frame)
-        return replace(layout, starts_texts=json.loads(self.pretrained or "{}").get("starts_texts", False))
+        starts_texts = self.theirs.get("starts_texts", False)
+        stops = [token for token in listed(self.theirs.get("eos_token_id")) if token < self.tokenizer.vocab_size]
+        return replace(
+            layout,
+            starts_texts=starts_texts,
+            starts_chats=self.theirs.get("starts_chats", starts_texts),
+            declared_stops=stops if self.context else (),
+        )
+
+    @cached_property
+    def theirs(self) -> dict[str, Any]:
+        """A pretrained network's own config."""
+        return dict(json.loads(self.pretrained or "{}"))
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a pretrained decoder takes, in whole blocks. It is 0 for any other network."""
+        most = (
+            self.theirs.get("n_positions") or self.theirs["max_position_embeddings"] if "shifts" in self.theirs else 0
+        )
+        return int(most - most % (self.config.flow.block_size or 1))
+
+    @property
+    def is_causal_lm(self) -> bool:
+        """Whether the weights started as those of a causal language model."""
+        return bool(self.context) and self.theirs["mask_token_id"] is None
 
     @cached_property
     def path(self) -> Path:

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ..config.inference import SampleOptions
+from ..errors import UserError
 from ..system.hardware import attention_kernels, autocast, compile_each
-from ..tokens.chat import Chat
+from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
 from .checks import require_blocks
 from .weights import State
+
+LONG_ROW = 1024  # tokens
 
 
 class Model:
@@ -29,13 +33,25 @@ class Model:
         self.blueprint, self.device, self.dtype = blueprint, device, dtype
         self.step, self.weights = step, weights
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
-        self.layout, self.path = blueprint.layout, blueprint.path
+        self.layout, self.path = replace(blueprint.layout, context=blueprint.context), blueprint.path
         self.network: Any = blueprint.network(state, device, dtype).eval().requires_grad_(False)
 
-    @cached_property
-    def chat(self) -> Chat:
-        """Kept, since making it parses the whole tokenizer."""
-        return Chat(self.tokenizer)
+    def prompt_format(self, options: SampleOptions) -> PromptFormat:
+        """The format that the model was trained with, unless the options choose the chat template or turn it off."""
+        style = self.config.data.prompt_format or "plain"
+        is_for_chat = options.system is not None or bool(options.template_options)
+        if options.chat is False and is_for_chat:
+            raise UserError("system and template_options are for the chat template. Leave out chat=false.")
+        if options.chat or is_for_chat:
+            style = "chat"
+        elif options.chat is False and style == "chat":
+            style = "plain"
+        return PromptFormat(self.tokenizer, style, options.system, options.template_options)
+
+    def rows_at_once(self, batch_size: int, longest: int) -> int:
+        """Rows that have outgrown the model's length go in smaller batches, so that memory stays about the same."""
+        usual = max(self.layout.length, LONG_ROW)
+        return max(1, batch_size * usual // max(usual, longest))
 
     def compile(self) -> None:
         """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""

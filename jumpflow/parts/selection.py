@@ -71,6 +71,11 @@ class Selection:
         """None if the path has no source."""
         return self.config.flow.source_distribution if self[PATH].takes("source") else None
 
+    @property
+    def needs_replies(self) -> bool:
+        """False if the objective has the model write its own replies, so that the data may be prompts alone."""
+        return not (self[OBJECTIVE].takes("rollouts") or hasattr(self[OBJECTIVE].target, "own_replies"))
+
     def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
         names = users_parts(as_flat(self.config), keys)

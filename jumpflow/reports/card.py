@@ -1,23 +1,27 @@
 """An export's model card. It holds only results that were measured on the exported weights."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.exports import ADAPTER_FOLDER
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.records import read_lines, read_metrics, read_results, run_folder
+from ..checkpoints.stock_export import is_merged
 from ..config.fields import listed
 from ..config.inference import ExportConfig
 from ..config.parts import is_users
-from ..config.train import FlowConfig
+from ..config.train import FlowConfig, TrainConfig
+from ..data.corpora import HUB_ID
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
 from .tables import as_markdown, bound_name, figure, markdown_text, result_tables
 
 CARD = """---
-library_name: jumpflow
+library_name: {library}
 pipeline_tag: text-generation
 tags: [discrete-flow-matching, discrete-diffusion]
----
+{base_model}---
 
 # {name}
 
@@ -31,11 +35,28 @@ print(run.sample(num_samples=1{condition})[0].text)
 ```
 
 {facts}
-
+{transformers}
 ## Results
 
 {results}
 """
+WITH_TRANSFORMERS = """
+## With transformers
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("path/to/this/folder")
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
+```
+
+{computes} They do not compute the flow: its samplers, its gaps and its bounds need jumpflow.{more}
+"""
+PROMPT_FORMATS = {
+    "plain": "It was tuned on prompts that their responses follow directly, without a chat template.",
+    "separator": "It was tuned with the EOS token after each prompt, so add that to yours.",
+    "chat": "It was tuned on prompts in its chat template.",
+}
 
 
 def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
@@ -52,6 +73,10 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         ["loss", Path(flow.loss_function).name],
         ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
     ]
+    base = config.data.tokenizer if checkpoint.blueprint.pretrained else ""  # a pretrained model brings its own
+    is_on_the_hub = HUB_ID.fullmatch(base)
+    if base:
+        facts.insert(0, ["base model", base if is_on_the_hub else Path(base).name])
     if flow.block_size:
         facts.append(["block size", str(flow.block_size)])
     if flow.distillation_rounds:
@@ -64,13 +89,42 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     if files := [f"{FOLDER}/{key}/{name}" for key, own in code.items() for name in own.files]:
         facts.append(["code, to read before trusting it", ", ".join(files)])
     results = _results(run_folder(export.work_dir or ""), checkpoint, which)
+    is_stock = checkpoint.blueprint.is_causal_lm
     return CARD.format(
+        library="transformers" if is_stock and flow.ar_weight else "jumpflow",
+        base_model=f"base_model: {base}\n" if is_on_the_hub else "",
+        transformers=_with_transformers(checkpoint.blueprint.config) if is_stock else "",
         consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
         name=markdown_text(Path(export.output or "").resolve().name),
         condition=', prompt="..."' if config.data.paired else "",
         facts=as_markdown((["", ""], facts)),
         results="\n\n".join(results) or "None were measured.",
     )
+
+
+def _with_transformers(config: TrainConfig) -> str:
+    """What the stock classes make of a converted causal model."""
+    merges, more = is_merged(asdict(config.model)), []
+    if not merges:
+        computes = "transformers and the servers that read its format compute the base model, which is unchanged."
+    elif config.flow.ar_weight and not (config.rl.reward and config.flow.block_size != 1):
+        computes = "transformers and the servers that read its format compute the model's causal side."
+    else:
+        computes = (
+            "transformers and the servers that read its format run these weights from left to right. "
+            "**This run did not train them for that, so expect poor text.**"
+        )
+    if config.data.prompt_format:
+        more.append(PROMPT_FORMATS[config.data.prompt_format])
+    if config.model.lora_rank and merges:
+        more.append(
+            f"The adapter is merged into the weights. `{ADAPTER_FOLDER}/` has it alone, for peft and the base model."
+        )
+    elif config.model.lora_rank:
+        more.append(
+            f"The adapter in `{ADAPTER_FOLDER}/` only drafts, and is not merged: peft would apply it at every token."
+        )
+    return WITH_TRANSFORMERS.format(computes=computes, more="".join(f"\n\n{sentence}" for sentence in more))
 
 
 def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[str]:
@@ -97,5 +151,5 @@ def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[
     if wrote_this_log and weights == "ema" and (line := validations.get(checkpoint.step)):
         name = bound_name(checkpoint.blueprint.config.flow.path, [line])
         bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
-        parts.append(f"In training, on a sample of the validation data, the {name} was {bound} nats a token.")
+        parts.append(f"In training, on a sample of the validation data, the {name} was {bound} nats per token.")
     return parts

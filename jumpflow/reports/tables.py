@@ -121,9 +121,13 @@ def task_figures(data: Mapping[str, Any]) -> list[tuple[str, float, float | None
     return [each for name in data.get("task", {}).get("metrics", ()) for each in metric_figures(name, data[name])]
 
 
+def _samples_of(task: Mapping[str, Any]) -> str:
+    return f"{task['samples']:,}" + (f", {task['cut_off']:,} of them cut off" if task.get("cut_off") else "")
+
+
 def task_table(result: dict[str, Any]) -> Table | None:
     rows = [
-        [name, metric, figure(value, 4, error), f"{data['task']['samples']:,}"]
+        [name, metric, figure(value, 4, error), _samples_of(data["task"])]
         for name, data in result["datasets"].items()
         for metric, value, error in task_figures(data)
     ]

@@ -17,28 +17,22 @@ log = logging.getLogger(__name__)
 MOST_SPANS = 3
 
 
-def _warn_of_long_conversations(store: Store, layout: Layout) -> None:
-    by_length = store.summary.get("conversations", {})
-    if too_long := sum(count for length, count in by_length.items() if int(length) > layout.width):
-        log.warning(
-            f"{too_long:,} of {sum(by_length.values()):,} conversations outgrow a row of {layout.width:,} tokens, and "
-            f"lose their start or the end of a reply. model.length={max(map(int, by_length)):,} would hold them all."
-        )
-
-
 class Examples:
     def __init__(self, stores: Sequence[Store], layout: Layout, data: DataConfig, seed: int) -> None:
         self.stores, self.layout, self.data, self.seed = stores, layout, data, seed
         by_document = layout.rows == "document"
         self.sizes = [len(s.documents) if by_document else math.ceil(len(s.tokens) / layout.width) for s in stores]
         self.weights = [Fraction(str(weight)) for weight in data.weights or self.sizes]
-        longest = max(store.summary["longest"] for store in stores) - len(layout.eos)
-        for store in stores:
-            _warn_of_long_conversations(store, layout)
-        if by_document and longest > layout.width and not any("conversations" in store.summary for store in stores):
+        if by_document:
+            self._warn_of_long_documents()
+
+    def _warn_of_long_documents(self) -> None:
+        lengths = np.concatenate([store.lengths for store in self.stores]) - len(self.layout.eos)
+        if count := int((lengths > self.layout.width).sum()):
             log.warning(
-                f"Documents of up to {longest:,} tokens are cropped to {layout.width:,} (data.crop={data.crop}). "
-                "Raise model.length to keep them whole, or set data.max_length to leave them out."
+                f"{count:,} of {len(lengths):,} documents, of up to {lengths.max():,} tokens, are cropped to "
+                f"{self.layout.width:,} (data.crop={self.data.crop}). Raise model.length, if the model allows it, to "
+                "keep them whole, or set data.max_length to leave them out."
             )
 
     def _chosen(self, index: int, sizes: Sequence[int]) -> tuple[Store, int, int]:
@@ -65,10 +59,11 @@ class Examples:
 
     def _document(self, store: Store, index: int, rng: Generator) -> Row:
         prompt, text, label = store.document(index)
-        prompt = self.layout.cropped_prompt(prompt, len(text))
-        room = self.layout.width - len(prompt)
+        layout = self.layout.of(store)
+        prompt = layout.cropped_prompt(prompt, len(text))
+        room = layout.width - len(prompt)
         start = rng.integers(max(0, len(text) - room) + 1) if self.data.crop == "random" else 0
-        return self.layout.row(text[start : start + room], prompt, label)
+        return layout.row(text[start : start + room], prompt, label)
 
     def _conditioned(self, row: Row, rng: Generator) -> Row:
         """Give a random prefix, or all but some spans. Then, now and then, blank all that is given."""

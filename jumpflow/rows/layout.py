@@ -2,14 +2,15 @@
 
     packed      text EOS text EOS te        documents joined, and cut anywhere
     wrapped     BOS xt EOS text EOS         the same, between two tokens that frame the row
-    document    [label] [prompt EOS] text EOS EOS EOS
+    document    [label] [prompt] text EOS EOS EOS
 
 A document's row is filled with EOS, and the fill is noised and scored like any token: that is how a model learns where
 texts end. Padding is another thing. It only evens out the rows of a batch, and is neither seen nor scored.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from ..data.labels import known_as
 from ..errors import UserError
 from ..flow import Sequences
 from ..flow.rows import padded
+from ..tokens.chat import chat_of, has_template
 from ..tokens.store import Store
 from ..tokens.tokenizers import Ids, Tokenizer
 
@@ -53,6 +55,38 @@ class Layout:
     """A block size, if the fill stops where its block does."""
     starts_texts: bool = False
     """Every row starts with the BOS, as in a model's pretraining."""
+    starts_chats: bool = False
+    """So does a row that holds a conversation. Some chat templates have no BOS."""
+    declared_stops: Sequence[int] = ()
+    """The tokens that a pretrained model's own configs end a text with."""
+    context: int = 0
+    """How far a row may grow beyond `length` outside of training: a pretrained decoder's context."""
+    opening: Sequence[int] = ()
+    """What stands in for a missing prompt, if the model has never learned to predict a first token."""
+
+    @property
+    def in_chat(self) -> "Layout":
+        return replace(self, starts_texts=self.starts_chats)
+
+    def of(self, store: Store) -> "Layout":
+        return self.in_chat if store.summary.get("chat") else self
+
+    @property
+    def widest(self) -> "Layout":
+        return replace(self, length=self.context) if self.context > self.length else self
+
+    def holding(self, tokens: int) -> "Layout":
+        """With rows that have grown to hold so many tokens, as far as the `context` allows."""
+        if tokens <= self.width or self.context <= self.length:
+            return self
+        length = self.length + tokens - self.width
+        return replace(self, length=min(self.context, length + -length % (self.fill_to or 1)))
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """All that end a response. The EOS comes last."""
+        closing = [chat_of(self.tokenizer).end_of_turn] if has_template(self.tokenizer) else []
+        return sorted({*closing, *self.declared_stops} - set(self.eos)) + self.eos
 
     @property
     def blank(self) -> int:
@@ -88,7 +122,7 @@ class Layout:
             prompt = prompt[1:]
         spare = self.width - len(prompt) - len(text) if self.rows == "document" and fill and not self.resizes else 0
         if self.fill_to:
-            has_ended = list(text[-1:]) == self.eos
+            has_ended = len(text) > 0 and text[-1] in self.stop_tokens
             spare = min(spare, -(len(self.head(label)) + len(prompt) + len(text)) % self.fill_to) * has_ended
         return Row.join(
             (self.head(label), self.score_frame),
@@ -98,6 +132,12 @@ class Layout:
             (self.eos * spare, True),
             (self.tail, self.score_frame),
         )
+
+    def mean_length(self, stores: Sequence[Store]) -> int:
+        """The positions in a row of these documents, on average. It is below `length` if the fill stops at a block."""
+        if not self.fill_to or self.rows != "document":
+            return self.length
+        return min(self.length, math.ceil(sum(len(s.tokens) for s in stores) / sum(len(s.documents) for s in stores)))
 
     def check_pairs_fit(self, store: Store) -> None:
         """A source and a target that were cropped would no longer belong together."""

@@ -19,7 +19,7 @@ SPAN = np.dtype([("document", "<i8"), ("start", "<i8"), ("end", "<i8")])
 def evenly(size: int, most: int | None) -> np.ndarray:
     """Evenly spaced numbers below `size`: `most` of them, or all."""
     count = min(size, most or size)
-    return np.arange(count) * size // count
+    return np.arange(count) * size // max(1, count)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ class ScoredRows:
         """
         most = math.ceil(tokens / layout.length) if tokens else None
         if layout.rows == "document" or store.summary["prompted"] or store.labels:
-            rows = cls.by_document(store, layout, documents=evenly(len(store.documents), most))
+            ends = layout.rows == "document"  # only such a model has learned where a response ends
+            rows = cls.by_document(store, layout, ends, documents=evenly(len(store.documents), most))
             return replace(rows, spans=rows.spans[evenly(len(rows), most)])
         starts = evenly(math.ceil(len(store.tokens) / layout.width), most) * layout.width
         spans = np.full(len(starts), -1, SPAN)
@@ -55,13 +56,15 @@ class ScoredRows:
         """No row holds two documents. Without `ends`, the EOS that ends each is not scored."""
         if layout.resizes and not ends:
             raise UserError("A model that draws a text's length scores whole texts only, and not how one starts.")
+        layout = layout.of(store)
         layout.check_pairs_fit(store)
         chosen = np.arange(len(store.documents)) if documents is None else documents
         spans = []
         for index, end in zip(chosen.tolist(), store.documents["end"][chosen].tolist(), strict=True):
             prompt, text, _ = store.document(index)
             start, end = end - len(text), end - (0 if ends else len(layout.eos))
-            room = layout.width - len(layout.cropped_prompt(prompt, end - start))
+            own = layout.holding(len(prompt) + end - start)
+            room = own.width - len(own.cropped_prompt(prompt, end - start))
             if layout.rows == "document" and ends and end - start == room + 1:
                 end -= 1  # a text that fills its row exactly has no EOS, in training either
             spans += [(index, first, min(first + room, end)) for first in range(start, end, room)]
@@ -78,6 +81,12 @@ class ScoredRows:
         """The BOS and EOS around all the rows, if they are scored. They count as tokens, and have no bytes."""
         return len(self) * (self.layout.length - self.layout.width) if self.layout.score_frame else 0
 
+    @property
+    def longest(self) -> int:
+        """About how many positions the longest row has."""
+        given = self.store.documents["given"][self.spans["document"]]
+        return min(self.layout.widest.length, int((given + self.counts).max(initial=0)))
+
     def seeds(self) -> list[int]:
         """A number for each row that its contents alone decide."""
         rows = (self[[number]] for number in range(len(self)))
@@ -91,6 +100,7 @@ class ScoredRows:
         for document, start, end in self.spans[list(rows)].tolist():
             text = self.store.tokens[start:end]
             prompt, _, label = self.store.document(document) if document >= 0 else (text[:0], None, None)
-            too_many = max(0, len(prompt) + len(text) - self.layout.width)
-            built.append(self.layout.row(text, prompt[too_many:], label, fill=self.fill))
+            layout = self.layout.holding(len(prompt) + len(text))
+            too_many = max(0, len(prompt) + len(text) - layout.width)
+            built.append(layout.row(text, prompt[too_many:] if len(prompt) else layout.opening, label, fill=self.fill))
         return collate(built)

@@ -14,6 +14,7 @@ from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError, brief
 from ..flow import Sampler, Schedule, Shaping
+from ..flow.requirements import always_needs
 from ..flow.samplers.correcting import corrected
 from ..flow.samplers.ending import end_first
 from ..parts.checks import check_needs, check_schedule
@@ -96,9 +97,31 @@ def _schedule(options: SampleOptions) -> Part | None:
     return part
 
 
+def sampler_name(options: SampleOptions, model: Model) -> str:
+    """The sampler that is asked for, or else the model's default, which is the same in every command.
+
+    A causal model samples from its causal side, unless it is its flow that was distilled or rewarded. A key that only
+    the flow can use, such as `steps`, asks for the flow.
+    """
+    config = model.config
+    is_causal = (
+        config.flow.ar_weight and getattr(model.network, "causal", False) and hasattr(model.network, "causal_cache")
+    )
+    asks_for_the_flow = any(getattr(options, key) is not None for key in SAMPLER_KEYS)
+    if options.sampler or not is_causal or config.flow.sampling_steps or config.rl.reward or asks_for_the_flow:
+        return options.sampler or "flow"
+    return "speculative"
+
+
+def samples_causally(options: SampleOptions, model: Model) -> bool:
+    name = sampler_name(options, model)
+    return always_needs(_sampler(name, _entry(name)).target, "causal")
+
+
 def bind_sampler(options: SampleOptions, model: Model, length: int, particles: int = 1) -> Sampler:
-    flow, entry = model.config.flow, _entry(options.sampler)
-    sampler, own_schedule = _sampler(options.sampler, entry), _schedule(options)
+    flow, name = model.config.flow, sampler_name(options, model)
+    entry = _entry(name)
+    sampler, own_schedule = _sampler(name, entry), _schedule(options)
     parts = model.blueprint.parts
     if entry.sources and parts.source_name not in entry.sources:
         needed = " or ".join(entry.sources)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..parts.model import Model
-from .prompts import Canvas, Prompt
+from .canvas import Canvas
+from .prompts import Prompt
 
 
 def check_conditions(
-    model: Model, options: SampleOptions, prompts: Sequence[Prompt], canvases: Sequence[Canvas]
+    model: Model, options: SampleOptions, prompts: Sequence[Prompt], canvases: Sequence[Canvas], is_chat: bool
 ) -> None:
     """A blank means nothing to a model that never saw one there, as a dropped condition or as a mask."""
     data, guided = model.config.data, options.guidance != 1
@@ -19,10 +20,13 @@ def check_conditions(
             "This model was trained with data.condition_dropout=0, so it needs label= and takes no guidance."
         )
     pairs = zip(prompts, canvases, strict=True)
-    has_no_condition = any(prompt.label is None and own.row.free.all() for prompt, own in pairs)
+    has_no_condition = any(
+        prompt.label is None and own.row.free[len(own.layout.opening) * (not prompt.text) :].all()
+        for prompt, own in pairs
+    )
     if guided and has_no_condition:
         raise UserError("Guidance steers towards a prompt or a label. Give one of them.")
-    had_prompts = data.paired or (options.chat and model.layout.rows == "document")
+    had_prompts = data.paired or (is_chat and model.layout.rows == "document")
     had_conditions = had_prompts or model.layout.labels or data.prefix_rate or data.span_rate
     saw_blanks = had_conditions and data.condition_dropout
     knows_masks = model.path.masks and not model.path.block_size

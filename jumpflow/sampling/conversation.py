@@ -8,13 +8,14 @@ from dataclasses import replace
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import subset
 from ..config.inference import ChatConfig, SampleOptions
-from ..data.conversations import Message
+from ..data.conversations import Conversation, Message
 from ..errors import UserError
 from ..parts.model import Model
 from ..rows.layout import Row
 from ..system.console import stderr
 from ..system.hardware import keep_freed_memory
 from ..system.logs import printable
+from .canvas import REPLY_TOKENS
 from .generate import Sampling
 from .prompts import Prompt
 from .watching import LiveView
@@ -26,10 +27,10 @@ def converse(config: ChatConfig) -> None:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
-    conversation = Conversation(model, config)
+    session = Session(model, config)
     for line in _lines():
         try:
-            print(printable(conversation.reply(line)), flush=True)
+            print(printable(session.reply(line)), flush=True)
         except UserError as error:
             if not sys.stdin.isatty():
                 raise
@@ -51,18 +52,24 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-class Conversation:
+class Session:
+    """The turns so far, as far as the model can still see them."""
+
     def __init__(self, model: Model, config: ChatConfig) -> None:
-        self.model, self.chat = model, model.chat
-        self.system = [Message("system", config.system)] if config.system else []
+        if config.length and config.max_new_tokens:
+            raise UserError("In a conversation, length is max_new_tokens. Give one of them.")
+        self.model, self.width = model, model.layout.in_chat.widest.width
+        self.reply_length = config.max_new_tokens or config.length or min(REPLY_TOKENS, self.width // 2)
+        self.options = replace(subset(SampleOptions, config), num_samples=1, length=None)
+        self.options.chat = config.chat is not False
+        self.format = model.prompt_format(self.options)
         self.turns: list[Message] = []
-        self.reply_length, self.replies = config.length or min(256, model.layout.width // 2), 0
-        sampler = config.sampler or ("speculative" if getattr(model.network, "causal", False) else "flow")
-        self.options = replace(subset(SampleOptions, config), sampler=sampler, num_samples=1, chat=True)
-        self._sampling([Message("user", "?")])  # what cannot work is refused before anything is typed
+        self.forgotten = 0
+        self._sampling(Conversation.of("?").messages)  # what cannot work is rejected before anything is typed
 
     def reply(self, text: str) -> str:
-        sampling, view = self._sampling([*self.turns, Message("user", text)]), LiveView(self.model.layout, titled=False)
+        turns = self._visible([*self.turns, *Conversation.of(text).messages])
+        sampling, view = self._sampling(turns), LiveView(self.model.layout, titled=False)
 
         def show_reply(numbers: Sequence[int], rows: Sequence[Row]) -> None:
             view(numbers, [Row(row.tokens[row.free], row.free[row.free]) for row in rows])
@@ -73,21 +80,22 @@ class Conversation:
             (sample,) = sampling
         finally:
             view.display.stop()
-        if len(sample.tokens) == sampling.length:
-            log.warning(f"The reply was cut off at {len(sample.generated):,} tokens. See the key length.")
-        self.turns += [Message("user", text), Message("assistant", sample.response)]
-        self.replies += 1
+        if sample.finish_reason == "length":
+            log.warning(f"The reply was cut off at {len(sample.generated):,} tokens. See the key max_new_tokens.")
+        if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
+            self.forgotten += forgotten
+            log.warning(f"The context is full, so the model no longer sees the first {self.forgotten} exchange(s).")
+        self.turns = [*turns, {"role": "assistant", "content": sample.response}]
+        self.options.seed += 1
         return sample.response
 
+    def _visible(self, turns: list[Message]) -> list[Message]:
+        """The oldest exchanges are left out where the context has no room for them and a whole reply."""
+        while len(turns) > 1 and len(self.format.prompt(Conversation(turns))) + self.reply_length > self.width:
+            turns = turns[2:]
+        return turns
+
     def _sampling(self, turns: list[Message]) -> Sampling:
-        """The oldest exchanges are left out where the row has no room for them and a whole reply."""
-        width = self.model.layout.width
-        for forgotten in range(0, len(turns), 2):
-            ids = self.chat.prompt([*self.system, *turns[forgotten:]])
-            if len(ids) + self.reply_length <= width:
-                break
-        if forgotten:
-            log.warning(f"The row is full, so the model no longer sees the first {forgotten // 2} exchange(s).")
-        options = replace(self.options, length=min(width, len(ids) + self.reply_length))
-        options.seed += self.replies
-        return Sampling(self.model, options, [Prompt(turns[-1].content, ids=tuple(ids))])
+        room = max(1, self.width - len(self.format.prompt(Conversation(turns))))
+        options = replace(self.options, max_new_tokens=min(self.reply_length, room))
+        return Sampling(self.model, options, [Prompt.of(Conversation(turns), None)])

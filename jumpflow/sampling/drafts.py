@@ -1,41 +1,42 @@
 """A sample while it is drawn: the rows that the network gets, and how they make up the whole."""
 
 import copy
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
 
-from ..rows.layout import Layout, Row
-from .prompts import Canvas, Prompt
+from ..rows.layout import Row
+from .canvas import Canvas
+from .prompts import Prompt
 from .windows import end_of, windows
 
 
 class Draft:
-    """Its canvas is filled a window at a time. It ends at the first of `ends` that is drawn."""
+    """Its canvas is filled a window at a time. It ends at the first of `ends`, or of the strings `stop`."""
 
     def __init__(
         self,
         number: int,
         prompt: Prompt,
         canvas: Canvas,
-        layout: Layout,
         rng: Generator,
         block_size: int | None,
         ends: Sequence[int],
+        stop: Sequence[str],
     ) -> None:
         self.number, self.prompt, self.canvas, self.rng, self.ends = number, prompt, canvas, rng, ends
-        self.layout, self.head = layout, layout.head(prompt.label)
+        self.layout, self.head, self.stop = canvas.layout, canvas.layout.head(prompt.label), stop
         self.row = Row(canvas.row.tokens.copy(), canvas.row.free)
-        self.windows, self.part = windows(self.row, self.head, layout, block_size), slice(0)
+        self.windows, self.part = windows(self.row, self.head, self.layout, block_size), slice(0)
         self.drawn_up_to = 0  # by the rows before the last
         self.calls = 0
-        self.ran_out_of_room = False
 
     def next_row(self) -> Row | None:
         """None once the sample is whole."""
-        if self._end() is not None or not (window := next(self.windows, None)):
+        if self._end() is not None or self.has_stop_string() or not (window := next(self.windows, None)):
             return None
         self.drawn_up_to = self.part.stop
         row, self.part = window
@@ -57,10 +58,40 @@ class Draft:
         return other
 
     def written_out(self) -> tuple[str, str]:
-        """Its whole text and its response, as far as they are drawn."""
+        """Its whole text and its response, as far as they are drawn, and up to any stop string."""
+        text, response = self._written_out(self._stop_string_end())
+        cut = len(response) - min(
+            (response.find(stop) for stop in self.stop if stop in response), default=len(response)
+        )
+        return text[: len(text) - cut], response[: len(response) - cut]
+
+    def _written_out(self, count: int | None = None) -> tuple[str, str]:
         row, canvas = self.result()
-        is_drawn = np.append(row.tokens < self.layout.blank, False)
-        return canvas.written_out(row.tokens[: is_drawn.argmin()].tolist(), self.layout.tokenizer)
+        is_drawn = np.append(row.tokens[:count] < self.layout.blank, False)
+        return canvas.written_out(row.tokens[: is_drawn.argmin()].tolist())
+
+    def has_stop_string(self, count: int | None = None) -> bool:
+        """Whether the response has one so far, or within the sample's first `count` tokens."""
+        response = self._written_out(count)[1] if self.stop else ""
+        return any(stop in response for stop in self.stop)
+
+    def _stop_string_end(self) -> int | None:
+        """How many tokens the sample has, up to the one that completes its first stop string."""
+        if not self.has_stop_string():
+            return None
+        return bisect_left(range(len(self.row.tokens)), True, key=self.has_stop_string)
+
+    def finish(self) -> tuple[Row, str, int | None]:
+        """The tokens of the whole sample, why it ended, and the stop token that it ended at, if it did at one."""
+        row, _ = self.result()
+        if count := self._stop_string_end():
+            return Row(row.tokens[:count], row.free[:count]), "stop", None
+        if (end := self._end()) is not None:
+            return row, "stop", int(self.row.tokens[end])
+        return row, "length" if self._is_cut_off() else "stop", None
+
+    def _is_cut_off(self) -> bool:
+        return not self.canvas.has_gaps
 
     def result(self) -> tuple[Row, Canvas]:
         end = self._end()
@@ -73,7 +104,7 @@ class Draft:
 class ResizingDraft(Draft):
     """One row, which grows and shrinks. Each gap ends with a blank, which marks it as open."""
 
-    is_started = False
+    is_started = ran_out_of_room = False
 
     def next_row(self) -> Row | None:
         """Given text at the end is told that the document ends there."""
@@ -92,7 +123,11 @@ class ResizingDraft(Draft):
         self.ran_out_of_room |= len(self.row.tokens) == len(self.canvas.row.tokens)
 
     def become(self, other: Draft) -> None:
+        assert isinstance(other, ResizingDraft)
         self.row, self.ran_out_of_room = other.row, other.ran_out_of_room
+
+    def _is_cut_off(self) -> bool:
+        return self.ran_out_of_room
 
     def result(self) -> tuple[Row, Canvas]:
         is_mark = self.row.free & (self.row.tokens == self.layout.blank)

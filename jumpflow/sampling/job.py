@@ -39,6 +39,7 @@ def sample(config: SampleConfig) -> None:
             for _ in sampling:
                 pass
         cost = sampling.total_cost()
+    sampling.warn_if_cut_off()
     log.info(
         f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): "
         f"{cost.calls:,} network calls, {cost.rows / len(sampling):,.1f} a sample; "
@@ -54,7 +55,7 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
         sampling.watchers.append(live)
     if config.replay:
         sampling.watchers.append(replay)
-    output = SampleFile(config.output, sampling.model.config.data.paired or config.chat) if config.output else None
+    output = SampleFile(config.output, sampling.model.config.data.paired or sampling.is_chat) if config.output else None
     with (
         ExitStack() as stack,
         progress("Sampling", len(sampling), "samples", shown=bool(config.output) and not config.live) as bar,

@@ -14,8 +14,8 @@ from ..flow.constraints import Constraint
 from ..tokens.patterns import byte_automaton
 from ..tokens.spelling import spelling
 from ..tokens.tokenizers import Identity, Tokenizer
+from .canvas import Canvas
 from .drafts import Draft
-from .prompts import Canvas
 
 
 class Place(IntEnum):

@@ -32,7 +32,7 @@ def check_order(canvas: Row, head: list[int], layout: Layout, block_size: int, i
     """A block is drawn before the later ones exist, so it cannot be given their text."""
     gap, given = np.flatnonzero(canvas.free)[0], np.flatnonzero(~canvas.free).max(initial=0)
     if is_causal and given > gap:
-        raise UserError("This sampler draws from left to right, so it takes no text after a gap.")
+        raise UserError("This sampler draws from left to right, so it takes no text after a gap. Set sampler=flow.")
     part = next(part for _, part in windows(canvas, head, layout, block_size) if gap < part.stop)
     first, last = ((len(head) + place - part.start) // block_size for place in (gap, given))
     if given >= part.stop or last > first:

@@ -15,7 +15,7 @@ from .atomic import sync
 from .logs import recording
 
 log = logging.getLogger(__name__)
-VERSION = 2  # raise it when the same files would give other tokens
+VERSION = 3  # raise it when the same files would give other tokens
 MANIFEST = ".manifest.json"
 ALWAYS_HASHED = 1 << 28  # bytes. A larger file is read again only if it was touched.
 

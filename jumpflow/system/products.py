@@ -87,7 +87,7 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-class _PackedWeights:
+class PackedWeights:
     """Copies of weights, in the layout that the kernel reads fastest."""
 
     def __init__(self) -> None:
@@ -114,13 +114,16 @@ class _PackedWeights:
         return weight.T.contiguous().T
 
 
-_packed_weights: ContextVar[_PackedWeights | None] = ContextVar("packed_weights", default=None)
+_packed_weights: ContextVar[PackedWeights | None] = ContextVar("packed_weights", default=None)
 
 
 @contextmanager
-def fixed_weights() -> Iterator[None]:
-    """No weight changes in here. Those that often meet few rows are then packed once, at the price of a copy."""
-    token = _packed_weights.set(_PackedWeights())
+def fixed_weights(packed: PackedWeights | None = None) -> Iterator[None]:
+    """No weight changes in here. Those that often meet few rows are then packed once, at the price of a copy.
+
+    Work that pauses keeps its copies by giving the same `packed` each time.
+    """
+    token = _packed_weights.set(packed or PackedWeights())
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from ..config.data import DataConfig
 from ..data.corpora import Located, training_corpora, validation_corpora
@@ -20,6 +21,7 @@ from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import warn_of_leaks
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
+from .prompt_format import PromptFormat
 from .store import Store, StoreWriter
 from .tokenizers import ATOM, Atoms, Bytes, Characters, Identity, Tokenizer, train_bpe
 from .writing import BATCH, Pipeline
@@ -57,32 +59,41 @@ class Prepared:
     fingerprints: dict[str, list[str]]
 
 
-def prepare(data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = None) -> Prepared:
-    """`tokenizer` is that of a checkpoint, if the run starts from one."""
+def prepare(
+    data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = None, needs_replies: bool = True
+) -> Prepared:
+    """`tokenizer` is that of a checkpoint, if the run starts from one. An objective may write the replies itself."""
     if data.num_workers:
         os.environ["RAYON_NUM_THREADS"] = str(data.num_workers)
-    tokenizer = tokenizer or _tokenizer(data, corpora)
-    train = [stores(corpus, tokenizer, data)[TRAIN] for corpus in corpora.train]
-    valid = named_stores(corpora.valid or corpora.train, tokenizer, data)
+    prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain")
+    train = [stores(corpus, prompt_format, data, needs_replies)[TRAIN] for corpus in corpora.train]
+    valid = named_stores(corpora.valid or corpora.train, prompt_format, data, needs_replies)
     warn_of_leaks(train, valid)
-    return Prepared(tokenizer, train, valid, corpora.fingerprints())
+    fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
+    return Prepared(prompt_format.tokenizer, train, valid, fingerprints)
 
 
-def named_stores(corpora: Sequence[Located], tokenizer: Tokenizer, data: DataConfig) -> dict[str, Store]:
+def named_stores(
+    corpora: Sequence[Located], prompt_format: PromptFormat, data: DataConfig, needs_replies: bool
+) -> dict[str, Store]:
     """Validation sets by name: each corpus, or the part that is held out of it."""
     names = [corpus.name for corpus in corpora]
     unique = [name if names.count(name) == 1 else f"{name}-{i + 1}" for i, name in enumerate(names)]
-    return {
-        name: stores(corpus, tokenizer, data, to_train=False)[-1] for name, corpus in zip(unique, corpora, strict=True)
-    }
+    found = (stores(corpus, prompt_format, data, needs_replies, to_train=False)[-1] for corpus in corpora)
+    return dict(zip(unique, found, strict=True))
 
 
-def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig, to_train: bool = True) -> list[Store]:
+def stores(
+    corpus: Located, prompt_format: PromptFormat, data: DataConfig, needs_replies: bool, to_train: bool = True
+) -> list[Store]:
     """The corpus's store, followed by that of its held-out part, if it has one.
 
     Unless it is `to_train`, or both are cached already, only the held-out part is tokenized and returned.
     """
-    options = (data.min_length, data.max_length, corpus.holdout and _divisible(data))
+    tokenizer = prompt_format.tokenizer
+    options: list[Any] = [data.min_length, data.max_length, corpus.holdout and _divisible(data)]
+    if corpus.reading.prompt_column or holds_conversations(corpus):
+        options += [*prompt_format.settings, needs_replies]
     folder = cache_root(data.cache_dir) / "tokens" / digest(VERSION, corpus.fingerprint, tokenizer.spec, options)
     sides, caps = ["all"] if corpus.holdout is None else ["train", "valid"], _caps(corpus)
     held_out_only = corpus.holdout is not None and not to_train and not folder.exists()
@@ -98,20 +109,27 @@ def stores(corpus: Located, tokenizer: Tokenizer, data: DataConfig, to_train: bo
             stream = split_documents(corpus, _divisible(data))
             if held_out_only:
                 stream = ((0, document) for side, document in stream if side == VALID)
-            Pipeline(tokenizer, writers, caps, bar.advance).run(stream)
+            Pipeline(prompt_format, writers, caps, needs_replies, bar.advance).run(stream)
             corpus.check_unchanged()
             for writer in writers:
-                if writer.summary["longest"] <= bool(writer.eos):
+                if writer.summary["longest"] <= (tokenizer.eos is not None):
                     raise UserError(_why_empty(corpus, writers))
                 writer.finish()
 
     cached(folder, fill)
     opened = [Store.open(folder / side) for side in sides]
-    if filtered := sum(store.summary["filtered"] for store in opened):
-        log.info(f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents.")
+    if to_train or len(opened) == 1:  # the other side has been spoken of already
+        _say_what_is_left_out(corpus, opened)
     if opened[-1].summary["lossy"]:
         log.warning(f"The tokenizer loses some of the text of {corpus.name}, so there are no bits a byte for it.")
     return opened
+
+
+def _say_what_is_left_out(corpus: Located, opened: Sequence[Store]) -> None:
+    if filtered := sum(store.summary["filtered"] for store in opened):
+        log.info(f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents.")
+    if count := sum(store.summary["switched_off"] for store in opened):
+        log.info(f"{corpus.name}: {count:,} turn(s) of the assistant are history, switched off or marked as wrong.")
 
 
 def _divisible(data: DataConfig) -> bool:
@@ -127,6 +145,8 @@ def _caps(corpus: Located) -> list[float]:
 def _why_empty(corpus: Located, writers: Sequence[StoreWriter]) -> str:
     if any(writer.summary["filtered"] for writer in writers):
         return f"data.min_length and data.max_length leave too few documents of {corpus.path}."
+    if any(writer.summary["switched_off"] and not writer.size for writer in writers):
+        return f"Too few replies of {corpus.path} are left: the others are history, switched off or marked as wrong."
     if any(writer.summary["longest"] > 1 for writer in writers):
         return f"{corpus.path} is too small to hold validation data out of. Set data.valid."
     return f"{corpus.path} is empty: it holds no text."

@@ -20,7 +20,7 @@ def spelling(tokenizer: Tokenizer, at_start: bool) -> list[bytes | None]:
     ids = range(tokenizer.vocab_size)
     special = {tokenizer.eos, tokenizer.bos}
     if isinstance(tokenizer, Subwords):
-        special |= {number for number, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special}
+        special |= set(tokenizer.special_names)
         special |= set(ids) - set(tokenizer.backend.get_vocab().values())
     ordinary = [token for token in ids if token not in special]
     before = [] if at_start else [next((each for each in ordinary if _is_plain(tokenizer.decode([each]))), ordinary[0])]

@@ -1,7 +1,8 @@
 """A tokenized corpus on disk.
 
-tokens.bin      the documents end to end, each as [prompt, EOS,] text, EOS
+tokens.bin      the documents end to end, each as its prompt, its text, and the token that ends it
 documents.bin   a `DOCUMENT` record for each
+pairs.jsonl     a line for each: its prompt and its response before they were tokenized, if it has a prompt
 store.json      sizes, label names, and a hash of the tokens
 counts.npy      how often each id occurs
 """
@@ -11,15 +12,35 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..data.conversations import Conversation
 from .tokenizers import Ids, Tokenizer
 
 # Where a document ends, how many of its tokens are the prompt's, its label (or −1), and its text's size in UTF-8.
 DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8")])
+
+
+class Pairs:
+    """Each document's prompt and response as the data has them, or None for one that is missing or came as ids."""
+
+    def __init__(self, path: Path) -> None:
+        self.lines = np.memmap(path, np.uint8, "r")
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        chunks = range(0, len(self.lines), 1 << 24)
+        ends = [start + np.flatnonzero(self.lines[start : start + chunks.step] == ord("\n")) for start in chunks]
+        return np.concatenate([[-1], *ends]) + 1
+
+    def __getitem__(self, index: int) -> tuple[str | Conversation | None, str | None]:
+        line = self.lines[self._starts[index] : self._starts[index + 1]].tobytes().strip()
+        prompt, response = json.loads(line) if line else (None, None)
+        return Conversation(*prompt) if isinstance(prompt, list) else prompt, response
 
 
 @dataclass(frozen=True)
@@ -30,14 +51,17 @@ class Store:
     counts: np.ndarray
     summary: dict[str, Any]
     """`bytes` of text (0 for data that came as ids), the `longest` document, how many were `filtered`, `sha256`,
-    and whether the tokenizer was `lossy` on it. Chat data also counts its `conversations`, by their length."""
+    and whether the tokenizer was `lossy` on it. It says whether any document is `prompted` or in the `chat` template,
+    and counts the prompts that are `unanswered` and the replies that were `switched_off`."""
+    pairs: Pairs | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
         summary = json.loads((folder / "store.json").read_text())
         tokens = np.asarray(np.memmap(folder / "tokens.bin", summary.pop("dtype"), "r"))
         documents = np.asarray(np.memmap(folder / "documents.bin", DOCUMENT, "r"))
-        return cls(tokens, documents, summary.pop("labels"), np.load(folder / "counts.npy"), summary)
+        counts, pairs = np.load(folder / "counts.npy"), Pairs(folder / "pairs.jsonl")
+        return cls(tokens, documents, summary.pop("labels"), counts, summary, pairs)
 
     @classmethod
     def in_memory(
@@ -46,6 +70,7 @@ class Store:
         prompts: Sequence[Ids] | None = None,
         labels: Sequence[str | None] | None = None,
         sizes: Sequence[int] | None = None,
+        chat: bool = False,
     ) -> "Store":
         """Documents that are tokenized already, with any EOS in place. `sizes` are the texts' sizes in bytes."""
         prompts, labels = prompts or [[]] * len(texts), labels or [None] * len(texts)
@@ -56,7 +81,12 @@ class Store:
         documents["label"] = [-1 if label is None else names.index(label) for label in labels]
         documents["bytes"] = sizes or 0
         summary = {"bytes": sum(sizes or ()), "longest": max(map(len, whole)), "prompted": any(map(len, prompts))}
-        return cls(np.concatenate(whole), documents, names, np.empty(0), summary)
+        return cls(np.concatenate(whole), documents, names, np.empty(0), summary | {"chat": chat})
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each document, with its prompt and its end."""
+        return np.diff(self.documents["end"], prepend=0)
 
     def text_bytes(self, documents: np.ndarray | slice = slice(None)) -> np.ndarray:
         """What each document's bits are divided by. It is 0 where the tokens do not say all of the text."""
@@ -95,43 +125,44 @@ class StoreWriter:
         folder.mkdir()
         self.folder, self.vocab_size = folder, tokenizer.vocab_size
         self.code = "H" if tokenizer.vocab_size <= 2**16 else "I"
-        self.eos = b"" if tokenizer.eos is None else array(self.code, [tokenizer.eos]).tobytes()
         self.width = array(self.code).itemsize
         self.lengths = range(shortest or 0, (longest or 2**62) + 1)
         self.tokens, self.index = (folder / "tokens.bin").open("wb"), (folder / "documents.bin").open("wb")
+        self.pairs, self.pair = (folder / "pairs.jsonl").open("w", encoding="ascii"), ""
         self.labels: dict[str, int] = {}
         self.size = self.start = self.given = self.text_bytes = 0
-        self.summary: dict[str, Any] = {"bytes": 0, "longest": 0, "filtered": 0, "prompted": False, "lossy": False}
+        self.summary: dict[str, Any] = dict.fromkeys(("bytes", "longest", "filtered", "unanswered", "switched_off"), 0)
+        self.summary |= dict.fromkeys(("prompted", "chat", "lossy"), False)
+
+    def add_prompt(self, ids: Ids, prompt: str | Conversation | None, response: str | None) -> None:
+        """Start a document with its prompt's ids, and keep the pair's text."""
+        self.add(ids, 0)
+        self.given, self.summary["prompted"] = len(ids), True
+        plain = [prompt.messages, prompt.variables] if isinstance(prompt, Conversation) else prompt
+        self.pair = json.dumps([plain, response], default=str)
 
     def add(self, ids: Ids, text_bytes: int) -> None:
         self.tokens.write(ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids))
         self.size += len(ids)
         self.text_bytes += text_bytes
 
-    def end_prompt(self, separated: bool = True) -> None:
-        """A chat template has its own way to say where the prompt ends."""
-        if separated:
-            self.size += self.tokens.write(self.eos) // self.width
-        self.given, self.text_bytes = self.size - self.start, 0
-        self.summary["prompted"] = True
-
-    def end_document(self, label: str | None, has_ended: bool = True) -> None:
-        """A text that was cut off gets no EOS."""
+    def end_document(self, label: str | None, end: int | None) -> None:
+        """`end` is the token that follows the text. A text that was cut off has none."""
         if self.size - self.start in self.lengths:
-            if has_ended:
-                self.size += self.tokens.write(self.eos) // self.width
+            self.add([] if end is None else [end], 0)
             number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
             self.index.write(array("q", (self.size, self.given, number, self.text_bytes)))
+            self.pairs.write(f"{self.pair}\n")
             self.summary["bytes"] += self.text_bytes
             self.summary["longest"] = max(self.summary["longest"], self.size - self.start)
         else:
             self.size = self.tokens.seek(self.start * self.width) // self.width
             self.summary["filtered"] += 1
-        self.start, self.given, self.text_bytes = self.size, 0, 0
+        self.start, self.given, self.text_bytes, self.pair = self.size, 0, 0, ""
 
     def close(self) -> None:
-        self.tokens.close()
-        self.index.close()
+        for file in (self.tokens, self.index, self.pairs):
+            file.close()
 
     def finish(self) -> None:
         self.tokens.truncate()

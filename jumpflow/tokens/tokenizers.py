@@ -3,8 +3,9 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import chain, groupby, pairwise
-from json import loads
+from json import dumps, loads
 from typing import Any
 
 import numpy as np
@@ -33,14 +34,18 @@ class Tokenizer(ABC):
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
         """Ids for each text, with no special token added, and none read out of the text."""
 
+    def continue_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        """Ids for texts that follow other text. Some tokenizers put a space before every text, and these get none."""
+        return self.encode_batch(texts)
+
     @abstractmethod
     def _decode(self, ids: list[int]) -> str: ...
 
     def encode(self, text: str) -> list[int]:
         return list(map(int, self.encode_batch([text])[0]))
 
-    def loses(self, text: str, ids: Ids) -> bool:
-        """Whether `ids` say less than `text`: its case, spacing or unknown characters. Bits a byte then flatter."""
+    def loses(self, text: str, ids: Ids | None = None) -> bool:
+        """Whether a text's ids lack its case, spacing or unknown characters. Bits per byte would then be too low."""
         return False
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -138,9 +143,46 @@ class Subwords(Tokenizer):
             raise Unrepresentable(culprit[:40], "Set data.allow_unknown=true to accept the loss.")
         return ids
 
-    def loses(self, text: str, ids: Ids) -> bool:
+    def continue_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        return self.continuing.encode_batch(texts)
+
+    @cached_property
+    def continuing(self) -> "Subwords":
+        """This tokenizer, but without the space that Llama 2's, for one, puts before a text."""
+        described = loads(self.spec["json"])
+        normalizer, splitter = described["normalizer"] or {}, described["pre_tokenizer"] or {}
+        steps = normalizer.get("normalizers", [normalizer])
+        if any(step.get("type") == "Prepend" for step in steps):
+            kept = [step for step in steps if step["type"] != "Prepend"]
+            described["normalizer"] = {"type": "Sequence", "normalizers": kept}
+        elif splitter.get("prepend_scheme") in ("first", "always"):
+            splitter["prepend_scheme"] = "never"
+        elif splitter.get("add_prefix_space"):
+            splitter["add_prefix_space"] = False
+        else:
+            return self
+        return Subwords(dumps(described), self.spec["eos"], self.spec["bos"], self.spec["allow_unknown"])
+
+    @cached_property
+    def as_transformers(self) -> Any:
+        """A backend that reads a special token's name as that token, as transformers does."""
+        import tokenizers
+
+        backend = tokenizers.Tokenizer.from_str(self.spec["json"])
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    @cached_property
+    def special_names(self) -> dict[int, str]:
+        added = self.backend.get_added_tokens_decoder()
+        return {number: token.content for number, token in added.items() if token.special}
+
+    def loses(self, text: str, ids: Ids | None = None) -> bool:
         """Some tokenizers put a space before every text, and take one off in decoding."""
-        return not self._keeps_all and self._decode(list(ids)).lstrip(" ") != text.lstrip(" ")
+        if self._keeps_all:
+            return False
+        return self._decode(self.encode(text) if ids is None else list(ids)).lstrip(" ") != text.lstrip(" ")
 
     def _known(self, texts: Sequence[str]) -> list[list[int]] | None:
         try:
@@ -177,6 +219,13 @@ class Identity(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return " ".join(map(str, ids))
+
+
+def shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the longest prefix that two texts, or two lists of ids, have in common."""
+    if b[: len(a)] == a:
+        return len(a)
+    return next((place for place, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:

@@ -14,7 +14,7 @@ from ..config.arguments import Arguments, Request, stated_keys
 from ..config.composing import compose, group_overrides
 from ..config.fields import ADDED, flatten, is_key
 from ..config.train import TrainConfig
-from ..data.conversations import ALPACA, TURNS
+from ..data.conversations import is_chat_record
 from ..errors import UserError
 from ..parts.code import Given
 from ..parts.selection import BUILT_IN, FOR_INFERENCE
@@ -103,13 +103,15 @@ def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
         raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")
     text_column = stated.get("data.text_column") or "text"
     named = filter(None, (text_column, *(stated.get(f"data.{role}_column") for role in ("prompt", "source", "label"))))
-    wanted = {name.strip().casefold() for name in named} | {*TURNS, *ALPACA}
+    wanted = {name.strip().casefold() for name in named}
     lines = []
     for item in texts:
         row = item if isinstance(item, Mapping) else {text_column: item}
-        # Other columns keep their names alone, for the reader's message if a wanted one is missing.
-        kept = {name: cell if str(name).strip().casefold() in wanted else None for name, cell in row.items()}
-        lines.append(json.dumps(kept, default=_as_list) + "\n")
+        has_text = text_column.strip().casefold() in (str(name).strip().casefold() for name in row)
+        if not stated.get("data.conversations") and (has_text or not is_chat_record(row)):
+            # Other columns keep their names alone, for the reader's message if a wanted one is missing.
+            row = {name: cell if str(name).strip().casefold() in wanted else None for name, cell in row.items()}
+        lines.append(json.dumps(dict(row), default=_as_list) + "\n")
     folder = cache_root(stated.get("data.cache_dir")) / "texts" / digest(lines)
 
     def fill(aside: Path) -> None:

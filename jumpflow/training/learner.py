@@ -83,7 +83,9 @@ class Learner:
     def _explorer(self) -> Any:
         from .rollouts import Explorer  # a step alone must not need the packages of sampling and evaluation
 
-        return Explorer(self.blueprint, self.examples, self.device, self.dtype, self.ranks)
+        return Explorer(
+            self.blueprint, self.examples, self.device, self.dtype, self.ranks, lambda: self.objective.steps_a_batch
+        )
 
     def step(self, step: int) -> Tally:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone."""

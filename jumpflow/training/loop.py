@@ -128,7 +128,7 @@ class Training:
         means = _pooled({name: (value, 1) for name, value in figures.items()} for figures in self.history.unlogged)
         self.history.unlogged = []
         since_step, since_time = self.clock
-        tokens = self.config.training.batch_size * self.config.model.length
+        tokens = self.config.training.batch_size * self.plan.blueprint.layout.mean_length(self.plan.data.train)
         return {f"train/{name}": mean for name, mean in means.items()} | {
             "train/lr": self.config.optim.rates()["rest"] * rate_factor(self.config.optim, self.step),
             "train/tokens": self.step * tokens,

@@ -26,6 +26,7 @@ from ..tokens.bins import relabelled, with_label_bins
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
+from .length import with_length_of_data
 from .pairing import check_before_reading, check_parts
 from .replies import with_own_replies
 from .settings import Stated
@@ -59,7 +60,22 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = replace(plan, data=with_own_replies(plan.data, plan.blueprint, plan.weights, reply_length))
     for store in (*plan.data.train, *plan.data.valid.values()):
         plan.blueprint.layout.check_pairs_fit(store)
+    if checkpoint and folder:
+        _check_same_tokens(plan.data, checkpoint, folder)
     return plan
+
+
+def _check_same_tokens(data: Prepared, checkpoint: Checkpoint, folder: WorkDir) -> None:
+    """Unchanged files may be read otherwise by a later release. A run of format 1 or 2 has only logged their count."""
+    if hashes := (checkpoint.data or {}).get("tokens"):
+        is_same = hashes == data.fingerprints["tokens"]
+    else:
+        is_same = folder.logged_token_count() in (None, sum(len(store.tokens) for store in data.train))
+    if not is_same:
+        raise settings.ResumeRefused(
+            "This run cannot be resumed exactly: this release reads its data as other tokens, as the changelog says.\n"
+            f"To go on from its weights, give its other keys with init_from={folder.path} and a new work_dir."
+        )
 
 
 def _origin(keys: dict[str, Any]) -> Checkpoint | None:
@@ -72,7 +88,8 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     corpora = Corpora.find(config.data)
     now, then = corpora.fingerprints(), checkpoint.data or {}
     settings.refuse_resume([f"data.{role} (its contents)" for role in now if now[role] != then[role]])
-    data = relabelled(prepare(config.data, corpora, checkpoint.blueprint.tokenizer), config.data.label_edges)
+    data = prepare(config.data, corpora, checkpoint.blueprint.tokenizer, selection.needs_replies)
+    data = relabelled(data, config.data.label_edges)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
 
@@ -96,7 +113,7 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     old = origin.blueprint
     if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
         raise UserError(f"data.rows={config.data.rows} needs an EOS id, and the model of init_from has none.")
-    data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown))
+    data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown), selection.needs_replies)
     data = with_label_bins(data, config.data, keys)
     blueprint = Blueprint(
         config,
@@ -108,6 +125,8 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
         first_seed=old.seed,
         embeddings=old.embeddings,
     )
+    if blueprint.context and "model.length" not in keys:
+        blueprint = with_length_of_data(blueprint, data, 0 if origin.not_carried else config.model.length, keys)
     weights = _with_new_labels(origin.weights(None)[1], old, blueprint)
     if config.model.lora_rank and not old.config.model.lora_rank:
         weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)

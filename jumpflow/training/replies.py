@@ -9,7 +9,6 @@ import torch
 
 from ..checkpoints.format import hash_of
 from ..config.inference import SampleOptions
-from ..data.conversations import Message
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
@@ -19,6 +18,7 @@ from ..sampling.prompts import Prompt
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from ..system.hardware import pick_device
+from ..tokens.chat import has_template
 from ..tokens.prepare import Prepared
 from ..tokens.store import Store, StoreWriter
 
@@ -50,13 +50,10 @@ def with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, lengt
 
 def _prompts(store: Store, model: Model) -> list[tuple[int, ...]]:
     """A conversation's, or else each text: as a user's turn if the model has a chat template. Each comes once."""
-    tokenizer = model.tokenizer
-    chat = model.chat if "chat" in tokenizer.spec else None
-    prompts = []
+    prompt_format, prompts = model.prompt_format(SampleOptions(chat=has_template(model.tokenizer))), []
     for index in range(len(store.documents)):
         given, text, _ = store.document(index)
-        ids = given.tolist() or text[:-1].tolist()
-        prompts.append(tuple(chat.prompt([Message("user", tokenizer.decode(ids))]) if chat and not len(given) else ids))
+        prompts.append(tuple(given.tolist() or prompt_format.prompt(model.tokenizer.decode(text[:-1].tolist()))))
     return sorted(set(prompts), key=lambda ids: (len(ids), ids))
 
 
@@ -67,21 +64,19 @@ def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, fo
         raise UserError(f"The prompts {message}.")
     if len(fitting) < len(prompts):
         log.warning(f"{len(prompts) - len(fitting):,} of {len(prompts):,} prompts {message}, and are left out.")
-    is_chat = "chat" in model.tokenizer.spec
+    is_chat = has_template(model.tokenizer)
     with (
         closing(StoreWriter(folder, model.tokenizer, None, None)) as writer,
         progress("Writing replies", len(fitting), "prompts") as bar,
     ):
         for first in range(0, len(fitting), ROWS):
             batch = fitting[first : first + ROWS]
-            most = len(batch[-1]) + length
-            options = SampleOptions(num_samples=1, length=most, batch_size=ROWS, temperature=0, chat=is_chat)
+            options = SampleOptions(num_samples=1, max_new_tokens=length, batch_size=ROWS, temperature=0, chat=is_chat)
             sampling = Sampling(model, replace(options, sampler="autoregressive"), [Prompt(ids=ids) for ids in batch])
             for ids, sample in zip(batch, sampling, strict=True):
-                has_ended = len(sample.generated) < length
-                writer.add(ids, 0)
-                writer.end_prompt(separated=False)
-                writer.add(sample.generated[:length], len(sample.response.encode()))
-                writer.end_document(None, has_ended)
+                writer.add_prompt(ids, None, None)
+                writer.add(sample.generated, len(sample.response.encode()))
+                writer.end_document(None, sample.stop_token)
                 bar.advance()
+        writer.summary["chat"] = is_chat
         writer.finish()

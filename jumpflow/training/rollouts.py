@@ -1,12 +1,16 @@
 """Samples for an objective that learns from its own: drawn under the data's conditions, and scored by `rl.reward`."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import nn
 
+from ..config.fields import listed
 from ..errors import StepRefused, UserError
-from ..evaluation.tasks import has_prompts, prompt_and_reference
+from ..evaluation.tasks import prompt_and_reference, require_references
 from ..flow import Batch
 from ..flow.objectives.reinforcement import Rollouts
 from ..parts.blueprint import Blueprint
@@ -22,21 +26,32 @@ from ..sampling.prompts import asked_for
 from ..system.ranks import Ranks
 from .validation import sample_options
 
+log = logging.getLogger(__name__)
+PATIENCE = 32  # groups without an advantage, before that is said
+
 
 class Explorer:
     """Call it with a frozen network, a batch, and the number of samples for each row."""
 
     def __init__(
-        self, blueprint: Blueprint, examples: Examples, device: torch.device, dtype: torch.dtype, ranks: Ranks
+        self,
+        blueprint: Blueprint,
+        examples: Examples,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        steps_a_batch: Callable[[], int],
     ) -> None:
         self.blueprint, self.examples, self.device, self.dtype, self.ranks = blueprint, examples, device, dtype, ranks
+        self.steps_a_batch = steps_a_batch
+        self.tied_groups: int | None = 0  # None, once a group's rewards have differed or the warning has been given
         config = blueprint.config
         if not config.rl.reward:
             raise UserError(f"flow.loss_function={config.flow.loss_function} needs {REWARD}=FILE.py:NAME.")
         (self.reward,) = Scorer.all_of(REWARD, blueprint.parts)
         self.options = sample_options(config.training.sampling, 2**22)  # a micro-batch's samples are drawn at once
-        if not all(has_prompts(store, self.options) for store in examples.stores):
-            self.reward.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
+        for store in examples.stores:
+            require_references(self.reward, store, self.options)
 
     def __call__(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
         """What goes wrong on one rank is raised on all."""
@@ -48,12 +63,29 @@ class Explorer:
         if message := next(filter(None, self.ranks.gathered(failure)), None):
             raise StepRefused(message)
         assert rollouts is not None
+        self._warn_if_all_tie(rollouts.rewards.reshape(-1, count), batch.step)
         return rollouts
+
+    def _warn_if_all_tie(self, rewards: np.ndarray, step: int) -> None:
+        """A sample has an advantage only if its reward differs from the others in its group."""
+        if self.tied_groups is None or rewards.shape[1] == 1:
+            return
+        spreads = np.concatenate(self.ranks.gathered(np.ptp(rewards, axis=1)))
+        config = self.blueprint.config
+        self.tied_groups = None if spreads.any() else self.tied_groups + len(spreads)
+        is_last_round = step + self.steps_a_batch() > config.optim.n_iters
+        if self.tied_groups and self.tied_groups >= (config.training.batch_size if is_last_round else PATIENCE):
+            log.warning(
+                f"In each of {self.tied_groups:,} groups so far, all samples got the same reward. No sample has had an "
+                "advantage, so nothing is learned. Check the reward, the prompts and training.sampling."
+            )
+            self.tied_groups = None
 
     def _rollouts(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
         model, options = Model(self.blueprint, tensors_of(network), self.device, self.dtype), self.options
+        model.layout = self.blueprint.layout  # a sample that is to be learned from does not outgrow model.length
         documents = [self.examples.document(example) for example in batch.examples]
-        prompts = [asked_for(store, index, model, options) for store, index in documents]
+        prompts = asked_for(documents, model, options)
         seeds = [keyed_hash(self.blueprint.config.training.seed, options.seed, example) for example in batch.examples]
         sampling = Sampling(model, replace(options, num_samples=count), prompts, seeds=seeds)
         samples = list(sampling)
@@ -70,9 +102,9 @@ class Explorer:
 
     def _row(self, sample: Sample, sampling: Sampling, prompt: int) -> Row:
         """As training would have it, with its end."""
-        layout, canvas = self.blueprint.layout, sampling.canvases[prompt]
+        canvas = sampling.canvases[prompt]
+        layout = canvas.layout
         if len(canvas.row.tokens) > layout.width or canvas.has_gaps:
             raise UserError(f"To be learned from, a sample has no gaps, and a length of at most {layout.width:,}.")
         given = canvas.row.tokens[~canvas.row.free]
-        text = [*sample.generated, *sampling.ends][: int(canvas.row.free.sum())]
-        return layout.row(text, given, sample.label)
+        return layout.row([*sample.generated, *listed(sample.stop_token)], given, sample.label)

@@ -14,6 +14,7 @@ from ..config.locations import anchored
 from ..config.parts import IMPLIED, is_users, with_path_defaults
 from ..config.train import TrainConfig
 from ..errors import UserError
+from ..parts.blueprint import Blueprint
 from ..parts.code import Code
 from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
 from .history import is_finished
@@ -140,7 +141,22 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         return fine_tuned(stated, replace(origin, not_carried=tuple(set(origin.not_carried) - set(inherited))))
     if changes := _changes(inherited, before, as_flat(selection.config)):
         raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
+    data = selection.config.data
+    if data.paired and not data.source_column and not stated.keys.get("data.prompt_format"):
+        data.prompt_format = _prompt_format(selection, old)
     return selection
+
+
+def _prompt_format(selection: Selection, origin: Blueprint) -> Any:
+    """A fine-tuning joins prompts and responses as its origin has learned to.
+
+    A model that has never seen a pair gets a separator, unless it is a pretrained decoder, or it is to reply before it
+    has been taught what a separator means, as in reinforcement learning.
+    """
+    if selection.config.training.sampling.get("chat"):
+        return "chat"
+    is_plain = origin.context or not selection.needs_replies
+    return origin.config.data.prompt_format or ("plain" if is_plain else "separator")
 
 
 def _carried(stated: Stated, origin: Checkpoint) -> Keys:
@@ -155,6 +171,7 @@ def _carried(stated: Stated, origin: Checkpoint) -> Keys:
         carried["data.rows"] = "document" if origin.blueprint.labels else before["data.rows"]
     if "data.train" not in stated.keys:  # it goes on with the data that it had
         carried |= {name: value for name, value in before.items() if name.startswith("data.")}
+        del carried["data.prompt_format"]  # it follows once it is known that there are prompts
     return carried
 
 

@@ -37,6 +37,9 @@ class Validation:
         self, blueprint: Blueprint, stores: dict[str, Store], folder: Path, ranks: Ranks, batch_size: int
     ) -> None:
         self.training, self.folder, self.ranks, self.batch_size = blueprint.config.training, folder, ranks, batch_size
+        unanswered = sum(store.summary.get("unanswered", 0) == len(store.documents) for store in stores.values())
+        if unanswered and self.training.eval_freq:
+            raise UserError("The validation data has prompts alone, and so no bound. Set training.eval_freq=0.")
         self.rows = {
             name: ScoredRows.of(store, blueprint.layout, self.training.eval_tokens) for name, store in stores.items()
         }
@@ -147,6 +150,6 @@ def sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
         raise UserError(f"In training.sampling: {error}") from None
     if options.reward:
         raise UserError("training.sampling takes no reward. To learn from one, use experiment=rl.")
-    if options.sampler not in built_in_samplers() or options.scheduler_type not in (None, *SCHEDULES):
+    if options.sampler not in (None, *built_in_samplers()) or options.scheduler_type not in (None, *SCHEDULES):
         raise UserError(f"training.sampling takes built-in schedules and samplers: {', '.join(built_in_samplers())}.")
     return options

@@ -109,6 +109,12 @@ class WorkDir:
         with well_formed(self.path / ".hydra/config.yaml"):
             return stored_keys(stored)
 
+    def logged_token_count(self) -> int | None:
+        """How many training tokens the run had at its last start, if its log is still there."""
+        log_file = self.path / "train.log"
+        counts = re.findall(rb"([\d,]+) training tokens; ", log_file.read_bytes()) if log_file.exists() else []
+        return int(counts[-1].replace(b",", b"")) if counts else None
+
     def stored_code(self) -> dict[str, code.Code]:
         return {folder.name: code.Code.lying_in(folder) for folder in self._code_folders()}
 

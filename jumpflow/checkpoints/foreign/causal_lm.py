@@ -1,18 +1,22 @@
 """A Hugging Face causal language model. As it stands it is autoregressive, and fine-tuning makes it a flow."""
 
 import json
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import safetensors
 import safetensors.torch
 
-from ...config.fields import as_flat, build
+from ...config.fields import as_flat, build, listed
 from ...config.train import TrainConfig
+from ...data.conversations import Conversation
 from ...errors import UserError, brief
 from ...parts.blueprint import Blueprint
 from ...parts.weights import State, misfits, tensors_of
+from ...tokens.chat import chat_of
 from ...tokens.pretrained import load_tokenizer
 from ...tokens.tokenizers import Subwords
 from ..format import Checkpoint, Damaged, well_formed
@@ -54,6 +58,8 @@ def as_decoder(
         embedding = "transformer.wte" if config.model_type == "gpt2" else "model.embed_tokens"
         config.tie_word_embeddings = _tie(state, f"body.{embedding}.weight")
     config.starts_texts = tokenizer.backend.encode("").ids[:1] == [tokenizer.bos]
+    config.starts_chats = config.starts_texts and _template_has_bos(tokenizer)
+    config.eos_token_id = _stop_tokens(published)
     keys = keys | {
         "model.architecture": "decoder",
         "model.length": min(LENGTH, config.max_position_embeddings),
@@ -75,6 +81,22 @@ def as_decoder(
         names = ", ".join(name.removeprefix("body.") for name in odd[:3])
         raise UserError(f"The weights of {published.name} do not fit its config: {len(odd)} differ, such as {names}.")
     return Checkpoint(blueprint, model=state, not_carried=("model.length",))
+
+
+def _template_has_bos(tokenizer: Subwords) -> bool:
+    with suppress(UserError):  # it has no template, or one that takes no plain conversation
+        return chat_of(tokenizer).prompt(Conversation.of("a"))[:1] == [tokenizer.bos]
+    return True
+
+
+def _stop_tokens(published: Published) -> list[int]:
+    """Those that `generate` stops at: the ids in generation_config.json, or else those in config.json."""
+    stops = published.config.get("eos_token_id")
+    if file := published.fetch("generation_config.json"):
+        with well_formed(file):
+            stops = json.loads(file.read_text(encoding="utf-8-sig")).get("eos_token_id", stops)
+    with well_formed(f"The eos_token_id of {published.name}"):
+        return [operator.index(token) for token in listed(stops)]
 
 
 def _tie(state: State, table: str) -> bool:
@@ -133,19 +155,18 @@ def _stored_weights(published: Published) -> State:
 
 
 def resized(checkpoint: Checkpoint, block_size: int | None, row_length: int | None) -> Checkpoint:
-    """A published model, with the sizes that its config leaves open."""
+    """A pretrained decoder, with the sizes that its config leaves open."""
     blueprint = checkpoint.blueprint
-    theirs = json.loads(blueprint.pretrained or "{}") if checkpoint.not_carried else {}
+    theirs = blueprint.theirs if checkpoint.not_carried else {}
     if block_size and not (theirs.get("model_type") == "qwen3" and theirs["mask_token_id"] is not None):
         raise UserError(
             "block_size is for SDAR and A2D, whose releases differ in it. "
             "To draw a full-sequence model in blocks, use approximate_cache."
         )
-    if not theirs:
-        raise UserError("row_length is for a published language model. A run has the length that it was trained at.")
+    if not theirs and not blueprint.context:
+        raise UserError("row_length is for a pretrained decoder. This run has the length that it was trained at.")
     block_size = block_size or blueprint.config.flow.block_size
     length = row_length or blueprint.config.model.length
     keys = {"flow.block_size": block_size, "model.length": length - length % (block_size or 1)}
-    return replace(
-        checkpoint, blueprint=replace(blueprint, config=build(TrainConfig, as_flat(blueprint.config) | keys))
-    )
+    config = build(TrainConfig, as_flat(blueprint.config) | keys)
+    return replace(checkpoint, blueprint=replace(blueprint, config=config), row_length=row_length)

@@ -1,0 +1,163 @@
+"""From a prompt to its given tokens and its gaps, and from what was drawn there back to text."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..config.inference import SampleOptions
+from ..errors import UserError
+from ..rows.layout import Layout, Row
+from ..tokens.prompt_format import PromptFormat
+from ..tokens.tokenizers import shared_start
+from .prompts import Prompt
+
+log = logging.getLogger(__name__)
+GAP = re.compile(r"<mask:([^<>]*)>")
+ALMOST_A_GAP = re.compile(r"< ?mask(?: ?[:=_ ]? ?\d+)? ?/?>|\[mask(?::\d+)?\]", re.IGNORECASE)
+REPLY_TOKENS = 256  # a pretrained decoder has at least this room by default, however long the prompt is
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """A sample's tokens before any is drawn: given texts, each followed by a gap, which may be empty at the end."""
+
+    row: Row
+    texts: Sequence[str]
+    """As they were typed."""
+    sizes: Sequence[tuple[int, int]]
+    """How many tokens each text has, and its gap."""
+    has_gaps: bool
+    """The prompt said how long they are. One that did not is continued, as far as the model likes."""
+    layout: Layout
+    """That of the rows in which it is drawn."""
+
+    def written_out(self, tokens: list[int]) -> tuple[str, str]:
+        """The whole text of a sample that may have ended early, and its drawn parts alone.
+
+        Given text stays as it was typed, whatever the tokenizer makes of it. Words that are tokens apart stay apart.
+        """
+        text, response, decoded, end = "", "", "", 0
+        for typed, (given, gap) in zip(self.texts, self.sizes, strict=True):
+            for size, is_drawn in ((given, False), (gap, True)):
+                before, end = decoded, end + size
+                decoded = self.layout.tokenizer.decode(tokens[:end])
+                new = decoded[shared_start(before, decoded) :]
+                if not is_drawn:
+                    lacks_space = text and new.startswith(" ") and not typed[:1].isspace()
+                    text += f" {typed}" if lacks_space else typed
+                    continue
+                if text[-1:].isspace() and not before[-1:].isspace():  # the typed space stands for the token's own
+                    new = new.removeprefix(" ")
+                text, response = text + new, response + new
+        return text, response
+
+
+def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, stops: bool) -> Canvas:
+    """A prompt with gaps has its own length. One without is continued, up to a stop token if the sample `stops`."""
+    shown = repr((prompt.text or "")[:40])
+    if prompt.conversation or prompt_format.style == "chat":
+        layout = layout.in_chat
+    try:
+        texts, given, gaps = _parts(prompt, prompt_format, layout)
+    except (UserError, UnicodeError) as error:
+        raise UserError(f"In the prompt {shown}: {error}") from None
+    if gaps and (options.max_new_tokens or options.stop is not None):
+        raise UserError(f"The prompt {shown} has gaps, which say how much is drawn. Leave out max_new_tokens and stop.")
+    if layout.starts_texts and given[0][:1] == layout.head(None):  # the row starts with it already
+        del given[0][0]
+    given[0] = given[0] or ([] if gaps else list(layout.opening))
+
+    if layout.resizes:
+        length = _length(len(given[0]) * (not layout.has_source), layout, options, stops)
+        return _resizing_canvas(texts, given, bool(gaps), layout, length, shown)
+    length = options.length or layout.widest.width if gaps else _length(len(given[0]), layout, options, stops)
+    lengths = [*gaps, 0] if gaps else [max(1, length - len(given[0]))]
+    if (size := sum(map(len, given)) + sum(lengths)) > length:
+        raise UserError(
+            f"The prompt {shown} needs {size:,} tokens, with what is to be drawn, "
+            f"and the length is {length:,}. Shorten it, or set a larger length."
+        )
+    parts = []
+    for ids, gap in zip(given, lengths, strict=True):
+        parts += [(ids, False), ([layout.blank] * gap, True)]
+    sizes = list(zip(map(len, given), lengths, strict=True))
+    return Canvas(Row.join(*parts), texts, sizes, bool(gaps), layout.holding(size))
+
+
+def _parts(prompt: Prompt, prompt_format: PromptFormat, layout: Layout) -> tuple[list[str], list[list[int]], list[int]]:
+    """The given texts as a sample shows them, their ids, and the sizes of the gaps between them.
+
+    The text before the first gap is the prompt proper. A line break stands for its separator, or for the chat template.
+    """
+    is_chat = bool(prompt.conversation) or prompt_format.style == "chat"
+    line_break = "\n" if is_chat else layout.tokenizer.decode(prompt_format.separator)
+    if prompt.ids is not None:
+        text = layout.tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text + line_break
+        return [text], [list(prompt.ids)], []
+    if prompt.text is None and prompt_format.style != "plain":
+        who = (
+            "A reply in the chat template needs a prompt" if is_chat else "This model was trained to respond to prompts"
+        )
+        raise UserError(f"{who}. Give one, with prompt= or prompt_file=.")
+    if is_chat:  # a user's message has no gaps
+        return [f"{prompt.text}{line_break}"], [prompt_format.prompt(prompt.conversation or prompt.text or "")], []
+    (first, *later), gaps = _split(prompt.text or "", layout)
+    "".join(later).encode()  # the library's own error for a lone surrogate does not say what is wrong
+    later_ids = [list(map(int, ids)) for ids in layout.tokenizer.continue_batch(later)]
+    return [first + line_break, *later], [prompt_format.prompt(first), *later_ids], gaps
+
+
+def _length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> int:
+    """The most tokens that a sample may have, with the `given` ones of its prompt."""
+    if options.length:
+        return options.length
+    if options.max_new_tokens:
+        length = given + options.max_new_tokens
+        return min(length, layout.widest.width) if layout.rows == "document" else length
+    # With blocks, room that a reply does not use costs nothing.
+    needs_room = given >= layout.width or (stops and layout.fill_to)
+    return min(max(layout.width, given + REPLY_TOKENS), layout.widest.width) if needs_room else layout.width
+
+
+def _resizing_canvas(
+    texts: list[str], given: list[list[int]], has_gaps: bool, layout: Layout, length: int, shown: str
+) -> Canvas:
+    """Each gap has a blank for its mark, and the first also has all the room. A source is in it from the start.
+
+    `length` is that of the whole text, or with a source that of the edited one.
+    """
+    source = given[0][:-1] if layout.has_source else []
+    taken = len(source) if layout.has_source else sum(map(len, given))
+    if taken >= length:
+        raise UserError(
+            f"The prompt {shown} has {taken:,} tokens, and leaves no room in a length of {length:,}. "
+            "Shorten it, or set a larger length."
+        )
+    gaps = [[layout.blank]] * (len(given) - 1) + [[] if has_gaps else [layout.blank]]
+    gaps[0] = source + gaps[0] + [layout.blank] * (length - taken)
+    for number in range(1, len(given) - 1):
+        if not given[number]:  # two gaps that touch are one
+            gaps[number] = []
+    row = Row.join(*(part for ids, gap in zip(given, gaps, strict=True) for part in ((ids, False), (gap, True))))
+    return Canvas(row, texts, [(len(ids), len(gap)) for ids, gap in zip(given, gaps, strict=True)], has_gaps, layout)
+
+
+def _split(text: str, layout: Layout) -> tuple[list[str], list[int]]:
+    """The texts around the gaps, and the gaps' sizes. One of any length has the size 0."""
+    parts = GAP.split(text)
+    texts, sizes = parts[::2], parts[1::2]
+    if bad := [size for size in sizes if not re.fullmatch(r"[1-9]\d{0,8}|\?", size)]:
+        form = "<mask:?>" if layout.resizes else "<mask:N>, with N a whole number of tokens from 1 up"
+        raise UserError(f"<mask:{bad[0]}> is no gap. Write {form}.")
+    if sizes and layout.has_source:
+        raise UserError("This model edits its whole prompt, and takes no gap in it.")
+    if layout.resizes and set(sizes) - {"?"}:
+        raise UserError("This model chooses the length of a gap itself. Write <mask:?>.")
+    if not layout.resizes and "?" in sizes:
+        raise UserError("<mask:?> needs a model with flow.path=edit. For this one write <mask:N>, a gap of N tokens.")
+    if almost := ALMOST_A_GAP.search("\n".join(texts)):
+        log.warning(
+            f"{almost[0]} in a prompt is taken as text. A gap is written <mask:{'?' if layout.resizes else 'N'}>."
+        )
+    return texts, [0 if size == "?" else int(size) for size in sizes]
