@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from jumpflow.cli import main
+from jumpflow.system import console
 from jumpflow.tokens.tokenizers import train_bpe
 
 ROOT = Path(__file__).parents[1]
@@ -229,7 +230,8 @@ class Commands:
 
     def __call__(self, *arguments):
         with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-            main([str(argument) for argument in arguments])
+            with console.shown():  # it leaves the logger as it was, so that caplog goes on working
+                main([str(argument) for argument in arguments])
         return Output(out.getvalue(), err.getvalue())
 
     def error(self, *arguments):

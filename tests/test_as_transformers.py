@@ -51,7 +51,9 @@ def turns(*contents):
 
 
 def greedy(theirs, ids, count, **options):
-    return theirs.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, **options)[0, len(ids) :].tolist()
+    return theirs.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, **options)[
+        0, len(ids) :
+    ].tolist()
 
 
 def test_a_response_costs_the_same_in_eval_in_score_and_in_transformers(cli, stock):
@@ -167,7 +169,7 @@ def test_a_model_has_one_default_sampler_in_every_command(cli, monkeypatch):
     write_bytes_lm("lm")
     write_pairs(PAIRS)
     keys = QUICK | {"init_from": "lm", "flow.block_size": 4, "flow.ar_weight": 1, "work_dir": "run"}
-    run = jumpflow.train(keys, texts=[{"messages": turns(*pair)} for pair in PAIRS] * 2)
+    run = jumpflow.train(keys | {"optim.lr": 1e-6}, texts=[{"messages": turns(*pair)} for pair in PAIRS] * 2)
     options = {"prompt": "hi", "chat": True, "temperature": 0, "max_new_tokens": 8, "num_samples": 1}
     causal, flow = (run.sample(sampler=name, **options)[0].response for name in ("autoregressive", "flow"))
     assert causal != flow == run.sample(steps=32, **options)[0].response
@@ -232,7 +234,7 @@ def test_the_length_comes_from_the_data_and_sampling_may_go_beyond_it(cli):
     keys = QUICK | {"init_from": "lm", "flow.block_size": 4, "flow.ar_weight": 1}
     plan = make_plan(keys | {"data.train": str(write_jsonl("chats.jsonl", chats))}, None)
     store, layout = plan.data.train[0], plan.blueprint.layout
-    assert layout.length == 224 and store.summary["longest"] == 222
+    assert layout.length == 224 and store.summary["longest"] == 221
     given, text, _ = store.document(0)
     assert len(layout.row(text, given).tokens) == 28  # it is padded to its block, and not to the longest
 

@@ -216,18 +216,19 @@ def test_prompts_alone_serve_where_the_model_writes_the_replies(cli, lm):
 def test_a_conversation_from_python_has_the_ids_of_transformers(lm):
     folder = with_template(lm, TOOLS)
     run, theirs = jumpflow.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
-    long, short = [user("a <mask:3> b"), assistant("c"), user("<mask:?>")], [user("d")]
-    options = {"system": "Be brief.", "template_options": {"enable_thinking": False}, "max_new_tokens": 1}
+    long, short = [user("<mask:3>"), assistant("c"), user("e")], [user("d")]
+    options = {"system": "f", "template_options": {"enable_thinking": False}, "max_new_tokens": 1}
     for turns, sample in zip((long, short), run.sample(messages=[long, short], num_samples=1, **options), strict=True):
-        turns = [{"role": "system", "content": "Be brief."}, *turns]
+        turns = [{"role": "system", "content": "f"}, *turns]
         expected = theirs.apply_chat_template(turns, add_generation_prompt=True, enable_thinking=False)["input_ids"]
-        assert sample.tokens == expected[-63:] + sample.generated
+        assert sample.tokens == expected + sample.generated
     for keys, reason in (
         ({"messages": short, "prompt": "a"}, "not both"),
         ({"messages": long[:2]}, "ends with a turn of the user"),
         ({"messages": short, "template_options": {"thinking": False}}, "never reads it"),
         ({"messages": short, "length": 40, "max_new_tokens": 3}, "not both"),
         ({"prompt": short}, "as messages"),
+        ({"messages": [user("a" * 64)], "max_new_tokens": 3}, "Shorten it"),
     ):
         with pytest.raises(jumpflow.UserError, match=reason):
             run.sample(**keys)
@@ -265,7 +266,8 @@ def test_a_model_learns_to_reply_and_is_talked_to(cli, lm, monkeypatch, trained)
     assert right.nats + 1 < wrong.nats
     harness, asked = JumpflowLM("run", chat=True), SimpleNamespace(args=("say no", {"until": [], "max_gen_toks": 8}))
     assert harness.generate_until([asked]) == ["no!"]
-    assert harness.loglikelihood([SimpleNamespace(args=("say no", "no!"))])[0][1]
+    right, wrong = harness.loglikelihood([SimpleNamespace(args=("say no", text)) for text in ("no!", "hi!")])
+    assert right[0] > wrong[0] + 1
 
     monkeypatch.setattr("sys.stdin", io.StringIO("say hi\n\nsay no\nsay yes\n"))
     output = cli("chat", "work_dir=run", "temperature=0", "length=8")

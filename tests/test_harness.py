@@ -63,7 +63,8 @@ def test_whole_tasks_with_few_shot_examples_are_equal(folder, in_template):
 
     def answers(model):
         tasks = [
-            data | {"task": "pick", "output_type": "multiple_choice", "doc_to_choice": "{{[a, b]}}", "doc_to_target": 0},
+            data
+            | {"task": "pick", "output_type": "multiple_choice", "doc_to_choice": "{{[a, b]}}", "doc_to_target": 0},
             data | {"task": "write", "output_type": "generate_until", "generation_kwargs": stop, "doc_to_target": "a"},
         ]
         options = {"task_manager": lm_eval.tasks.TaskManager(include_defaults=False), "bootstrap_iters": 0}
@@ -78,8 +79,9 @@ def test_whole_tasks_with_few_shot_examples_are_equal(folder, in_template):
 def test_with_chat_a_choice_is_a_reply_and_has_no_space_before_it(folder):
     ours, theirs = both(folder, chat=True)
     context = theirs.apply_chat_template([{"role": "user", "content": "is it"}])
-    ((value, _),), ((expected, _),) = ours.loglikelihood(requests(("is it", " an"))), theirs.loglikelihood(
-        requests((context, "an"))
+    ((value, _),), ((expected, _),) = (
+        ours.loglikelihood(requests(("is it", " an"))),
+        theirs.loglikelihood(requests((context, "an"))),
     )
     assert value == pytest.approx(expected, abs=1e-3)
 

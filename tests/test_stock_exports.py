@@ -73,7 +73,7 @@ def test_a_drafters_adapter_is_not_merged(cli):
     theirs = write_causal_lm("lm", "llama")
     Path("prompts.txt").write_text("a\nb\nc\nd\n")
     keys = ["experiment=draft", "init_from=lm", "data.train=prompts.txt", "flow.options.reply_length=8"]
-    cli("train", *keys, "optim.lr=0.05", "optim.n_iters=3", "training.num_samples=0", "work_dir=run")
+    cli("train", *keys, "model.length=64", "optim.lr=0.05", "optim.n_iters=3", "training.num_samples=0", "work_dir=run")
     cli("export", "work_dir=run", "output=export")
     torch.testing.assert_close(with_transformers("export")[0].state_dict(), theirs.state_dict(), atol=0, rtol=0)
     assert cli.sample("export", "prompt=a", "max_new_tokens=12") == cli.sample("run", "prompt=a", "max_new_tokens=12")

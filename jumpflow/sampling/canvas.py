@@ -114,7 +114,9 @@ def _length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> 
         return options.length
     if options.max_new_tokens:
         length = given + options.max_new_tokens
-        return min(length, layout.widest.width) if layout.rows == "document" else length
+        # Only running text slides through a window. A response must see all of its prompt.
+        is_response = layout.rows == "document" or (stops and layout.context)
+        return min(length, layout.widest.width) if is_response else length
     # With blocks, room that a reply does not use costs nothing.
     needs_room = given >= layout.width or (stops and layout.fill_to)
     return min(max(layout.width, given + REPLY_TOKENS), layout.widest.width) if needs_room else layout.width
