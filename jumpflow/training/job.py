@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..config.arguments import Request
@@ -32,7 +32,7 @@ def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, i
     with ExitStack() as stack:
         planning = stack.enter_context(ExitStack())
         messages = planning.enter_context(recording())  # for train.log, which is opened once the plan stands
-        if folder and folder.lock_file.exists() and os.environ.get("RANK", "0") == "0":
+        if folder and os.environ.get("RANK", "0") == "0":  # what the folder holds is read only once it is ours
             stack.callback(folder.release)
             folder.hold()
         # The data is prepared before the ranks join, so no collective's timeout runs while one of them tokenizes.
@@ -67,7 +67,7 @@ def _run(training: Training, request: Request, messages: list[logging.LogRecord]
             folder.separate_links()
             stack.enter_context(logging_to(folder.path / "train.log", messages))
             resumed_step = plan.resumed.step if plan.resumed else None
-            metrics = stack.enter_context(closing(MetricsLog(folder.path, config, resumed_step)))
+            metrics = stack.enter_context(MetricsLog(folder.path, config, resumed_step))
         log.info(_sizes(training))
         resume = _resume_command(folder.path, ranks, has_code=bool(plan.blueprint.code))
         if any(own.given for own in plan.blueprint.code.values()):

@@ -43,10 +43,13 @@ class MetricsLog:
     def sync(self) -> None:
         sync(self.file)
 
-    def close(self) -> None:
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
         if self.wandb:
             with self._optional():
-                self.wandb.finish()
+                self.wandb.finish(exit_code=int(error_type is not None))
 
     @contextmanager
     def _optional(self) -> Iterator[None]:

@@ -64,20 +64,27 @@ class WorkDir:
         self.latest, self.lock_file = path / LATEST, path / ".lock"
         self.best = self.checkpoints / "best.pth"
         self._lock: int | None = None
+        self._made: list[Path] = []  # what `hold` added to the file system, innermost first
 
     def hold(self) -> None:
         """Take the folder for this process. The system lets go of it when the process ends, however it ends."""
-        if self._lock is None:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another job is training in {self.path}. Stop it, or choose another work_dir."
-                ) from None
-            except OSError as error:
-                log.warning(f"{self.path} cannot be locked ({error.strerror}): take care that no second job uses it.")
+        if self._lock is not None:
+            return
+        self._check_is_no_file()
+        made = [path for path in (self.lock_file, *self.lock_file.parents) if not path.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(self._lock), self.lock_file.stat())  # its last holder may delete it
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError as error:
+            log.warning(f"{self.path} cannot be locked ({error.strerror}): take care that no second job uses it.")
+            is_ours = True
+        if not is_ours:
+            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another work_dir.")
+        self._made = made
 
     def is_held(self) -> bool:
         """Whether a job is training in it now."""
@@ -89,15 +96,22 @@ class WorkDir:
         return False
 
     def release(self) -> None:
+        """Let go of the folder. A job that ends before it has recorded a run leaves nothing behind."""
+        with suppress(OSError):  # a folder that is not empty stays
+            for path in self._made:
+                (path.rmdir if path.is_dir() else path.unlink)()
         if self._lock is not None:
             os.close(self._lock)
-            self._lock = None
+        self._lock, self._made = None, []
 
-    def stored_config(self) -> dict[str, Any] | None:
+    def _check_is_no_file(self) -> None:
         if self.path.is_file():
             raise UserError(
                 f"work_dir={self.path} is a file. Give a folder; to start from a checkpoint, use init_from."
             )
+
+    def stored_config(self) -> dict[str, Any] | None:
+        self._check_is_no_file()
         if (self.path / "config.json").exists():
             raise UserError(f"{self.path} holds an export or another model. Use it as init_from, with a new work_dir.")
         if (stored := read_config(self.path)) is None:
@@ -129,6 +143,7 @@ class WorkDir:
         code.write_code(own, self.path)
 
     def record(self, config: dict[str, Any], request: Request, environment: dict[str, Any]) -> None:
+        self._made = []
         files = {
             "config": {"jumpflow_format": FORMAT} | config,
             "overrides": list(request.overrides),
