@@ -62,6 +62,8 @@ def estimate_bounds(
     `batch_size` changes what is drawn. With `row_seeds`, a row's noise follows from its own one, wherever it stands:
     levels are then not stratified across the rows.
     """
+    if getattr(denoiser, "predicts_posterior", False):
+        path = path.with_last_draw()
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
     measures = path.bounds or {path.loss_name: cross_entropy}
     integrands = list(dict.fromkeys(measures.values()))  # a path may have one bound under two names

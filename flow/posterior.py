@@ -18,6 +18,7 @@ from .plain import as_denoiser
 from .rows import Noised, Sequences
 
 Guide = tuple[Tensor, float]  # the hidden states under the null condition, and the weight w
+CERTAIN = 1e9  # a logit that leaves no probability to the others
 
 
 def posterior_logits(
@@ -68,19 +69,30 @@ class Posteriors:
         return replace(self, hidden=self.hidden[on_device], z=self.z[index], kappa=self.kappa[index], guide=guide)
 
     def in_chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        return posterior_logits(self.denoiser, self.path, self.hidden, self.z, self.kappa, self.guide)
+        is_revealed = _is_revealed(self.path, self.z)
+        for chunk, logits in posterior_logits(self.denoiser, self.path, self.hidden, self.z, self.kappa, self.guide):
+            if is_revealed[chunk].any():  # the other logits stay finite, in case the revealed token is banned
+                positions = torch.from_numpy(np.flatnonzero(is_revealed[chunk]))
+                logits[positions, self.z[chunk][positions]] += CERTAIN
+            yield chunk, logits
 
     def whole(self, tokens: Tensor | None = None) -> Tensor:
         """The logits of all tokens, or of these, on the CPU. A linear head computes no others, if they are many."""
         size = self.path.vocab_size
         columns = to_device(torch.arange(size) if tokens is None else tokens, self.hidden.device)
         linear = linear_head(self.denoiser, size)
-        if linear and 2 * len(columns) < size and (self.path.masks or self.denoiser.predicts_posterior):
+        is_the_heads = (self.path.masks or self.denoiser.predicts_posterior) and not _is_revealed(self.path, self.z).any()
+        if linear and 2 * len(columns) < size and is_the_heads:
             hidden = self.guide[0].lerp(self.hidden, self.guide[1]) if self.guide else self.hidden
             logits = full_precision(products.linear(hidden.to(linear.weight.dtype), linear.weight[columns]))
             return (logits if linear.bias is None else logits + linear.bias[columns]).cpu()
         parts = [(logits if tokens is None else logits[:, columns]).cpu() for _, logits in self.in_chunks()]
         return torch.cat(parts) if parts else torch.zeros(0, len(columns))
+
+
+def _is_revealed(path: Path, z: Tensor) -> np.ndarray:
+    """Where a token is surely clean, and so is its own posterior."""
+    return ~path.uncertain(z.numpy()) & (z.numpy() < path.vocab_size)
 
 
 def _require_posterior(path: Path) -> None:
@@ -128,8 +140,7 @@ def log_posterior(denoiser: Denoiser, path: Path, x_t: Sequences, t: Tensor) -> 
     parts = posterior_logits(denoiser, path, hidden_states(denoiser, everywhere), z, kappa[everywhere.block])
     result = torch.cat([logits.log_softmax(-1) for _, logits in parts])
 
-    is_certain = torch.from_numpy(~path.uncertain(z.numpy())) & (z < path.vocab_size)
-    certain = is_certain.nonzero()[:, 0]
+    certain = torch.from_numpy(np.flatnonzero(_is_revealed(path, z)))
     result[certain] = -torch.inf
     result[certain, z[certain]] = 0
     return rearrange(result, "(b l) v -> b l v", b=rows)

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.random import Generator
 from torch import Tensor
 
 from ..chains import Ask, Chain, Steps
 from ..schedules import Polynomial, Schedule
-from ..terms import Scored, Term
+from ..terms import Scored, Term, cross_entropy
 from .path import Corruption, Path
 
 
@@ -130,3 +131,34 @@ class MixturePath(Path):
 
     def ancestral_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
         return self.source.ancestral_step(chain, kappa_t, kappa_s, greedy)
+
+    def with_last_draw(self) -> Path:
+        return self if self.masks else LastDraw(self.source, self.schedule, self.block_size)
+
+
+class LastDraw(MixturePath):
+    """A model that flows until 1 − κ = δ, and then draws each token from its posterior, as a sampler's last step does.
+
+    A network that outputs the posterior itself never becomes quite sure of a clean token. If it flowed on to κ = 1, it
+    would jump at a rate of the order of 1/(1 − κ) for ever, and both bounds would be infinite. The bounds of this model
+    are the integrals up to 1 − δ, plus the cross-entropy of the last draw.
+    """
+
+    LAST_LEVEL = 2.0**-5  # δ is 1/1024 for a source over tokens
+
+    def corrupt(
+        self, x: np.ndarray, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool
+    ) -> Corruption:
+        """The levels below the last all stand at δ. Together they have the weight δ."""
+        z, rest, weight = super().corrupt(x, block, level.clip(self.LAST_LEVEL), rng, for_bound)
+        return z, rest, np.where(level < self.LAST_LEVEL, rest / self.LAST_LEVEL, weight)
+
+    @property
+    def bounds(self) -> Mapping[str, Term]:  # type: ignore[override]
+        one = np.zeros(1, int)
+        _, (delta,), _ = self.corrupt(one, one, np.zeros(1), np.random.default_rng(0), for_bound=True)
+
+        def ended(integrand: Term) -> Term:
+            return lambda s: torch.where(s.rest <= delta, cross_entropy(s) / delta, integrand(s))
+
+        return {name: ended(integrand) for name, integrand in self.source.bounds.items()}

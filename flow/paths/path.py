@@ -95,6 +95,10 @@ class Path(ABC):
         """log p(x | x_t), [n]. A path overrides this if it has a cheaper form."""
         return scored.log_p.gather(1, scored.x[:, None])[:, 0]
 
+    def with_last_draw(self) -> "Path":
+        """The path to take the bounds of, if the network's logits are the posterior's own."""
+        return self
+
     def begin(self, start: Sequences, rngs: Sequence[Generator]) -> Sequences:
         """A copy of the rows, as they are at t = 0."""
         state = replace(start, tokens=start.tokens.clone(), free=start.free.clone())

@@ -39,7 +39,8 @@ class Checkpoint:
     model: State | None = None
     ema: State | None = None
     data: dict[str, list[str]] | None = None
-    """Fingerprints of the `train` and `valid` corpora, and hashes of the `tokens` that they were read as."""
+    """Fingerprints of the `train` and `valid` corpora. Since format 3, also hashes of the `tokens` that the former
+    were read as, and of the weights of any `init_from`."""
     training: dict[str, Any] | None = None
     """What a resume needs beyond the weights."""
     frozen: State = field(default_factory=dict)

@@ -15,10 +15,9 @@ Contents = dict[str, Any]
 def _from_format_1(contents: Contents) -> Contents:
     """Distillation became an objective, whose state is its teacher. A step's figures got names.
 
-    Files are now read by other rules, and whole numbers have limits.
+    Whole numbers now have limits.
     """
     config = copy.deepcopy(contents["config"])
-    config["data"]["reading_rules"] = 1
     for group in ("data", "training", "optim", "logging"):  # any larger number meant "never", as this one does
         for name, value in config[group].items():
             if isinstance(value, int) and value > UNLIMITED and name != "seed":
@@ -37,8 +36,13 @@ def _from_format_1(contents: Contents) -> Contents:
 
 
 def _from_format_2(contents: Contents) -> Contents:
-    """Two defaults of sampling now follow from the model. A run keeps those that it has been validated with."""
+    """Some defaults now follow from the model or the data. A run keeps those that it has had."""
     config = copy.deepcopy(contents["config"])
+    config["data"].pop("reading_rules", None)
+    if config["data"]["rows"] != "document":  # it had no effect, and is not to be carried into a fine-tuning
+        config["data"]["crop"] = None
+    if config["flow"].get("path") == "metric":
+        config["flow"].setdefault("options", {}).setdefault("scale", 3.0)
     sampling = config["training"].setdefault("sampling", {})
     if config["flow"].get("ar_weight"):
         sampling.setdefault("sampler", "flow")

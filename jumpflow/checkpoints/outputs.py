@@ -10,7 +10,7 @@ from typing import Any
 from ..config.fields import flatten, listed
 from ..config.parts import is_users
 from ..errors import UserError
-from ..system.atomic import is_stream
+from ..system.atomic import compressed, is_stream
 
 OF_A_RUN = [
     *(".hydra/*", ".lock", "checkpoints/*", "code/*", "wandb/*", "samples/step_*"),
@@ -36,6 +36,7 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | os.P
             raise UserError(f"{name} is an input, and would be overwritten. Choose another {key}.")
         if owner := _owner(path):
             raise UserError(f"{name} belongs to the model in {owner}, and would be overwritten. Choose another {key}.")
+        compressed(Path(name), b"")  # it may need an extra
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
 

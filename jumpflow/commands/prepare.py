@@ -1,26 +1,24 @@
 """`jumpflow prepare`: it takes a training job's arguments, and fills the cache for it."""
 
+from pathlib import Path
+
 from ..config.arguments import Request
-from ..config.fields import build
-from ..config.parts import with_path_defaults
 from ..config.train import TrainConfig
 from ..system.console import print_table
+from ..system.logs import quiet
 
 KEYS = TrainConfig
 
 
 def run(request: Request) -> None:
-    from ..data.corpora import with_default_rows
-    from ..tokens.prepare import Corpora, prepare
+    from ..tokens.prepare import Corpora
+    from ..training.plan import make_plan
+    from ..training.workdir import WorkDir
 
-    if request.stated.get("init_from"):
-        from ..training.plan import make_plan
-
-        plan = make_plan(request.stated, None)
+    folder = request.stated.get("work_dir")
+    plan = make_plan(request.stated, WorkDir(Path(folder).expanduser()) if folder else None)
+    with quiet():  # the plan has spoken of them
         corpora, data = Corpora.find(plan.blueprint.config.data), plan.data
-    else:  # without a checkpoint to read, torch is not needed
-        config = build(TrainConfig, with_path_defaults(with_default_rows(request.stated))).data
-        data = prepare(config, corpora := Corpora.find(config))
     stores = [("train", corpus.name, store) for corpus, store in zip(corpora.train, data.train, strict=True)]
     stores += [("valid", name, store) for name, store in data.valid.items()]
     rows = [

@@ -81,10 +81,15 @@ class DataConfig(Reading):
     allow_unknown: bool = key(False, "Let a tokenizer replace what it cannot represent by its unknown token.")
     rows: Literal["packed", "wrapped", "document"] | None = key(
         None,
-        "Documents joined by EOS; that between BOS and EOS; or one a row (the default with conditions or sequences).",
+        "Documents joined by EOS; that between BOS and EOS; or one per sequence (the default with conditions, "
+        "conversations, proteins, molecules and the rows of a matrix).",
     )
     score_frame: bool = key(False, "Noise and score the BOS and EOS of wrapped rows too, as MDLM does.")
-    crop: Literal["start", "random"] = key("start", "Which part of a document is trained on, if it outgrows its row.")
+    crop: Literal["windows", "start", "random"] | None = key(
+        None,
+        "What is trained on of a document that outgrows model.length: all of it, in windows (the default); or one "
+        "window per epoch, at its start or at random.",
+    )
     min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1, at_most=UNLIMITED)
     max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1, at_most=UNLIMITED)
     prefix_rate: float = key(
@@ -99,9 +104,6 @@ class DataConfig(Reading):
     )
     num_workers: int | None = key(
         None, "Threads that tokenize (default: all cores).", at_least=1, at_most=1024, binds=Binds.NOTHING
-    )
-    reading_rules: int = key(
-        2, "Which rules files are read by. A run of format 1 has 1, and goes on with them.", at_least=1, at_most=2
     )
     source_column: str | None = key(
         None, "With flow.path=edit, a column of texts that the flow starts from.", binds=Binds.MODEL
@@ -132,7 +134,7 @@ class DataConfig(Reading):
             raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
         if self.score_frame and self.rows != "wrapped":
             raise UserError("score_frame has no effect unless data.rows=wrapped.")
-        if self.crop == "random" and self.rows != "document":
+        if self.crop in ("windows", "random") and self.rows != "document":
             raise UserError("data.crop has no effect unless data.rows=document.")
         if self.weights and len(self.weights) != len(listed(self.train)):
             raise UserError(f"data.weights needs one number for each of the {len(listed(self.train))} in data.train.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from ..config.locations import find_preset, preset_names
 from ..errors import UserError
 from ..system.cache import digest, file_hash
 from ..system.logs import quiet
-from .files import FORMATS, SEQUENCE_FORMATS, format_of
+from .files import FORMATS, format_of
 from .listing import list_files
 
 DEFAULT_HOLDOUT = 0.1
@@ -32,8 +33,8 @@ class Located:
     reading: Reading
     holdout: float | None = None
     """Set if validation data is to be held out of it."""
-    rules: int = 2
-    """As `data.reading_rules`."""
+    molecules: bool = False
+    """Its documents are SMILES, as the tokenizer says."""
     seen: dict[Path, tuple[Any, str]] = field(default_factory=dict, compare=False, repr=False)
     """Each file's stamp and hash, from when it was first read. A copy of the corpus shares them."""
     prompt_key: str = "prompt"
@@ -41,7 +42,7 @@ class Located:
 
     @cached_property
     def formats(self) -> list[str]:
-        return [format_of(file, self.reading, self.rules) for file in self.files]
+        return [format_of(file, self.reading) for file in self.files]
 
     @property
     def hashes(self) -> list[str]:
@@ -53,17 +54,26 @@ class Located:
     @cached_property
     def fingerprint(self) -> str:
         """It covers the files' contents and how they are read, but not where they lie. It needs no network."""
+        return self._fingerprint(rules=2)
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Whether a checkpoint of any format took its fingerprint from the same files, read with the same keys."""
+        return stored in (self.fingerprint, self._fingerprint())
+
+    def _fingerprint(self, **since_format_2: int) -> str:
         contents = list(zip(self.formats, self.hashes, strict=True))
         stated = {name: value for name, value in asdict(self.reading).items() if value is not None}
-        if self.rules > 1:
-            stated["rules"] = self.rules
-        return digest(contents or self.path, stated, self.holdout)
+        return digest(contents or self.path, stated | since_format_2, self.holdout)
 
     def check_unchanged(self) -> None:
         """What was read must not be cached under the hash of something else."""
         for file, (stamp, _) in self.seen.items():
             if _stamp(file) != stamp:
                 raise UserError(f"{file} changed while it was being read. Start again once it is written.")
+
+
+def are_as_stored(corpora: Sequence[Located], fingerprints: Sequence[str]) -> bool:
+    return len(corpora) == len(fingerprints) and all(map(Located.has_fingerprint, corpora, fingerprints))
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
@@ -77,19 +87,8 @@ def data_files(data: DataConfig) -> list[Path]:
     files: list[Path] = []
     for path in filter(None, paths):
         with suppress(UserError, OSError), quiet():
-            files += list_files(os.path.expanduser(path), rules=2)[0]
+            files += list_files(os.path.expanduser(path))[0]
     return files
-
-
-def with_default_rows(keys: dict[str, Any]) -> dict[str, Any]:
-    """A new run's dotted keys. Proteins and molecules take a row each, unless they say otherwise."""
-    formats = set()
-    for name in listed(keys.get("data.train")):
-        with suppress(UserError, OSError), quiet():  # what is wrong with the files is said when they are read
-            files, _ = list_files(os.path.expanduser(keys.get(f"data.corpora.{name}.path") or name), rules=2)
-            formats |= {format_of(file, Reading(), keys.get("data.reading_rules", 2)) for file in files[:1]}
-    has_sequences = formats & set(SEQUENCE_FORMATS.values()) or keys.get("data.tokenizer") == "smiles"
-    return keys | {"data.rows": "document"} if has_sequences and not keys.get("data.rows") else keys
 
 
 def training_corpora(data: DataConfig) -> list[Located]:
@@ -120,7 +119,7 @@ def locate(
     reading = Reading(**{each.name: setting(each.name) for each in fields(Reading)})
     reading.prompt_column = reading.prompt_column or data.source_column
     path = os.path.expanduser(setting("path") or name)
-    kind, files = _find(path, reading, data.reading_rules)
+    kind, files = _find(path, reading)
     split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
     # A corpus with a holdout of its own is always split that way. A preset's is meant for the whole set.
     sliced = role != "valid" and (reading.max_documents or reading.max_tokens)
@@ -147,7 +146,7 @@ def locate(
         files,
         reading,
         holdout,
-        data.reading_rules,
+        molecules=data.tokenizer == "smiles",
         prompt_key="source" if data.source_column else "prompt",
     )
 
@@ -156,12 +155,12 @@ def _short(path: str) -> str:
     return Path(path).name.split(".")[0].strip("*?") or Path(path).parent.name
 
 
-def _find(path: str, reading: Reading, rules: int) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
-    files, matches = list_files(path, rules)
+def _find(path: str, reading: Reading) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
+    files, matches = list_files(path)
     if any((Path(path) / marker).is_file() for marker in ("dataset_dict.json", "dataset_info.json")):
         return "saved", tuple(sorted(file for file in files if not file.name.startswith("cache-")))
     if files:
-        formats = {format_of(file, reading, rules) == "text": file for file in sorted(files)}
+        formats = {format_of(file, reading) == "text": file for file in sorted(files)}
         if len(formats) > 1 and Path(path).is_dir():
             raise UserError(
                 f"{path} holds both plain text ({formats[True].name}) and structured data ({formats[False].name}). "
@@ -170,7 +169,7 @@ def _find(path: str, reading: Reading, rules: int) -> tuple[Literal["files", "sa
         return "files", tuple(sorted(files))
     if matches:
         raise UserError(f"There are no files in {path}.")
-    if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS, *SEQUENCE_FORMATS):
+    if HUB_ID.fullmatch(path) and Path(path).suffix.lower() not in (".txt", ".gz", *FORMATS):
         return "hub", ()
     presets = ", ".join(preset_names())
     raise UserError(f"No file or folder matches {path}.\nData is a path, a glob, a hub id (owner/name) or: {presets}.")

@@ -15,10 +15,9 @@ from ..system.logs import quiet
 from .cleaning import clean, clean_line
 from .conversations import Conversation, is_chat_record, read_conversation
 from .corpora import Located
-from .files import explained, open_bytes, open_text
-from .first_cleaning import clean_as_at_first
+from .files import SEQUENCE_FORMATS, explained, open_bytes, open_text
 from .labels import label_of
-from .sequences import read_fasta, read_smi
+from .sequences import molecule_in, read_fasta, read_smi
 from .tables import READERS, Columns, MissingColumn, Record, read_dataset
 
 PIECE = 16384  # characters or ids
@@ -26,7 +25,6 @@ PIECE = 16384  # characters or ids
 SEAM = re.compile(r".*\w(?= \w)", re.DOTALL)
 LAST_BLANK = re.compile(r".*\S(?=\s)", re.DOTALL)
 Piece = str | np.ndarray
-Cleaner = Callable[[str], str]
 
 
 class Document(NamedTuple):
@@ -70,24 +68,16 @@ def _documents(corpus: Located) -> Iterator[Document]:
             raise UserError(f"{file} has no columns for conversations. Use JSON, JSON Lines, CSV or Parquet.")
         elif len(columns) > 1:
             raise UserError(f"{file} has no columns for prompts or labels. Use JSON Lines, CSV or Parquet.")
-        elif form in ("fasta", "smi"):
+        elif form in SEQUENCE_FORMATS.values():
             yield from _from_sequences(file, form, reading)
         elif form != "text":
             yield from _from_array(file, form)
-        elif reading.clean and corpus.rules > 1:
+        elif corpus.molecules and reading.split_by == "line":
+            yield from _from_sequences(file, "smi", reading)
+        elif reading.clean:
             yield from _from_benchmark_lines(file, reading, reading.clean)
         else:
-            yield from _from_text(file, reading, _cleaner(corpus))
-
-
-def _cleaner(corpus: Located) -> Cleaner:
-    if not (benchmark := corpus.reading.clean):
-        return _as_it_is
-    return partial(clean if corpus.rules > 1 else clean_as_at_first, benchmark=benchmark)
-
-
-def _as_it_is(text: str) -> str:
-    return text
+            yield from _from_text(file, reading)
 
 
 def _checked(chunks: Iterable[str], path: Path, reading: Reading) -> Iterator[str]:
@@ -100,10 +90,11 @@ def _checked(chunks: Iterable[str], path: Path, reading: Reading) -> Iterator[st
 
 def _from_sequences(path: Path, form: str, reading: Reading) -> Iterator[Document]:
     with open_text(path, reading.encoding) as file:
-        if form == "fasta":  # a chromosome may be one line
-            records = read_fasta(_checked(iter(lambda: file.readline(PIECE), ""), path, reading), path)
-        else:
+        if form == "smi":
             records = read_smi(_checked(file, path, reading), path)
+        else:  # a chromosome may be one line
+            lines = _checked(iter(lambda: file.readline(PIECE), ""), path, reading)
+            records = read_fasta(lines, path, has_insertions=form == "a3m")
         yield from (Document(where, _pieces(chunks)) for where, chunks in records)
 
 
@@ -120,21 +111,21 @@ def _from_benchmark_lines(path: Path, reading: Reading, benchmark: str) -> Itera
                 yield Document(f"{path}, line {number}", _cut(clean_line(line, benchmark)))
 
 
-def _from_text(path: Path, reading: Reading, cleaned: Cleaner) -> Iterator[Document]:
+def _from_text(path: Path, reading: Reading) -> Iterator[Document]:
     with open_text(path, reading.encoding) as file:
         if reading.split_by != "line":
             chunks = _checked(iter(lambda: file.read(PIECE), ""), path, reading)
             first = next(chunks, "")
             if first.strip() or len(first) == PIECE or reading.keep_blank:
-                yield Document(str(path), map(cleaned, _pieces(chain([first], chunks))))
+                yield Document(str(path), _pieces(chain([first], chunks)))
             return
         for number, line in enumerate(_checked(iter(lambda: file.readline(PIECE), ""), path, reading), 1):
             if line.endswith("\n") or len(line) < PIECE:
                 if not line.isspace() or reading.keep_blank:
-                    yield Document(f"{path}, line {number}", _cut(cleaned(line.removesuffix("\n"))))
+                    yield Document(f"{path}, line {number}", _cut(line.removesuffix("\n")))
             else:
                 chunks = _checked(_rest_of_line(line, file), path, reading)
-                yield Document(f"{path}, line {number}", map(cleaned, _pieces(chunks)))
+                yield Document(f"{path}, line {number}", _pieces(chunks))
                 for _ in chunks:  # whatever the reader left
                     pass
 
@@ -202,23 +193,28 @@ def _from_chat_records(records: Iterable[Record]) -> Iterator[Document]:
 
 
 def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Document]:
-    reading, cleaned = corpus.reading, _cleaner(corpus)
+    reading = corpus.reading
     for where, cells in records:
-        text = _content(cells[0], where)
-        prompt = _content(cells[1], where) if reading.prompt_column else None
-        label = label_of(cells[-1], corpus.rules) if reading.label_column else None
+        text = content_of(cells[0], where)
+        prompt = content_of(cells[1], where) if reading.prompt_column else None
+        label = label_of(cells[-1]) if reading.label_column else None
         if reading.label_column and label is None:
             raise UserError(f"{where}: the label is missing, or is not a single value.")
         has_prompt = prompt is not None and not _blank(prompt)
-        if reading.keep_blank or has_prompt or not _blank(text):
-            yield Document(where, _cut(cleaned(text) if isinstance(text, str) else text), prompt, label)
+        if not (reading.keep_blank or has_prompt or not _blank(text)):
+            continue
+        if isinstance(text, str) and reading.clean:
+            text = clean(text, benchmark=reading.clean)
+        if isinstance(text, str) and corpus.molecules:
+            text, prompt = molecule_in(text, where), prompt.strip() if isinstance(prompt, str) else prompt
+        yield Document(where, _cut(text), prompt, label)
 
 
 def _blank(content: Piece) -> bool:
     return not len(content) or (isinstance(content, str) and content.isspace())
 
 
-def _content(cell: Any, where: str) -> Piece:
+def content_of(cell: Any, where: str) -> Piece:
     if isinstance(cell, str):
         return cell
     if isinstance(cell, list) and set(map(type, cell)) <= {int}:

@@ -19,18 +19,26 @@ from ..errors import UserError, brief, extra
 
 log = logging.getLogger(__name__)
 SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in a.jsonl.00
-FORMATS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-    ".npy": "npy",
-    ".bin": "bin",
+SEQUENCE_FORMATS = {
+    **dict.fromkeys((".fasta", ".fa", ".fas", ".fsa", ".faa", ".fna", ".ffn", ".frn", ".pep", ".afa", ".mfa"), "fasta"),
+    **dict.fromkeys((".a3m", ".a2m"), "a3m"),
+    **dict.fromkeys((".smi", ".smiles", ".ism", ".can", ".cxsmiles"), "smi"),
 }
-# Rules 1 read these as plain text.
-SEQUENCE_FORMATS = dict.fromkeys((".fasta", ".fa", ".faa", ".fna"), "fasta") | {".smi": "smi"}
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    **{".npy": "npy", ".bin": "bin"},
+    **SEQUENCE_FORMATS,
+}
+# What to do with the files that would otherwise pass for plain text, or be blamed on their encoding.
+UNREAD = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z"), "Unpack it"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".docx", ".pdf"), "Save it as text, CSV or JSON Lines"),
+    **dict.fromkeys((".fastq", ".fq", ".sto", ".stockholm", ".aln", ".gb", ".gbk"), "Convert it to FASTA"),
+    **dict.fromkeys((".sdf", ".mol2"), "Convert it to a .smi file"),
+    **dict.fromkeys((".npz", ".pt", ".pkl", ".h5"), "Save its array as a .npy file"),
+}
 
 
 def _open_zstandard(path: Path) -> Any:
@@ -45,19 +53,18 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
 }
 
 
-def format_of(path: Path, reading: Reading, rules: int = 2) -> str:
-    """A value of the tables above, or `text`. JSON Lines under another name is read so if a column is named."""
-    name = path.name.lower()
-    if path.suffix.lower() in DECOMPRESSORS:
-        name = Path(name).stem
-    if rules > 1:
-        name = SHARD_NUMBER.sub("", name)
-    suffix = Path(name).suffix
-    if suffix in (".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".docx", ".pdf"):
-        raise UserError(f"{path} is a {suffix} file. Unpack it, or save it as text, CSV or JSON Lines.")
-    if suffix in SEQUENCE_FORMATS and rules > 1:
-        return SEQUENCE_FORMATS[suffix]
-    if suffix in FORMATS or rules == 1 or not _starts_with_an_object(path):
+def suffix_of(path: Path) -> str:
+    """The suffix that names a file's format, before that of its compression and a shard's number."""
+    name = path.stem if path.suffix.lower() in DECOMPRESSORS else path.name
+    return Path(SHARD_NUMBER.sub("", name.lower())).suffix
+
+
+def format_of(path: Path, reading: Reading) -> str:
+    """A value of `FORMATS`, or `text`. JSON Lines under another name is read so if a column is named."""
+    suffix = suffix_of(path)
+    if suffix in UNREAD:
+        raise UserError(f"{path} is a {suffix} file, which jumpflow does not read. {UNREAD[suffix]}.")
+    if suffix in FORMATS or not _starts_with_an_object(path):
         return FORMATS.get(suffix, "text")
     if reading.text_column or reading.prompt_column or reading.label_column:
         return "json"

@@ -15,11 +15,11 @@ TRAIN, VALID = 0, 1
 FEW = 20
 
 
-def split_documents(corpus: Located, divisible: bool) -> Iterator[tuple[int, Document]]:
+def split_documents(corpus: Located, divisible_from: float) -> Iterator[tuple[int, Document]]:
     """Each document with its side, `TRAIN` or `VALID`.
 
     A share is taken as whole documents, spread evenly. A corpus with too few for that gives its last documents, or,
-    if they are `FEW` and `divisible`, the end of each one.
+    if they are `FEW` and none is shorter than `divisible_from`, the end of each one.
     """
     share = corpus.holdout
     if share is None:
@@ -32,7 +32,7 @@ def split_documents(corpus: Located, divisible: bool) -> Iterator[tuple[int, Doc
     if len(sizes) == enough:
         # Multiples of the golden ratio never fall into step with a pattern in the file, as every tenth would.
         return ((int(i * GOLDEN % 1 < share), document) for i, document in enumerate(documents(corpus), 1))
-    if divisible and len(sizes) < FEW:
+    if len(sizes) < FEW and min(sizes, default=0) >= divisible_from:
         return _ends(documents(corpus), sizes, share)
     return _last(corpus, max(1, round(share * len(sizes))), len(sizes))
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,12 +11,14 @@ from ..errors import UserError
 
 log = logging.getLogger(__name__)
 MANY = 100
+FEW = 10
 FEW_DOCUMENTS_EACH = 5
+FRACTION = re.compile(r"[-+]?(\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?|\d+[eE]-\d+)")
 
 
-def label_of(cell: Any, rules: int = 2) -> str | None:
+def label_of(cell: Any) -> str | None:
     """None if it is missing. Whole numbers with a gap among them are often saved as floats, with NaN for the gap."""
-    if isinstance(cell, float) and rules > 1:
+    if isinstance(cell, float):
         if math.isnan(cell):
             return None
         cell = int(cell) if cell.is_integer() else cell
@@ -36,11 +39,19 @@ def known_as(label: str, known: Sequence[str]) -> str:
     return f"{label}.0" if label not in known and f"{label}.0" in known else label
 
 
-def warn_of_odd_labels(labels: Sequence[str], documents: int) -> None:
-    if len(labels) > MANY and documents < FEW_DOCUMENTS_EACH * len(labels):
+def check_labels(labels: Sequence[str], documents: int) -> None:
+    """Reject a column of measurements, and warn of other labels that may not be the classes that were meant."""
+    are_rare = documents < FEW_DOCUMENTS_EACH * len(labels)
+    fractions = [label for label in labels if FRACTION.fullmatch(label)]
+    if 2 * len(fractions) > len(labels) > (FEW if are_rare else MANY):
+        raise UserError(
+            f"data.label_column has {len(labels):,} different numbers, such as {fractions[0]}, and each would be a "
+            "class. Set data.label_bins=10, say. If they are codes of classes, put a letter before each."
+        )
+    if len(labels) > MANY and are_rare:
         log.warning(
             f"data.label_column has {len(labels):,} classes in {documents:,} documents. "
-            "Each value is a class of its own, so a number is better put into a few bins."
+            "Each value is a class of its own, so numbers are better put into a few, with data.label_bins."
         )
     if missing := next((label for label in labels if label.casefold() in ("nan", "na", "n/a", "null")), None):
         log.warning(f"data.label_column has {missing!r}, which is taken as a class, and not as a missing label.")

@@ -15,24 +15,18 @@ log = logging.getLogger(__name__)
 STRAYS = ("*~", "*.bak", "*.orig", "*.swp", "*.tmp", "#*#", "~$*", "desktop.ini", "thumbs.db", "icon\r")
 
 
-def list_files(path: str, rules: int) -> tuple[list[Path], bool]:
+def list_files(path: str) -> tuple[list[Path], bool]:
     """The files in order, and whether anything matched at all. A folder stands for all that is not hidden in it."""
-    if os.path.exists(path):
-        matches = [Path(path)]
-    else:
-        matches = [*map(Path, glob.glob(path, recursive=True))] if rules == 1 else list(_glob(path))
-    found = {file for match in matches for file in (_files_in(match, rules) if match.is_dir() else [match])}
-    files = sorted(found) if rules == 1 else _without_strays(_each_once(found))
+    matches = [Path(path)] if os.path.exists(path) else list(_glob(path))
+    found = {file for match in matches for file in (_files_in(match) if match.is_dir() else [match])}
+    files = _without_strays(_each_once(found))
     if pipe := next((file for file in files if is_stream(file) and not file.is_file()), None):
         raise UserError(f"{pipe} is a pipe or a device, and data is read more than once. Save it as a file first.")
     return files, bool(matches)
 
 
-def _files_in(folder: Path, rules: int) -> list[Path]:
-    if rules == 1:  # it follows every link, round and round
-        names = [folder / name for name in glob.glob("**", root_dir=folder, recursive=True)]
-    else:
-        names = [within / name for within in _folders(folder) for name in glob.glob("*", root_dir=within)]
+def _files_in(folder: Path) -> list[Path]:
+    names = [within / name for within in _folders(folder) for name in glob.glob("*", root_dir=within)]
     return [file for file in names if file.is_file() and "__pycache__" not in str(file.relative_to(folder))]
 
 

@@ -6,9 +6,9 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..config.data import Reading
 from ..errors import UserError, brief, extra
@@ -17,7 +17,10 @@ from .files import DECOMPRESSORS, open_bytes, open_text
 log = logging.getLogger(__name__)
 JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
 OVER_SEVERAL_LINES = re.compile(r"\[|\{([^\n]*[,\[{])?[^\S\n]*\n")  # an array, or an object left open
+DELIMITERS = ["\t", ";", "|", ","]  # if a header has several, the first: a column's name often has a comma
 NO_DELIMITER = "\x1f"
+BLANK_ROW = re.compile(r"""[\s,;|"]*|"?sep=.\W*""", re.IGNORECASE)  # Excel's hint is one too
+MOST_TITLE_LINES = 100
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
 Columns = dict[str, str]  # config key -> column name. With none, a row's only cell is a dict of all that it has.
 
@@ -32,7 +35,7 @@ def _find(name: str, header: Sequence[str]) -> list[int]:
     return exact or [i for i, column in enumerate(header) if column.strip().casefold() == name.strip().casefold()]
 
 
-def _names(columns: Columns, header: Sequence[str], where: str, advice: str = "") -> list[str]:
+def _names(columns: Columns, header: Sequence[str], where: str) -> list[str]:
     """The wanted columns, as the header spells them."""
     found = []
     for key, name in columns.items():
@@ -41,7 +44,7 @@ def _names(columns: Columns, header: Sequence[str], where: str, advice: str = ""
             raise UserError(f"{where} has {len(matches)} columns named {name!r}. Rename all but one.")
         if not matches:
             has = ", ".join(repr(column[:60]) for column in header[:30])
-            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}{advice}.")
+            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}.")
         found.append(header[matches[0]])
     return found
 
@@ -92,34 +95,71 @@ def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{path}, line {number}: the JSON is nested too deeply.") from None
 
 
+class _Line(NamedTuple):
+    """A line of a table, as if it were the header."""
+
+    number: int
+    delimiter: str
+    is_spaced: bool  # as in "id, text"
+    cells: list[str]
+
+    @classmethod
+    def of(cls, number: int, text: str) -> "_Line":
+        sniffer = csv.Sniffer()
+        sniffer.preferred = DELIMITERS
+        try:
+            dialect = sniffer.sniff(text[:1000], "".join(DELIMITERS))
+            delimiter, is_spaced = dialect.delimiter, dialect.skipinitialspace
+        except csv.Error:  # the table has one column
+            delimiter, is_spaced = NO_DELIMITER, False
+        return cls(number, delimiter, is_spaced, next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
+
+    @property
+    def shape(self) -> tuple[str, bool, int]:
+        return self.delimiter, self.is_spaced, sum(bool(cell.strip()) for cell in self.cells)
+
+
+def _header(start: Sequence[str], columns: Columns) -> _Line | None:
+    """The first line that has a wanted column, or else the first that is not blank.
+
+    A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`.
+    """
+    above: list[_Line] = []
+    for line in (_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)):
+        if not columns or any(_find(name, line.cells) for name in columns.values()):
+            return next((other for other in above if other.shape == line.shape and len(line.cells) > 1), line)
+        above.append(line)
+    return above[0] if above else None
+
+
 def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
-    """The first row that is not blank is the header. The separator is the one under which it names the columns."""
+    """Titles above the header are skipped. So is the header where it comes again, as in files that were joined."""
     csv.field_size_limit(2**31 - 1)
     with open_text(path, reading.encoding) as file:
-        skipped, first = next(((i, line) for i, line in enumerate(file) if line.strip(" ,;\t|\n")), (0, ""))
-        if not first:
+        start: list[str] = []
+        while all(map(BLANK_ROW.fullmatch, start[-MOST_TITLE_LINES:])) and (more := [*islice(file, MOST_TITLE_LINES)]):
+            start += more
+        if not (first := _header(start, columns)):
             return
-
-        def fit(delimiter: str) -> tuple[int, int]:
-            header = next(csv.reader([first], delimiter=delimiter))
-            return sum(bool(_find(name, header)) for name in columns.values()), len(header)
-
-        delimiter = max([NO_DELIMITER, ",", "\t", ";", "|"], key=fit)
-        spaced = 0 < first.count(delimiter) == first.count(f"{delimiter} ")  # as in "id, text"
-        quote = None if reading.unquoted else '"'
+        skipped = first.number - 1
         reader = csv.reader(
-            chain([first], file), delimiter=delimiter, quotechar=quote, skipinitialspace=spaced, strict=True
+            chain(start[skipped:], file),
+            delimiter=first.delimiter,
+            quotechar=None if reading.unquoted else '"',
+            skipinitialspace=first.is_spaced,
+            strict=True,
         )
-        is_tsv = delimiter == "\t" or ".tsv" in path.name.lower()  # they are seldom quoted
+        is_tsv = first.delimiter == "\t" or ".tsv" in path.name.lower()  # they are seldom quoted
         doubts_quotes, has_warned = is_tsv and reading.unquoted is None, False
         line = skipped + 1
         try:
             header = next(reader)
-            wanted = _names(columns, header, f"{path}, line {line},", ", or delete any title above the header")
+            wanted = _names(columns, header, f"{path}, line {line},")
             width = max(i for i, name in enumerate(header) if name.strip()) + 1
             line += 1
             for row in reader:
-                if "".join(row).strip():
+                is_header = width > 1 and [cell.lstrip("\ufeff") for cell in row[:1]] + row[1:] == header
+                if "".join(row).strip() and not is_header:
                     if not width <= len(row) <= len(header) or "".join(row[width:]).strip():
                         raise csv.Error(f"{len(row)} cells, where the header has {width}")
                     several_lines = [cell for cell in row if "\n" in cell] if doubts_quotes else []

@@ -12,9 +12,10 @@ from ..checkpoints.format import Checkpoint
 from ..config.data import DataConfig, Reading
 from ..config.fields import listed, subset
 from ..config.inference import Judging
-from ..data.corpora import Located, data_files, locate, validation_corpora
+from ..data.corpora import Located, are_as_stored, data_files, locate, validation_corpora
 from ..data.overlap import sources
 from ..errors import UserError
+from ..system.cache import digest
 from ..system.logs import quiet
 from ..tokens.bins import binned
 from ..tokens.prepare import Corpora, named_stores
@@ -47,7 +48,7 @@ def find_data(
     stated = subset(Reading, config)
     caps = Reading(max_documents=stated.max_documents, max_tokens=stated.max_tokens)
     if config.data:
-        as_new = replace(data, valid=None, reading_rules=DataConfig.reading_rules, **OWN)
+        as_new = replace(data, valid=None, **OWN)
         corpora = [locate(name, as_new, "valid", stated) for name in listed(config.data)]
         _warn_of_what_is_inherited(corpora, stated, data)
         _warn_if_trained_on(corpora, data, checkpoint)
@@ -100,8 +101,7 @@ def _validation_data(data: DataConfig, checkpoint: Checkpoint) -> list[Located]:
     for find in (partial(validation_corpora, data), with_the_training_data):
         with suppress(UserError):
             corpora = find()
-            fingerprints = [corpus.fingerprint for corpus in corpora]
-            if corpora and (not checkpoint.data or fingerprints == checkpoint.data[role]):
+            if corpora and (not checkpoint.data or are_as_stored(corpora, checkpoint.data[role])):
                 return corpora
     where = ", ".join(listed(data.valid or data.train))
     raise UserError(f"The run's validation data, from {where}, is gone or has changed. {advice}")
@@ -112,7 +112,7 @@ def _describe(corpus: Located, store: Store) -> dict[str, Any]:
         "path": corpus.path,
         "split": f"held out ({corpus.holdout:g})" if corpus.holdout else corpus.reading.split or "all",
         "reading": {name: value for name, value in asdict(corpus.reading).items() if value is not None},
-        "reading_rules": corpus.rules,
+        "contents": digest(corpus.fingerprint, len(store.documents), store.summary["bytes"]),
         "lossy_tokenizer": store.summary["lossy"],
         "documents": len(store.documents),
         "bytes": store.summary["bytes"],

@@ -1,7 +1,6 @@
 """A user's Python files: finding those that a part needs, and keeping copies of them."""
 
 import ast
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 from .importing import import_from
+from .recording import record_of
 
 FOLDER = "code"  # of a work directory or an export. It has a folder for each key.
 FROM_PYTHON = "(python)"
@@ -40,7 +40,7 @@ class Code:
     """Where these very files lie, if anywhere."""
     is_trusted: bool = False
     given: Callable[..., Any] | None = None
-    """The part itself. Its source is kept as a record, and cannot run without the program around it."""
+    """The part itself. Its source and its values are kept as a record, and cannot run without the program around it."""
 
     def __post_init__(self) -> None:
         for name in map(PurePosixPath, self.files):
@@ -52,7 +52,7 @@ class Code:
         """The code of `FILE.py:NAME` or `package.module:NAME`. To name it is to trust it."""
         location = name.rpartition(":")[0]
         if isinstance(name, Given):
-            return cls(_source_of(name.target), is_trusted=True, given=name.target)
+            return cls(record_of(name.target), is_trusted=True, given=name.target)
         if location.endswith(".py"):
             file = Path(location).expanduser().absolute()
             if not file.is_file():
@@ -70,6 +70,10 @@ class Code:
         files = {file.relative_to(folder).as_posix(): read_text(file) for file in sorted(folder.rglob("*.py"))}
         return cls(files, folder)
 
+    def has_files_of(self, stored: "Code") -> bool:
+        """Format 2 recorded less of a part from Python, so only what is stored is compared."""
+        return stored.files.items() <= self.files.items() if self.given else stored.files == self.files
+
     def write(self, folder: Path) -> None:
         for name, text in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -81,13 +85,6 @@ class Code:
         if location.endswith(".py") and Path(location).name not in self.files:
             raise UserError(f"The stored code lacks {Path(location).name}.")
         return import_from(self.files, self.folder or Path("(checkpoint)"), location)
-
-
-def _source_of(target: Callable[..., Any]) -> dict[str, str]:
-    try:
-        return {"source.py": inspect.getsource(target)}
-    except (OSError, TypeError):  # it was typed at a prompt, or is a partial or an instance
-        return {}
 
 
 def read_text(file: Path) -> str:

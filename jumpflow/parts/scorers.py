@@ -62,6 +62,8 @@ class Scorer:
             raise UserError(f"{self.part} gave {found} for {len(names):,} samples. It must give {self.EXPECTED}.")
         values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
         for name, value in zip(names, values, strict=True):
+            if isinstance(value, int) and value.bit_length() > 63:
+                raise UserError(f"{self.part} gave a whole number of over 63 bits for {name}. Give a smaller scale.")
             if not isinstance(value, int | float) or not np.isfinite(value):
                 shown = "NaN" if value != value else repr(value)[:40]
                 raise UserError(f"{self.part} gave {shown} for {name}, where it must give a finite number.")

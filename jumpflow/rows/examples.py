@@ -20,35 +20,61 @@ MOST_SPANS = 3
 class Examples:
     def __init__(self, stores: Sequence[Store], layout: Layout, data: DataConfig, seed: int) -> None:
         self.stores, self.layout, self.data, self.seed = stores, layout, data, seed
-        by_document = layout.rows == "document"
-        self.sizes = [len(s.documents) if by_document else math.ceil(len(s.tokens) / layout.width) for s in stores]
+        if layout.rows == "document":
+            # For each store, how many of an epoch's examples its documents have given, up to and with each one.
+            self.examples_up_to = [self._examples_per_document(store).cumsum() for store in stores]
+            self.sizes = [int(counts[-1]) for counts in self.examples_up_to]
+            self._say_what_does_not_fit()
+        else:
+            self.sizes = [math.ceil(len(store.tokens) / layout.width) for store in stores]
         self.weights = [Fraction(str(weight)) for weight in data.weights or self.sizes]
-        if by_document:
-            self._warn_of_long_documents()
 
-    def _warn_of_long_documents(self) -> None:
-        lengths = np.concatenate([store.lengths for store in self.stores]) - len(self.layout.eos)
-        if count := int((lengths > self.layout.width).sum()):
+    def _fitting(self, store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each document: the tokens of its prompt, those of its text, and how many of the latter fit at once."""
+        layout, prompts = self.layout.of(store), store.documents["given"]
+        texts = store.lengths - prompts
+        return prompts, texts - len(layout.eos), layout.width - layout.kept_of_prompt(prompts, texts)
+
+    def _examples_per_document(self, store: Store) -> np.ndarray:
+        _, texts, fitting = self._fitting(store)
+        return np.ceil(texts / fitting).astype(int).clip(1, None if self.data.crop == "windows" else 1)
+
+    def _say_what_does_not_fit(self) -> None:
+        prompts, texts, fitting = map(np.concatenate, zip(*map(self._fitting, self.stores), strict=True))
+        widths = np.repeat([self.layout.of(s).width for s in self.stores], [len(s.documents) for s in self.stores])
+        advice = "Raise model.length, if the model allows it, to keep them whole"
+        if count := int((texts > fitting).sum()):
+            which = f"{count:,} of {len(texts):,} documents, of up to {(prompts + texts).max():,} tokens,"
+            if self.data.crop == "start":
+                share = (texts - fitting).clip(0).sum() / texts.sum()
+                log.warning(f"{which} are cropped, so {share:.1%} of the tokens are never trained on. {advice}.")
+            else:
+                log.warning(f"{which} are trained on in windows of {self.layout.width:,}. {advice}.")
+        if (lost := prompts - (widths - fitting)).any():
             log.warning(
-                f"{count:,} of {len(lengths):,} documents, of up to {lengths.max():,} tokens, are cropped to "
-                f"{self.layout.width:,} (data.crop={self.data.crop}). Raise model.length, if the model allows it, to "
-                "keep them whole, or set data.max_length to leave them out."
+                f"{np.count_nonzero(lost):,} of {len(prompts):,} prompts lose their start, which is "
+                f"{lost.sum() / prompts.sum():.1%} of all the prompts' tokens. {advice}."
             )
 
-    def _chosen(self, index: int, sizes: Sequence[int]) -> tuple[Store, int, int]:
-        """A store, one of its `sizes` items, and its epoch's key."""
+    def _chosen(self, index: int, sizes: Sequence[int]) -> tuple[int, int, int]:
+        """A store's number, one of its `sizes` items, and its epoch's key."""
         corpus, number = interleave(index, self.weights)
         epoch, place = divmod(number, sizes[corpus])
         key = keyed_hash(self.seed, corpus, epoch)
-        return self.stores[corpus], shuffled(place, sizes[corpus], key), key
+        return corpus, shuffled(place, sizes[corpus], key), key
 
     def document(self, index: int) -> tuple[Store, int]:
         """That of an example, or with packed rows one that stands for it."""
-        return self._chosen(index, [len(store.documents) for store in self.stores])[:2]
+        corpus, chosen, _ = self._chosen(index, [len(store.documents) for store in self.stores])
+        return self.stores[corpus], chosen
 
     def row(self, index: int, rng: Generator) -> Row:
-        store, chosen, key = self._chosen(index, self.sizes)
-        row = self._document(store, chosen, rng) if self.layout.rows == "document" else self._packed(store, chosen, key)
+        corpus, chosen, key = self._chosen(index, self.sizes)
+        if self.layout.rows == "document":
+            document = int(self.examples_up_to[corpus].searchsorted(chosen, side="right"))
+            row = self._document(self.stores[corpus], document, rng)
+        else:
+            row = self._packed(self.stores[corpus], chosen, key)
         return self._conditioned(row, rng)
 
     def _packed(self, store: Store, index: int, key: int) -> Row:
@@ -60,10 +86,16 @@ class Examples:
     def _document(self, store: Store, index: int, rng: Generator) -> Row:
         prompt, text, label = store.document(index)
         layout = self.layout.of(store)
-        prompt = layout.cropped_prompt(prompt, len(text))
-        room = layout.width - len(prompt)
-        start = rng.integers(max(0, len(text) - room) + 1) if self.data.crop == "random" else 0
-        return layout.row(text[start : start + room], prompt, label)
+        kept = layout.cropped_prompt(prompt, len(text))
+        size, start = layout.width - len(kept), 0
+        if self.data.crop == "random":
+            start = int(rng.integers(max(0, len(text) - size) + 1))
+        elif self.data.crop == "windows" and len(text) - len(layout.eos) > size:
+            # A window that hangs over an end is moved inside. Otherwise the first and last tokens would be rare.
+            start = int(np.clip(rng.integers(1 - size, len(text)), 0, len(text) - size))
+            end = store.document_start(index) + len(prompt) + start
+            kept = store.tokens[end - len(kept) : end]  # a later window is given what directly precedes it
+        return layout.row(text[start : start + size], kept, label)
 
     def _conditioned(self, row: Row, rng: Generator) -> Row:
         """Give a random prefix, or all but some spans. Then, now and then, blank all that is given."""

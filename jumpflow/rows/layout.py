@@ -11,6 +11,7 @@ texts end. Padding is another thing. It only evens out the rows of a batch, and 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,8 @@ class Layout:
     """The tokens that a pretrained model's own configs end a text with."""
     context: int = 0
     """How far a row may grow beyond `length` outside of training: a pretrained decoder's context."""
+    in_windows: bool = False
+    """The model was trained on parts of documents that are longer than a row, so a sample may be longer too."""
     opening: Sequence[int] = ()
     """What stands in for a missing prompt, if the model has never learned to predict a first token."""
 
@@ -81,6 +84,10 @@ class Layout:
             return self
         length = self.length + tokens - self.width
         return replace(self, length=min(self.context, length + -length % (self.fill_to or 1)))
+
+    @property
+    def holds_whole_documents(self) -> bool:
+        return self.rows == "document" and (self.resizes or not self.in_windows)
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -147,7 +154,9 @@ class Layout:
                 f"Raise model.length, or set data.max_length={self.width - 1} to leave the longer ones out."
             )
 
+    def kept_of_prompt(self, prompt_length: Any, text_length: Any) -> Any:
+        """If the two do not fit, the prompt loses its start, but keeps at least half of the row. It takes arrays too."""
+        return np.minimum(prompt_length, np.maximum(self.width - text_length, self.width // 2))
+
     def cropped_prompt(self, prompt: np.ndarray, text_length: int) -> np.ndarray:
-        """If the two do not fit, the prompt loses its start, but keeps at least half of the row."""
-        keep = min(len(prompt), max(self.width - text_length, self.width // 2))
-        return prompt[len(prompt) - keep :]
+        return prompt[len(prompt) - self.kept_of_prompt(len(prompt), text_length) :]

@@ -65,7 +65,7 @@ class ScoredRows:
             start, end = end - len(text), end - (0 if ends else len(layout.eos))
             own = layout.holding(len(prompt) + end - start)
             room = own.width - len(own.cropped_prompt(prompt, end - start))
-            if layout.rows == "document" and ends and end - start == room + 1:
+            if layout.rows == "document" and ends and layout.eos and end - start == room + 1:
                 end -= 1  # a text that fills its row exactly has no EOS, in training either
             spans += [(index, first, min(first + room, end)) for first in range(start, end, room)]
         ratio = int(store.text_bytes(chosen).sum()) / max(1, sum(end - start for _, start, end in spans))
@@ -100,6 +100,8 @@ class ScoredRows:
         for document, start, end in self.spans[list(rows)].tolist():
             text = self.store.tokens[start:end]
             prompt, _, label = self.store.document(document) if document >= 0 else (text[:0], None, None)
+            if len(prompt):  # a later part of a long response is given what directly precedes it
+                prompt = self.store.tokens[self.store.document_start(document) : start]
             layout = self.layout.holding(len(prompt) + len(text))
             too_many = max(0, len(prompt) + len(text) - layout.width)
             built.append(layout.row(text, prompt[too_many:] if len(prompt) else layout.opening, label, fill=self.fill))

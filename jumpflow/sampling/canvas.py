@@ -93,6 +93,8 @@ def _parts(prompt: Prompt, prompt_format: PromptFormat, layout: Layout) -> tuple
     is_chat = bool(prompt.conversation) or prompt_format.style == "chat"
     line_break = "\n" if is_chat else layout.tokenizer.decode(prompt_format.separator)
     if prompt.ids is not None:
+        if outside := [token for token in prompt.ids if not 0 <= token < layout.tokenizer.vocab_size]:
+            raise UserError(f"the id {outside[0]} is outside the vocabulary.")
         text = layout.tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text + line_break
         return [text], [list(prompt.ids)], []
     if prompt.text is None and prompt_format.style != "plain":
@@ -115,7 +117,7 @@ def _length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> 
     if options.max_new_tokens:
         length = given + options.max_new_tokens
         # Only running text slides through a window. A response must see all of its prompt.
-        is_response = layout.rows == "document" or (stops and layout.context)
+        is_response = layout.holds_whole_documents or (stops and layout.context)
         return min(length, layout.widest.width) if is_response else length
     # With blocks, room that a reply does not use costs nothing.
     needs_room = given >= layout.width or (stops and layout.fill_to)

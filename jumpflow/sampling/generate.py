@@ -102,6 +102,9 @@ class Sampling:
         length = min(options.length or options.max_new_tokens or self.layout.width, self.layout.widest.width)
         self.sampler = bind_sampler(options, model, length, self.steering.particles)
         banned = banned_ids(options.ban, model.tokenizer)
+        needs_text = self.layout.resizes or any(own.has_gaps for own in self.canvases)
+        if needs_text and len({*banned, *self.layout.eos}) == model.tokenizer.vocab_size:
+            raise UserError("ban leaves only the EOS, which is not drawn in a gap or by an edit flow.")
         self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p, banned)
         check_conditions(model, options, prompts, self.canvases, self.is_chat)
         if options.approximate_cache:
@@ -119,11 +122,7 @@ class Sampling:
         options, widest = self.options, self.layout.widest.width
         if options.length and options.max_new_tokens:
             raise UserError("Give length or max_new_tokens, not both: length counts the prompt too.")
-        if (
-            (options.length or 0) > widest
-            and self.layout.rows == "document"
-            and self.model.config.data.crop != "random"
-        ):
+        if (options.length or 0) > widest and self.layout.holds_whole_documents:
             raise UserError(f"This model was trained on whole documents, so length is at most {widest}.")
         if options.chat is False and self.is_chat:
             raise UserError("A conversation always goes through the chat template. Leave out chat=false.")
@@ -151,7 +150,7 @@ class Sampling:
         stops = self.options.stop_at_eos
         if stops is None:
             responds = any(prompt.ids or (prompt.text and self.model.blueprint.context) for prompt in self.prompts)
-            stops = self.layout.rows == "document" or self.is_chat or (responds and bool(self.layout.eos))
+            stops = bool(self.layout.eos) and (self.layout.rows == "document" or self.is_chat or responds)
         if stops and not self.layout.eos:
             raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
         if (not stops and self.options.regex is None) or self.layout.resizes:
@@ -191,7 +190,7 @@ class Sampling:
     def warn_if_cut_off(self) -> None:
         """Running text has no end to miss, and nor has a document that fills the row that it was trained in."""
         is_limited = self.options.length or self.options.max_new_tokens or self.model.blueprint.context
-        if self.cut_off and (self.layout.resizes or (self.ends and (is_limited or self.layout.rows != "document"))):
+        if self.cut_off and (self.layout.resizes or (self.ends and (is_limited or not self.layout.holds_whole_documents))):
             log.warning(
                 f"{self.cut_off:,} of {len(self):,} sample(s) were cut off before they ended. "
                 "To give them more room, raise max_new_tokens or length."

@@ -7,15 +7,19 @@ import textwrap
 from pathlib import Path
 from typing import IO
 
-from ..data.files import DECOMPRESSORS, SEQUENCE_FORMATS
-from ..errors import UserError
-from ..system.atomic import is_stream
+from ..data.files import DECOMPRESSORS, SEQUENCE_FORMATS, suffix_of
+from ..data.sequences import SMILES
+from ..system.atomic import compressed, is_stream, naming
 from .generate import Sample
 
 log = logging.getLogger(__name__)
 FASTA_WIDTH = 60
-READS_BACK = {"fasta": re.compile(r"[A-Za-z*.-]+"), "smi": re.compile(r"(?!#)[\w()\[\]=#$:/\\@+*%.>~-]+", re.ASCII)}
-COMMENT = {"fasta": ";", "smi": "#"}
+BLOCK = 1 << 16  # bytes that are compressed together
+READS_BACK = {
+    "fasta": re.compile(r"[A-Za-z*.-]+"),
+    "a3m": re.compile(r"[A-Z*-]+"),
+    "smi": re.compile(rf"(?!#)(?=[\w()\[\]=#$:/\\@+*%.>~-]+$){SMILES.pattern}", re.ASCII),
+}
 
 
 class SampleFile:
@@ -23,35 +27,47 @@ class SampleFile:
 
     def __init__(self, name: str, responses_only: bool) -> None:
         self.path, self.responses_only = Path(name).expanduser(), responses_only
-        self.format = SEQUENCE_FORMATS.get(self.path.suffix.lower())
-        if self.path.suffix.lower() in DECOMPRESSORS and Path(self.path.stem).suffix.lower() in SEQUENCE_FORMATS:
-            raise UserError(f"Samples are not compressed. Set output={self.path.with_suffix('')}.")
-        self.file: IO[str] | None = None
-        self.comments = 0
+        self.format = SEQUENCE_FORMATS.get(suffix_of(self.path))
+        self.file: IO[bytes] | None = None
+        self.pending, self.comments = bytearray(), 0
 
     def write(self, number: int, sample: Sample) -> None:
-        mode = "a" if is_stream(self.path) else "w"
-        self.file = self.file or self.path.open(mode, buffering=1)
         if not self.format:
-            self.file.write(json.dumps(sample.record()) + "\n")
+            self._add(json.dumps(sample.record()) + "\n")
             return
         documents = (sample.response if self.responses_only else sample.text).strip("\n").split("\n")
         label = "" if sample.label is None else f" label={json.dumps(sample.label)}"
         for place, document in enumerate(documents, 1):  # a packed row has several
             name = f"sample_{number}.{place}" if len(documents) > 1 else f"sample_{number}"
-            self.file.write(self._record(self.format, name + label, document))
+            self._add(self._record(self.format, name + label, document))
+
+    def _add(self, text: str) -> None:
+        self.pending += text.encode()
+        if len(self.pending) >= BLOCK or self.path.suffix.lower() not in DECOMPRESSORS:
+            self._flush()
+
+    def _flush(self) -> None:
+        """Compressed blocks that follow each other are read as one file."""
+        block, self.pending = compressed(self.path, bytes(self.pending)), bytearray()
+        with naming(self.path):
+            self.file = self.file or self.path.open("ab" if is_stream(self.path) else "wb")
+            self.file.write(block)
+            self.file.flush()
 
     def _record(self, form: str, name: str, text: str) -> str:
         """A text that would be read back as another is kept in a comment."""
         if not READS_BACK[form].fullmatch(text):
             self.comments += 1
-            return f"{COMMENT[form]} {name} {json.dumps(text)}\n"
+            return f"{'#' if form == 'smi' else ';'} {name} {json.dumps(text)}\n"
         if form == "smi":
             return f"{text}\t{name}\n"
         return f">{name}\n{textwrap.fill(text, FASTA_WIDTH, break_on_hyphens=False)}\n"
 
     def close(self) -> None:
+        if self.pending:
+            self._flush()
         if self.file:
-            self.file.close()
+            with naming(self.path):
+                self.file.close()
         if self.comments:
             log.warning(f"{self.comments:,} sample(s) are empty, or no sequence, and are in {self.path} as comments.")

@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import numpy as np
 from ..config.data import Reading
 from ..config.inference import SampleConfig, SampleOptions
 from ..data.conversations import Conversation
-from ..data.files import format_of, open_text
+from ..data.corpora import Located
+from ..data.documents import Piece, content_of, documents, holds_conversations
 from ..data.labels import label_of
-from ..data.tables import READERS
+from ..data.tables import READERS, MissingColumn
 from ..errors import UserError
 from ..parts.model import Model
 from ..tokens.store import Store
@@ -38,20 +40,23 @@ class Prompt:
 
 
 def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Prompt]:
-    """A text file's lines, or a table's prompt column, with its label column if the model needs one."""
+    """A table's prompts or conversations, with their labels if the model needs them; or another file's documents.
+
+    The file is read as training data would be, but that each line of plain text is a prompt.
+    """
     if not path.is_file():
         raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
-    reading = Reading(prompt_column=config.prompt_column, encoding=config.encoding, unquoted=config.unquoted)
     if config.label_column and (config.label is not None or not has_labels):
         raise UserError("label_column has no effect beside label=, or for a model that has no labels.")
+    reading = Reading(text_column=config.prompt_column, encoding=config.encoding, unquoted=config.unquoted)
+    corpus = Located(path.name, "files", str(path), (path,), replace(reading, split_by="line"))
     try:
-        if (form := format_of(path, reading)) in READERS:
-            prompts = _from_table(path, form, reading, config, has_labels and config.label is None)
+        if corpus.formats[0] in READERS:
+            prompts = _from_table(corpus, config, has_labels and config.label is None)
         elif config.prompt_column or config.label_column:
             raise UserError(f"{path} has no columns. Use JSON Lines, CSV or Parquet.")
         else:
-            with open_text(path, config.encoding) as file:
-                prompts = [Prompt(line.removesuffix("\n"), config.label) for line in file if not line.isspace()]
+            prompts = [_prompt(document.pieces, config.label) for document in documents(corpus)]
     except UserError as error:  # here the keys have no prefix
         raise UserError(re.sub(r"\bdata\.(?=encoding|unquoted)", "", str(error))) from None
     if not prompts:
@@ -59,20 +64,38 @@ def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Pro
     return prompts
 
 
-def _from_table(path: Path, form: str, reading: Reading, config: SampleConfig, with_labels: bool) -> list[Prompt]:
+def _prompt(pieces: Iterable[Piece], label: str | None) -> Prompt:
+    whole = list(pieces)
+    if all(isinstance(piece, str) for piece in whole):
+        return Prompt("".join(map(str, whole)), label)
+    return Prompt(label=label, ids=tuple(np.concatenate(whole).tolist()))
+
+
+def _from_table(corpus: Located, config: SampleConfig, with_labels: bool) -> list[Prompt]:
+    """A column of prompts comes before one of conversations, and a conversation's last reply is left out."""
     columns = {"prompt_column": config.prompt_column or "prompt"}
     if with_labels:
         columns["label_column, or label="] = config.label_column or "label"
     prompts, unlabelled = [], []
-    for where, cells in READERS[form](path, columns, reading):
-        if not isinstance(cells[0], str):
-            raise UserError(f"{where}: the prompt is not text.")
-        prompts.append(Prompt(cells[0], label_of(cells[1]) if with_labels else config.label))
-        if with_labels and prompts[-1].label is None:
-            unlabelled.append(where)
+    try:
+        for where, cells in READERS[corpus.formats[0]](corpus.files[0], columns, corpus.reading):
+            prompts.append(_prompt([content_of(cells[0], where)], label_of(cells[1]) if with_labels else config.label))
+            if with_labels and prompts[-1].label is None:
+                unlabelled.append(where)
+    except UserError as error:
+        if prompts or with_labels or not _holds_conversations(corpus):
+            raise error from None
+        conversations = filter(None, (document.conversation for document in documents(corpus)))
+        return [Prompt.of(each if each.awaits_reply else each.before(-1), config.label) for each in conversations]
     if unlabelled:
         log.warning(f"{unlabelled[0]}: the label is missing. {len(unlabelled):,} prompt(s) are sampled with none.")
     return prompts
+
+
+def _holds_conversations(corpus: Located) -> bool:
+    with suppress(MissingColumn):
+        return holds_conversations(corpus)
+    return False
 
 
 def prompts_like(store: Store, count: int, model: Model, options: SampleOptions) -> list[Prompt]:
@@ -83,14 +106,14 @@ def evenly_spaced(store: Store, count: int) -> list[int]:
     return [number * len(store.documents) // count for number in range(count)]
 
 
-def asked_for(documents: Sequence[tuple[Store, int]], model: Model, options: SampleOptions) -> list[Prompt]:
+def asked_for(chosen: Sequence[tuple[Store, int]], model: Model, options: SampleOptions) -> list[Prompt]:
     """Each document's prompt and label, or the user's own in their place.
 
     A prompt is tokenized as in `sample`, so that its ids say nothing of the response. One that leaves that no room
     loses its start, as in training.
     """
     prompt_format, prompts = model.prompt_format(options), []
-    for store, index in documents:
+    for store, index in chosen:
         given, text, label = store.document(index)
         label, original = options.label or label, store.pairs[index][0] if store.pairs else None
         if options.prompt is not None:

@@ -29,6 +29,9 @@ class Resources:
     def __post_init__(self) -> None:
         if not isinstance(self.slurm.get("time", 0), int):
             raise UserError(f"slurm.time must be a whole number of minutes, not {self.slurm['time']}.")
+        for name, value in self.slurm.items():
+            if name not in ("setup", "teardown") and "\n" in str(value):
+                raise UserError(f"slurm.{name} has a line break, after which the rest would run as a command.")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,11 +25,15 @@ from .status import FAILED_FILE, JOB_FILE, state
 
 log = logging.getLogger(__name__)
 SECONDS_TO_SAVE = 80  # submitit has Slurm give 90 s of warning
+# The folder's path is written into a batch script, and into the pattern of the logs' names.
+MEANS_MORE_TO_SLURM = re.compile(r"[%\\\x00-\x1f\x7f]")
 TORCHRUN = ("-m", "torch.distributed.run", "--signals-to-handle=" + ",".join(number.name for number in SIGNALS))
 
 
 def launch(points: Sequence[Point], launcher: str) -> int:
     """Start whatever is neither finished nor under way. Returns an exit status."""
+    if launcher == "slurm" and (odd := MEANS_MORE_TO_SLURM.search(str(points[0].folder.parent))):
+        raise UserError(f"The sweep's folder has {odd[0]!r} in its path, which Slurm would obey. Give another folder=.")
     pending = [point for point in points if state(point)[0] not in ("finished", "running", "queued")]
     for point in points:  # every point is checked, and its data prepared, before any starts
         try:
@@ -106,12 +111,15 @@ class Job:
         """What Slurm runs, once on each node."""
         import submitit
 
-        rendezvous = ["--standalone"]
+        rendezvous, forwarded = ["--standalone"], [signal.SIGTERM]
         if self.point.resources.nodes > 1:
-            host, job = submitit.JobEnvironment().hostnames[0], os.environ["SLURM_JOB_ID"]
+            environment, job = submitit.JobEnvironment(), os.environ["SLURM_JOB_ID"]
             rendezvous = [f"--nnodes={self.point.resources.nodes}", "--rdzv-backend=c10d", f"--rdzv-id={job}"]
-            rendezvous.append(f"--rdzv-endpoint={host}:{20000 + int(job) % 10000}")
-        if status := self.run([signal.SIGTERM], rendezvous):
+            rendezvous.append(f"--rdzv-endpoint={environment.hostnames[0]}:{20000 + int(job) % 10000}")
+            if environment.global_rank:  # submitit calls `checkpoint`, and requeues the job, on the first node alone
+                forwarded.append(environment._usr_sig())
+        # A node that was asked to stop has not failed. If it said so, Slurm might end the job before its requeue.
+        if (status := self.run(forwarded, rendezvous)) and not self.signalled:
             raise RuntimeError(f"training ended with exit status {status}")
 
     def checkpoint(self) -> Any:

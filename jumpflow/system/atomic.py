@@ -1,10 +1,15 @@
 """Writing a file so that a kill or a full disk leaves either the old one or the new one."""
 
+import bz2
+import gzip
+import lzma
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from ..errors import extra
 
 
 def sync(path: Path) -> None:
@@ -51,20 +56,39 @@ def is_stream(path: Path) -> bool:
     return is_descriptor or (path.exists() and not path.is_file() and not path.is_dir())
 
 
+def compressed(path: Path, contents: bytes) -> bytes:
+    """The contents as the file's suffix says that they are."""
+    if path.suffix.lower() == ".zst":
+        return bytes(extra("datasets", "pyarrow").compress(contents, "zstd"))
+    library = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix.lower())
+    return library.compress(contents) if library else contents
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A write that fails, as on a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def append_text(path: Path, text: str) -> None:
+    with naming(path), path.open("a") as file:
+        file.write(text)
+
+
 def write_bytes(path: Path, contents: bytes) -> None:
     """It writes through a symbolic link, and a file that it replaces keeps its permissions."""
+    contents, target = compressed(path, contents), Path(os.path.realpath(path))
     if is_stream(path):
-        with path.open("ab") as stream:
+        with naming(path), path.open("ab") as stream:
             stream.write(contents)
         return
-    target = Path(os.path.realpath(path))
-    try:
-        with replacing(target) as aside:
-            aside.write_bytes(contents)
-            if target.exists():
-                shutil.copymode(target, aside)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None  # a failed write names no file
+    with naming(path), replacing(target) as aside:
+        aside.write_bytes(contents)
+        if target.exists():
+            shutil.copymode(target, aside)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -15,7 +15,7 @@ from .atomic import sync
 from .logs import recording
 
 log = logging.getLogger(__name__)
-VERSION = 3  # raise it when the same files would give other tokens
+VERSION = 4  # raise it when the same files would give other tokens
 MANIFEST = ".manifest.json"
 ALWAYS_HASHED = 1 << 28  # bytes. A larger file is read again only if it was touched.
 
@@ -85,5 +85,8 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
         for file in partial.rglob("*"):
             sync(file)
         partial.rename(folder)
+    except OSError as error:
+        error.filename = error.filename or (str(folder) if error.errno else None)  # a failed write names no file
+        raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)

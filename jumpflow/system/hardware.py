@@ -7,6 +7,7 @@ import platform
 import resource
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,6 +17,7 @@ from .products import CPU_FEATURES, is_amd
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 def pick_device(stated: str | torch.device | None) -> torch.device:
@@ -26,12 +28,22 @@ def pick_device(stated: str | torch.device | None) -> torch.device:
     kind, _, index = str(stated or kinds[0]).partition(":")
     if kind not in kinds or not (index or "0").isdecimal():
         raise UserError(f"The device {stated} is not available. This machine has: {', '.join(kinds)}.")
+    if stated is None and kind == "cpu" and (torch.cuda.device_count() or NVIDIA_DEVICE.exists()) and not _gpus_are_hidden():
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
+        log.warning(
+            f"This runs on the CPU. The machine has an NVIDIA GPU, but torch cannot use it: it {build}. "
+            "Install the build that suits the driver (see nvidia-smi), or set the device to cpu."
+        )
     if kind != "cuda":
         return torch.device(kind)
     number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise UserError(f"There is no GPU {number}: this machine has {torch.cuda.device_count()}. Start fewer ranks.")
     return torch.device(kind, number)
+
+
+def _gpus_are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def _has_amx() -> bool:

@@ -5,8 +5,12 @@ process that can be stopped.
 """
 
 import json
+import resource
 import sys
+from contextlib import suppress
 from typing import Any
+
+MOST_BYTES = 1 << 29
 
 
 def automaton(pattern: str, most_states: int) -> dict[str, Any]:
@@ -32,4 +36,6 @@ def automaton(pattern: str, most_states: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
+    with suppress(ValueError):  # the limit is lower already, or the system has none
+        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     print(json.dumps(automaton(*json.load(sys.stdin))))

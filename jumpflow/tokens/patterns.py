@@ -28,6 +28,8 @@ def _as_python_reads_it(match: re.Match[str]) -> str:
 
 
 def _as_text(sign: str) -> str:
+    if sign == r"\A":
+        return "^"
     if sign in (r"\<", r"\>"):
         return sign[1]
     return sign if len(sign) > 1 else f"\\x{ord(sign):02x}"
@@ -53,10 +55,12 @@ def byte_automaton(pattern: str) -> ByteAutomaton:
     _refuse_what_is_read_otherwise(pattern)
     command = [sys.executable, "-P", compile_pattern.__file__]
     try:
-        given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern.removeprefix(r"\A")), MOST_STATES])
+        given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern), MOST_STATES])
         done = subprocess.run(command, input=given, capture_output=True, text=True, timeout=MOST_SECONDS)
     except subprocess.TimeoutExpired:
         raise UserError(f"regex has too many states to be built in {MOST_SECONDS} seconds. {SMALLER}") from None
+    if "memory allocation" in done.stderr or "MemoryError" in done.stderr:
+        raise UserError(f"regex has too many states to fit in memory. {SMALLER}")
     if done.returncode:
         raise UserError(f"regex could not be compiled: {done.stderr.strip().rpartition(chr(10))[2] or 'it was killed'}")
     result = json.loads(done.stdout)
@@ -69,4 +73,8 @@ def byte_automaton(pattern: str) -> ByteAutomaton:
             "regex cannot be expressed as an automaton. That takes no look-ahead, look-behind, back-reference, "
             "\\b, \\Z or (?a), and a repeat needs its lower bound, as in {0,3}. A brace as text is \\{."
         )
-    return ByteAutomaton(np.array(result["moves"]), np.array(result["accepts"]))
+    moves = np.array(result["moves"])
+    signs = ESCAPE_OR_CLASS.sub(lambda match: "^" if match[0] == r"\A" else "x", pattern)
+    if moves[:, ord("\n")].any() and ("^" in signs[1:] or "$" in signs[:-1]):  # the library would take each line's ends
+        raise UserError("A regex that can match a line break takes ^ and $ only at its ends. It is matched whole anyway.")
+    return ByteAutomaton(moves, np.array(result["accepts"]))

@@ -12,14 +12,14 @@ from typing import Any
 
 from ..config.data import DataConfig
 from ..data.corpora import Located, training_corpora, validation_corpora
-from ..data.documents import holds_conversations
+from ..data.documents import PIECE, holds_conversations
 from ..data.holdout import TRAIN, VALID, split_documents
 from ..data.overlap import kept_apart
 from ..data.tables import READERS
 from ..errors import UserError
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
-from .leaks import warn_of_leaks
+from .leaks import say_what_recurs, warn_of_shared_lines, without_validation_data
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .prompt_format import PromptFormat
 from .store import Store, StoreWriter
@@ -45,7 +45,7 @@ class Corpora:
         has_columns = any(corpus.kind != "files" or set(corpus.formats) & set(READERS) for corpus in (*train, *valid))
         if data.text_column and not has_columns:
             log.warning("data.text_column has no effect, as no file has columns. A table is known by its suffix.")
-        return cls(*kept_apart(train, valid)) if data.reading_rules > 1 else cls(train, valid)
+        return cls(*kept_apart(train, valid))
 
     def fingerprints(self) -> dict[str, list[str]]:
         return {"train": [c.fingerprint for c in self.train], "valid": [c.fingerprint for c in self.valid]}
@@ -68,9 +68,24 @@ def prepare(
     prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain")
     train = [stores(corpus, prompt_format, data, needs_replies)[TRAIN] for corpus in corpora.train]
     valid = named_stores(corpora.valid or corpora.train, prompt_format, data, needs_replies)
-    warn_of_leaks(train, valid)
+    train = _kept_apart(train, valid, corpora, data)
     fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
     return Prepared(prompt_format.tokenizer, train, valid, fingerprints)
+
+
+def _kept_apart(train: list[Store], valid: dict[str, Store], corpora: Corpora, data: DataConfig) -> list[Store]:
+    """The training stores, without the documents of `data.valid`. A part that is held out removes nothing."""
+    explicit = {name: corpus for name, corpus in zip(valid, corpora.valid, strict=False) if corpus.holdout is None}
+    if to_avoid := [valid[name] for name in explicit]:
+        sizes = [len(store.tokens) for store in train]
+        train = [
+            without_validation_data(store, corpus.name, to_avoid, is_running_text=data.rows != "document")
+            for store, corpus in zip(train, corpora.train, strict=True)
+        ]
+        if sizes == [len(store.tokens) for store in train]:
+            warn_of_shared_lines(corpora.train, list(explicit.values()))
+    say_what_recurs(train, {name: store for name, store in valid.items() if name not in explicit})
+    return train
 
 
 def named_stores(
@@ -127,13 +142,21 @@ def stores(
 
 def _say_what_is_left_out(corpus: Located, opened: Sequence[Store]) -> None:
     if filtered := sum(store.summary["filtered"] for store in opened):
-        log.info(f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents.")
+        tokens = sum(store.summary["filtered_tokens"] for store in opened)
+        share = tokens / (tokens + sum(len(store.tokens) for store in opened))
+        log.info(
+            f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents, "
+            f"with {share:.1%} of the tokens."
+        )
     if count := sum(store.summary["switched_off"] for store in opened):
         log.info(f"{corpus.name}: {count:,} turn(s) of the assistant are history, switched off or marked as wrong.")
 
 
-def _divisible(data: DataConfig) -> bool:
-    return data.rows != "document" or data.crop == "random"
+def _divisible(data: DataConfig) -> float:
+    """From how many characters or ids on the end of a document may be held out. A short example stays whole."""
+    if data.rows != "document" or data.crop == "random":
+        return 0
+    return math.inf if data.crop == "start" or data.paired else PIECE
 
 
 def _caps(corpus: Located) -> list[float]:

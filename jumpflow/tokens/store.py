@@ -21,8 +21,9 @@ import numpy as np
 from ..data.conversations import Conversation
 from .tokenizers import Ids, Tokenizer
 
-# Where a document ends, how many of its tokens are the prompt's, its label (or −1), and its text's size in UTF-8.
-DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8")])
+# Where a document ends, how many of its tokens are the prompt's, its label (or −1), its text's size in UTF-8, and a hash
+# of its prompt and text, which is 0 if it has neither.
+DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8"), ("hash", "<i8")])
 
 
 class Pairs:
@@ -37,8 +38,11 @@ class Pairs:
         ends = [start + np.flatnonzero(self.lines[start : start + chunks.step] == ord("\n")) for start in chunks]
         return np.concatenate([[-1], *ends]) + 1
 
+    def line(self, index: int) -> bytes:
+        return self.lines[self._starts[index] : self._starts[index + 1]].tobytes()
+
     def __getitem__(self, index: int) -> tuple[str | Conversation | None, str | None]:
-        line = self.lines[self._starts[index] : self._starts[index + 1]].tobytes().strip()
+        line = self.line(index).strip()
         prompt, response = json.loads(line) if line else (None, None)
         return Conversation(*prompt) if isinstance(prompt, list) else prompt, response
 
@@ -54,6 +58,7 @@ class Store:
     and whether the tokenizer was `lossy` on it. It says whether any document is `prompted` or in the `chat` template,
     and counts the prompts that are `unanswered` and the replies that were `switched_off`."""
     pairs: Pairs | None = None
+    folder: Path | None = None
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -61,7 +66,7 @@ class Store:
         tokens = np.asarray(np.memmap(folder / "tokens.bin", summary.pop("dtype"), "r"))
         documents = np.asarray(np.memmap(folder / "documents.bin", DOCUMENT, "r"))
         counts, pairs = np.load(folder / "counts.npy"), Pairs(folder / "pairs.jsonl")
-        return cls(tokens, documents, summary.pop("labels"), counts, summary, pairs)
+        return cls(tokens, documents, summary.pop("labels"), counts, summary, pairs, folder)
 
     @classmethod
     def in_memory(
@@ -130,8 +135,10 @@ class StoreWriter:
         self.tokens, self.index = (folder / "tokens.bin").open("wb"), (folder / "documents.bin").open("wb")
         self.pairs, self.pair = (folder / "pairs.jsonl").open("w", encoding="ascii"), ""
         self.labels: dict[str, int] = {}
+        self.hash = hashlib.blake2b(digest_size=8)
         self.size = self.start = self.given = self.text_bytes = 0
-        self.summary: dict[str, Any] = dict.fromkeys(("bytes", "longest", "filtered", "unanswered", "switched_off"), 0)
+        self.summary: dict[str, Any] = dict.fromkeys(("bytes", "longest", "unanswered", "switched_off"), 0)
+        self.summary |= dict.fromkeys(("filtered", "filtered_tokens"), 0)
         self.summary |= dict.fromkeys(("prompted", "chat", "lossy"), False)
 
     def add_prompt(self, ids: Ids, prompt: str | Conversation | None, response: str | None) -> None:
@@ -142,23 +149,28 @@ class StoreWriter:
         self.pair = json.dumps([plain, response], default=str)
 
     def add(self, ids: Ids, text_bytes: int) -> None:
-        self.tokens.write(ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids))
+        data = ids.astype(self.code).data if isinstance(ids, np.ndarray) else array(self.code, ids)
+        self.tokens.write(data)
+        self.hash.update(data)
         self.size += len(ids)
         self.text_bytes += text_bytes
 
     def end_document(self, label: str | None, end: int | None) -> None:
         """`end` is the token that follows the text. A text that was cut off has none."""
         if self.size - self.start in self.lengths:
+            hashed = int.from_bytes(self.hash.digest(), signed=True) if self.size > self.start else 0
             self.add([] if end is None else [end], 0)
             number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
-            self.index.write(array("q", (self.size, self.given, number, self.text_bytes)))
+            self.index.write(array("q", (self.size, self.given, number, self.text_bytes, hashed)))
             self.pairs.write(f"{self.pair}\n")
             self.summary["bytes"] += self.text_bytes
             self.summary["longest"] = max(self.summary["longest"], self.size - self.start)
         else:
+            self.summary["filtered_tokens"] += self.size - self.start
             self.size = self.tokens.seek(self.start * self.width) // self.width
             self.summary["filtered"] += 1
         self.start, self.given, self.text_bytes, self.pair = self.size, 0, 0, ""
+        self.hash = hashlib.blake2b(digest_size=8)
 
     def close(self) -> None:
         for file in (self.tokens, self.index, self.pairs):
@@ -167,11 +179,37 @@ class StoreWriter:
     def finish(self) -> None:
         self.tokens.truncate()
         self.close()
-        counts, digest = np.zeros(self.vocab_size, np.int64), hashlib.sha256()
-        with (self.folder / "tokens.bin").open("rb") as file:
-            while block := file.read(1 << 21):
-                digest.update(block)
-                counts += np.bincount(np.frombuffer(block, self.code), minlength=self.vocab_size)
-        np.save(self.folder / "counts.npy", counts)
-        described = {"dtype": np.dtype(self.code).str, "labels": list(self.labels), "sha256": digest.hexdigest()}
-        (self.folder / "store.json").write_text(json.dumps(self.summary | described))
+        _describe(self.folder, np.dtype(self.code), self.vocab_size, list(self.labels), self.summary)
+
+
+def write_without(store: Store, spans: np.ndarray, folder: Path) -> None:
+    """Copy a store without some spans of its tokens, [n, 2], which are in order and do not overlap.
+
+    A span takes a whole document, or a part of a text without a prompt. Such a text keeps its bytes per token.
+    """
+    assert store.pairs is not None
+    folder.mkdir()
+    with (folder / "tokens.bin").open("wb") as file:
+        for start, end in np.concatenate([[0], spans.ravel(), [len(store.tokens)]]).reshape(-1, 2).tolist():
+            file.write(store.tokens[start:end].data)
+    documents, sizes = store.documents.copy(), spans[:, 1] - spans[:, 0]
+    begun = spans[:, 0].searchsorted(documents["end"])  # the spans that start before each document ends
+    documents["end"] -= np.append(0, sizes.cumsum())[begun] - (np.append(0, spans[:, 1])[begun] - documents["end"]).clip(0)
+    lengths = np.diff(documents["end"], prepend=0)
+    documents["bytes"] = documents["bytes"] * (lengths / store.lengths.clip(1))
+    documents[lengths > 0].tofile(folder / "documents.bin")
+    with (folder / "pairs.jsonl").open("wb") as file:
+        file.writelines(map(store.pairs.line, np.flatnonzero(lengths).tolist()))
+    changed = {"bytes": int(documents["bytes"].sum()), "longest": int(lengths.max())}
+    _describe(folder, store.tokens.dtype, len(store.counts), store.labels, store.summary | changed)
+
+
+def _describe(folder: Path, dtype: np.dtype, vocab_size: int, labels: list[str], summary: dict[str, Any]) -> None:
+    counts, digest = np.zeros(vocab_size, np.int64), hashlib.sha256()
+    with (folder / "tokens.bin").open("rb") as file:
+        while block := file.read(1 << 21):
+            digest.update(block)
+            counts += np.bincount(np.frombuffer(block, dtype), minlength=vocab_size)
+    np.save(folder / "counts.npy", counts)
+    described = {"dtype": dtype.str, "labels": labels, "sha256": digest.hexdigest()}
+    (folder / "store.json").write_text(json.dumps(summary | described))

@@ -1,34 +1,91 @@
-"""The length of a pretrained decoder's rows, where the user has not set one."""
+"""Fitting `model.length` and `data.crop` to a new run's data, as far as the user has left them open."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..sampling.canvas import REPLY_TOKENS
 from ..tokens.prepare import Prepared
+from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
+LONGEST_DEFAULT = 1024  # for a network that has no context of its own
 
 
-def with_length_of_data(blueprint: Blueprint, data: Prepared, at_least: int, stated: Collection[str]) -> Blueprint:
-    """Rows that hold every document whole, as far as the model's context allows. Running text keeps the default."""
-    config, layout = blueprint.config, blueprint.layout
-    stores, length = [*data.train, *data.valid.values()], config.model.length
-    if layout.rows == "document" and config.data.crop != "random":
-        needed = max(store.summary["longest"] for store in stores)
-        if not blueprint.parts.needs_replies:  # the model's own replies may be longer than the data's
-            room = config.training.sampling.get("max_new_tokens") or REPLY_TOKENS
-            needed = max(needed, max(int(store.documents["given"].max()) for store in stores) + room)
-            needed = max(needed, config.training.sampling.get("length") or 0)
-        length = max(2, at_least, needed + layout.length - layout.width)
-        length += -length % (config.flow.block_size or 1)
-    length = min(length, blueprint.context)
+def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str], is_trained: bool) -> Blueprint:
+    """`is_trained` says that the weights have been trained at the present length."""
+    config, stores = blueprint.config, [*data.train, *data.valid.values()]
+    length = config.model.length
+    if "model.length" not in stated:
+        length = _default_length(blueprint, stores, is_trained)
+    elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):
+        length = with_label(length, config.flow.block_size)
     if length != config.model.length:
-        log.info(f"model.length is {length:,}, for this data and a context of {blueprint.context:,}.")
-    config.model.length = length
-    resized = replace(blueprint)  # without the layout that it has cached
-    if config.training.eval_tokens and "training.eval_tokens" not in stated:
-        # Validation counts each row as a whole one, so one long document would leave it with very few.
-        config.training.eval_tokens = config.training.eval_tokens * length // resized.layout.mean_length(stores)
-    return resized
+        log.info(f"model.length is {length:,}, to fit the data.")
+        config.model.length = length
+        blueprint = replace(blueprint)  # without the layout that it has cached
+    layout = blueprint.layout
+    if blueprint.context and config.training.eval_tokens and not {"model.length", "training.eval_tokens"} & {*stated}:
+        # Validation counts each sequence as a whole one, so one long document would leave it with very few.
+        config.training.eval_tokens = config.training.eval_tokens * length // layout.mean_length(stores)
+    if layout.rows == "document" and _longest(blueprint, data.train) > layout.width:
+        config.data.crop = config.data.crop or "windows"
+    is_full = layout.rows == "document" and all(store.lengths.min() >= layout.width for store in stores)
+    if layout.rows != "packed" and not layout.eos and not is_full:
+        raise UserError(
+            f"data.rows={layout.rows} needs an EOS id, and the model of init_from has none. Set data.rows=packed."
+        )
+    return blueprint
+
+
+def with_label(length: int, block_size: int | None) -> int:
+    """The length that leaves the text all of `length`, after a label."""
+    return length + (block_size or 1)
+
+
+def _longest(blueprint: Blueprint, stores: Sequence[Store]) -> int:
+    """A text that fills its sequence needs no EOS."""
+    return int(max(store.summary["longest"] for store in stores)) - len(blueprint.layout.eos)
+
+
+def _can_grow(blueprint: Blueprint, is_trained: bool) -> bool:
+    """An encoder has a limit of its own, and a user's network may have a weight for each position."""
+    is_fixed = blueprint.pretrained or (is_trained and blueprint.network_takes("length"))
+    return blueprint.layout.rows == "document" and not is_fixed
+
+
+def _only_a_label_is_in_the_way(blueprint: Blueprint, stores: Sequence[Store]) -> bool:
+    return bool(blueprint.labels) and _longest(blueprint, stores) == blueprint.layout.length
+
+
+def _default_length(blueprint: Blueprint, stores: Sequence[Store], is_trained: bool) -> int:
+    """Whatever is of use only as a whole gets a sequence that holds it: a prompt with its response, or a matrix's row.
+
+    A pretrained decoder holds every document whole, as far as its context allows. Running text keeps the default.
+    """
+    config, layout = blueprint.config, blueprint.layout
+    frame, default = layout.length - layout.width, config.model.length
+    if blueprint.context:
+        is_whole = layout.rows == "document" and config.data.crop in (None, "start")
+        length = frame + _longest_with_replies(blueprint, stores) if is_whole else default
+        length = min(blueprint.context, max(length, default * is_trained))
+    elif not _can_grow(blueprint, is_trained) or layout.resizes or config.data.crop in ("start", "random"):
+        return default
+    elif all(store.lengths.min() == store.summary["longest"] == stores[0].summary["longest"] for store in stores):
+        length, is_matrix = frame + _longest(blueprint, stores), not any(store.summary["bytes"] for store in stores)
+        length = length if is_matrix else max(default, min(length, LONGEST_DEFAULT))
+    else:
+        pairs = [frame + store.summary["longest"] for store in stores if store.summary["prompted"]]
+        length = max(default, min(max(pairs, default=0), LONGEST_DEFAULT))
+    return int(max(2, length + -length % (config.flow.block_size or 1)))
+
+
+def _longest_with_replies(blueprint: Blueprint, stores: Sequence[Store]) -> int:
+    """Where the model writes the replies itself, they may be longer than the data's."""
+    longest, sampling = int(max(store.summary["longest"] for store in stores)), blueprint.config.training.sampling
+    if blueprint.parts.needs_replies:
+        return longest
+    prompt = max(int(store.documents["given"].max()) for store in stores)
+    return int(max(longest, prompt + (sampling.get("max_new_tokens") or REPLY_TOKENS), sampling.get("length") or 0))

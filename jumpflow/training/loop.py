@@ -143,11 +143,14 @@ class Training:
         then, now = before.config.training, self.config.training
         if self.plan.blueprint.path.bound_steps and before.config.flow != self.config.flow:
             return True  # flow.sampling_steps is the one key there that may change
+        is_of_an_earlier_format = "tokens" not in (self.plan.resumed.data or {})
+        if is_of_an_earlier_format and self.config.model.predicts_posterior and not before.path.masks:
+            return True  # its bound had no last draw, and so was unstable
         keys = ["eval_tokens", "eval_draws", "criterion"]
         if self.criterion.name != BOUND:
             keys += ["sampling", "metric_samples"]
             code = self.plan.blueprint.code
-            if any(own.files != code.get(key, own).files for key, own in before.code.items()):
+            if not all(code.get(key, own).has_files_of(own) for key, own in before.code.items()):
                 return True
         return any(getattr(then, key) != getattr(now, key) for key in keys)
 

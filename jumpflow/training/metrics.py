@@ -12,7 +12,7 @@ from typing import Any
 from ..checkpoints.records import read_metrics
 from ..config.train import TrainConfig
 from ..errors import brief
-from ..system.atomic import sync, write_text
+from ..system.atomic import append_text, sync, write_text
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,7 @@ class MetricsLog:
                 self.wandb = _start_wandb(folder, config)
 
     def write(self, line: dict[str, Any]) -> None:
-        with self.file.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+        append_text(self.file, json.dumps(line) + "\n")
         if self.wandb:
             with self._optional():
                 self.wandb.log(line)

@@ -3,6 +3,7 @@
 It runs one way: the stated keys, a checked config (`settings.py`), the data, and the parts (`pairing.py`).
 """
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
 from ..config.train import FlowConfig
-from ..data.corpora import with_default_rows
+from ..data.corpora import are_as_stored
+from ..data.defaults import with_data_defaults
 from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
-from ..data.labels import known_as, warn_of_odd_labels
+from ..data.labels import known_as, check_labels
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
@@ -26,11 +28,13 @@ from ..tokens.bins import relabelled, with_label_bins
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
-from .length import with_length_of_data
+from .length import fitted_to_data
 from .pairing import check_before_reading, check_parts
 from .replies import with_own_replies
 from .settings import Stated
 from .workdir import WorkDir
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         selection = settings.fresh(stated, stored, folder.stored_code())
         plan = _start(selection, _origin(stored | stated.keys), stored | stated.keys)
     else:
-        stated.keys, origin = with_default_rows(stated.keys), _origin(stated.keys)
+        stated.keys, origin = with_data_defaults(stated.keys), _origin(stated.keys)
         plan = _start(settings.fine_tuned(stated, origin) if origin else settings.fresh(stated), origin, stated.keys)
     _check_same_embeddings(plan.blueprint, stated)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
@@ -70,7 +74,9 @@ def _check_same_tokens(data: Prepared, checkpoint: Checkpoint, folder: WorkDir) 
     if hashes := (checkpoint.data or {}).get("tokens"):
         is_same = hashes == data.fingerprints["tokens"]
     else:
-        is_same = folder.logged_token_count() in (None, sum(len(store.tokens) for store in data.train))
+        if (count := folder.logged_token_count()) is None:
+            log.warning("The run's train.log is gone, so it is not known whether its data is read as the same tokens.")
+        is_same = count in (None, sum(len(store.tokens) for store in data.train))
     if not is_same:
         raise settings.ResumeRefused(
             "This run cannot be resumed exactly: this release reads its data as other tokens, as the changelog says.\n"
@@ -86,12 +92,19 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     config = selection.config
     check_before_reading(selection)
     corpora = Corpora.find(config.data)
-    now, then = corpora.fingerprints(), checkpoint.data or {}
-    settings.refuse_resume([f"data.{role} (its contents)" for role in now if now[role] != then[role]])
+    stored, roles = checkpoint.data or {}, {"train": corpora.train, "valid": corpora.valid}
+    changed = [role for role, found in roles.items() if not are_as_stored(found, stored[role])]
+    settings.refuse_resume([f"data.{role} (its contents, or how this release reads them)" for role in changed])
     data = prepare(config.data, corpora, checkpoint.blueprint.tokenizer, selection.needs_replies)
     data = relabelled(data, config.data.label_edges)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
+    data = _from_weights(data, stored.get("init_from", []))
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
+
+
+def _from_weights(data: Prepared, hashes: list[str]) -> Prepared:
+    """The starting weights go by their contents too, as the same path may hold others later."""
+    return replace(data, fingerprints=data.fingerprints | {"init_from": hashes}) if hashes else data
 
 
 def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]) -> Plan:
@@ -108,11 +121,9 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
         counts = _token_counts(selection, data)
         embeddings = _embeddings(config.flow.metric, data.tokenizer)
         blueprint = Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code, embeddings=embeddings)
-        return Plan(blueprint, data)
+        return Plan(fitted_to_data(blueprint, data, keys, is_trained=False), data)
 
     old = origin.blueprint
-    if config.data.rows != "packed" and isinstance(old.tokenizer, Identity) and old.tokenizer.eos is None:
-        raise UserError(f"data.rows={config.data.rows} needs an EOS id, and the model of init_from has none.")
     data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown), selection.needs_replies)
     data = with_label_bins(data, config.data, keys)
     blueprint = Blueprint(
@@ -125,12 +136,11 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
         first_seed=old.seed,
         embeddings=old.embeddings,
     )
-    if blueprint.context and "model.length" not in keys:
-        blueprint = with_length_of_data(blueprint, data, 0 if origin.not_carried else config.model.length, keys)
+    blueprint = fitted_to_data(blueprint, data, keys, is_trained=not origin.not_carried)
     weights = _with_new_labels(origin.weights(None)[1], old, blueprint)
     if config.model.lora_rank and not old.config.model.lora_rank:
         weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)
-    return Plan(blueprint, data, weights)
+    return Plan(blueprint, _from_weights(data, [origin.weights_hash(None)]), weights)
 
 
 def _embeddings(metric: str, tokenizer: Tokenizer) -> torch.Tensor | None:
@@ -167,7 +177,7 @@ def _with_new_labels(weights: State, old: Blueprint, new: Blueprint) -> State:
 def _labels(data: Prepared) -> tuple[str, ...]:
     stores = (*data.train, *data.valid.values())
     labels = tuple(sorted({label for store in stores for label in store.labels}))
-    warn_of_odd_labels(labels, sum(len(store.documents) for store in stores))
+    check_labels(labels, sum(len(store.documents) for store in stores))
     return labels
 
 

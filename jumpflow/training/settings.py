@@ -18,6 +18,7 @@ from ..parts.blueprint import Blueprint
 from ..parts.code import Code
 from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
 from .history import is_finished
+from .length import with_label
 
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
@@ -51,8 +52,9 @@ class Stated:
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
         """The parts that are named with other files than the stored ones, for a message."""
-        edited = [key for key, code in self.fixed_code.items() if code.files != stored_code.get(key, code).files]
-        return [f"{key} (the contents of its files)" for key in edited]
+        edited = [key for key, code in self.fixed_code.items() if not code.has_files_of(stored_code.get(key, code))]
+        what = {key: "its source or its values" if self.code[key].given else "the contents of its files" for key in edited}
+        return [f"{key} ({what[key]})" for key in edited]
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
         """The config of `values`, whose parts may all run."""
@@ -84,6 +86,9 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     for key in stated.fixed_code:  # as with data, the files may have moved
         if _without_folder(values[key]) == _without_folder(before[key]):
             values[key] = before[key]
+    with_its_label = with_label(values["model.length"], before["flow.block_size"])
+    if checkpoint.blueprint.labels and with_its_label == before["model.length"]:  # the first start has added that
+        values["model.length"] = with_its_label
     refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values))
     refuse_resume(stated.edited_since(old_code))
     selection = stated.selection(values, old_code)
@@ -172,6 +177,8 @@ def _carried(stated: Stated, origin: Checkpoint) -> Keys:
     if "data.train" not in stated.keys:  # it goes on with the data that it had
         carried |= {name: value for name, value in before.items() if name.startswith("data.")}
         del carried["data.prompt_format"]  # it follows once it is known that there are prompts
+        if carried["data.crop"] == "windows":  # it follows from the length
+            del carried["data.crop"]
     return carried
 
 

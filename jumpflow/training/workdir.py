@@ -25,7 +25,7 @@ from ..config.showing import as_yaml
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.selection import BUILT_IN, is_code_key
-from ..system.atomic import replacing, sync, write_text
+from ..system.atomic import append_text, replacing, sync, write_text
 from ..system.cache import digest
 
 log = logging.getLogger(__name__)
@@ -151,8 +151,7 @@ class WorkDir:
         }
         for name, values in files.items():
             write_text(self.path / f".hydra/{name}.yaml", as_yaml(values))
-        with (self.path / "environment.jsonl").open("a") as file:
-            file.write(json.dumps(environment) + "\n")
+        append_text(self.path / "environment.jsonl", json.dumps(environment) + "\n")
 
     def separate_links(self) -> None:
         """Format 1 kept the latest and the best as hard links to numbered files."""

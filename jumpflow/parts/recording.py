@@ -1,0 +1,86 @@
+"""A record of a part that was given from Python, by which a resume and a report tell it from another."""
+
+import hashlib
+import inspect
+import os
+import site
+import sysconfig
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..system.cache import digest
+
+LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), os.path.dirname(os.path.dirname(__file__)))
+CONSTANTS = (type(None), int, float, complex, str, bytes, range, np.generic, os.PathLike)
+DEEPEST = 8
+
+
+def record_of(target: Any) -> dict[str, str]:
+    """Files: its source, if that can be found, and all that the source leaves open."""
+    source = _source(target)
+    return ({"source.py": source} if source else {}) | {"values.py": f"# {_described(target, ())}\n"}
+
+
+def _source(target: Any) -> str | None:
+    try:
+        return inspect.getsource(target)
+    except (OSError, TypeError):  # it was typed at a prompt, or is a partial or an instance
+        return None
+
+
+def _described(value: Any, within: tuple[int, ...]) -> str:
+    """One line, which is the same in every process. `within` has the ids of what the value was found in."""
+    if isinstance(value, CONSTANTS):
+        return repr(value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        numbers = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
+        return f"array {hashlib.sha256(str(numbers.tolist()).encode()).hexdigest()[:16]}"
+    if id(value) in within or len(within) > DEEPEST:
+        return "..."
+    name, parts = _name_and_parts(value)
+    described = sorted(f"{key}={_described(part, (*within, id(value)))}" for key, part in parts.items())
+    return f"{name}({', '.join(described)})"
+
+
+def _name_and_parts(value: Any) -> tuple[str, dict[Any, Any]]:
+    if isinstance(value, dict):
+        return "dict", {_described(key, ()): item for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return "list", dict(enumerate(value))
+    if isinstance(value, set | frozenset):
+        return "set", {_described(item, ()): None for item in value}
+    if isinstance(value, partial):
+        return "partial", {"of": value.func, **dict(enumerate(value.args)), **value.keywords}
+    if isinstance(value, MethodType):
+        return "method", {"of": value.__self__, "function": value.__func__}
+    if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(LIBRARIES):
+        return f"{value.__name__} {digest(_source(value) or _compiled(value.__code__))}", _values_of(value)
+    if isinstance(value, type):
+        methods = {name: item for name, item in vars(value).items() if _is_constant(item) and name != "__module__"}
+        is_users = any(isinstance(item, FunctionType) for item in methods.values())
+        return value.__name__, methods | {"bases": value.__bases__} if is_users else {}
+    if inspect.isroutine(value) or inspect.ismodule(value):
+        return value.__name__, {"wraps": getattr(value, "__wrapped__", None)}
+    return "instance", {"of": type(value), **getattr(value, "__dict__", {})}
+
+
+def _compiled(code: CodeType) -> list[Any]:
+    constants = [_compiled(each) if isinstance(each, CodeType) else _described(each, ()) for each in code.co_consts]
+    return [code.co_code.hex(), code.co_names, constants]
+
+
+def _values_of(function: FunctionType) -> dict[str, Any]:
+    """Its defaults, and the variables around it that it reads. A list or a dict there may be a log that it keeps."""
+    around = inspect.getclosurevars(function)
+    read = {name: value for name, value in {**around.globals, **around.nonlocals}.items() if _is_constant(value)}
+    return read | {"defaults": (function.__defaults__, function.__kwdefaults__)}
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, (*CONSTANTS, FunctionType, partial, torch.Tensor, np.ndarray))
