@@ -26,9 +26,9 @@ from jumpflow.parts.model import Model
 from jumpflow.rows.scoring import ScoredRows
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
-from jumpflow.tokens.prompt_format import PromptFormat
 from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
 from jumpflow.system.ranks import Ranks
+from jumpflow.tokens.prompt_format import PromptFormat
 from jumpflow.tokens.tokenizers import Identity
 
 SCRATCH = TemporaryDirectory()

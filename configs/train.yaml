@@ -38,9 +38,9 @@ data:
   vocab_size: null                      # The size of the vocabulary, for bpe (default: 1024) and ids.
   eos_id: null                          # The id that ends a document, for data.tokenizer=ids.
   allow_unknown: false                  # Let a tokenizer replace what it cannot represent by its unknown token.
-  rows: null                            # Documents joined by EOS; that between BOS and EOS; or one a row (the default with conditions or sequences).
+  rows: null                            # Documents joined by EOS; that between BOS and EOS; or one per sequence (the default with conditions, conversations, proteins, molecules and the rows of a matrix).
   score_frame: false                    # Noise and score the BOS and EOS of wrapped rows too, as MDLM does.
-  crop: start                           # Which part of a document is trained on, if it outgrows its row.
+  crop: null                            # What is trained on of a document that outgrows model.length: all of it, in windows (the default); or one window per epoch, at its start or at random.
   min_length: null                      # Leave out documents of fewer tokens.
   max_length: null                      # Leave out documents of more tokens.
   prefix_rate: 0.0                      # The share of training rows in which a random prefix is given.
@@ -48,7 +48,6 @@ data:
   condition_dropout: 0.1                # How often what is given is blanked, for guidance.
   cache_dir: null                       # Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).
   num_workers: null                     # Threads that tokenize (default: all cores).
-  reading_rules: 2                      # Which rules files are read by. A run of format 1 has 1, and goes on with them.
   source_column: null                   # With flow.path=edit, a column of texts that the flow starts from.
   label_bins: null                      # Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges.
   label_edges: null                     # The edges that label_bins came to. The run fills them in.

@@ -81,7 +81,9 @@ class Posteriors:
         size = self.path.vocab_size
         columns = to_device(torch.arange(size) if tokens is None else tokens, self.hidden.device)
         linear = linear_head(self.denoiser, size)
-        is_the_heads = (self.path.masks or self.denoiser.predicts_posterior) and not _is_revealed(self.path, self.z).any()
+        is_the_heads = (self.path.masks or self.denoiser.predicts_posterior) and not _is_revealed(
+            self.path, self.z
+        ).any()
         if linear and 2 * len(columns) < size and is_the_heads:
             hidden = self.guide[0].lerp(self.hidden, self.guide[1]) if self.guide else self.hidden
             logits = full_precision(products.linear(hidden.to(linear.weight.dtype), linear.weight[columns]))

@@ -229,9 +229,10 @@ class Commands:
         self.small = [*SMALL, f"data.train={corpus}"]
 
     def __call__(self, *arguments):
-        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-            with console.shown():  # it leaves the logger as it was, so that caplog goes on working
-                main([str(argument) for argument in arguments])
+        out, err = io.StringIO(), io.StringIO()
+        # `shown` leaves the logger as it was, so that caplog goes on working.
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), console.shown():
+            main([str(argument) for argument in arguments])
         return Output(out.getvalue(), err.getvalue())
 
     def error(self, *arguments):

@@ -236,7 +236,7 @@ def test_the_length_comes_from_the_data_and_sampling_may_go_beyond_it(cli):
     store, layout = plan.data.train[0], plan.blueprint.layout
     assert layout.length == 224 and store.summary["longest"] == 221
     given, text, _ = store.document(0)
-    assert len(layout.row(text, given).tokens) == 28  # it is padded to its block, and not to the longest
+    assert len(layout.row(text, given).tokens) == 24  # it is padded to its block, and not to the longest
 
     run = jumpflow.train(keys | {"model.length": 32, "work_dir": "run"}, texts=chats)
     assert saved("run")["config"]["model"]["length"] == 32

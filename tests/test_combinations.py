@@ -13,7 +13,7 @@ import jumpflow
 
 WORKS = "✓"
 MESSAGES = {
-    "B": "blocks from left to right|has an exact cache",
+    "B": "from left to right|has an exact cache",
     "C": "autoregressive too",
     "F": "needs (elbo|flow_bound|ancestral_step|corrector_step), which neither",
     "M": "the mask source",

@@ -64,7 +64,7 @@ def test_a_sample_does_not_depend_on_its_batch(growing):
 
 def test_a_sample_that_reaches_the_length_is_counted(cli, growing):
     output = cli("sample", f"work_dir={growing}", "length=4", "prompt=on", "num_samples=3", "output=a.jsonl")
-    assert "3 of 3 sample(s) reached length=4" in output.err
+    assert "3 of 3 sample(s) were cut off before they ended" in output.err
     assert "reached length" not in cli("sample", f"work_dir={growing}", "prompt=a do", "num_samples=1").err
 
 

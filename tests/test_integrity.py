@@ -121,7 +121,7 @@ def test_evaluating_tokenizes_only_the_part_that_is_held_out(cli, monkeypatch):
     monkeypatch.setattr(writing.StoreWriter, "add", added := Mock(wraps=writing.StoreWriter.add))
     monkeypatch.setattr(writing.StoreWriter, "add", lambda *a: added(*a))
     assert cli.evaluate("run", "draws=2", "cache_dir=cold")["elbo"] == expected
-    assert sum(len(call.args[1]) for call in added.call_args_list) == expected["tokens"] - 1
+    assert sum(len(call.args[1]) for call in added.call_args_list) == expected["tokens"]
 
 
 def test_no_output_replaces_an_input_a_file_of_a_model_or_another_output(cli):

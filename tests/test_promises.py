@@ -25,9 +25,13 @@ RUNS = [(release, name) for release in RELEASES for name in recorded(release, "e
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
 
+# The changelog has an upgrade step for each of these. A default of None follows from the model or the data.
+OPENED_DEFAULTS = {"sampler", "chat", "data.crop"}
+REMOVED_KEYS = {"data.reading_rules"}
+
 
 def assert_behaves_as(location, expected):
-    found = behaviour(location)
+    found = behaviour(location, sampler="flow")
     assert found["samples"] == expected["samples"]
     assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
 
@@ -41,6 +45,7 @@ def test_every_public_name_takes_the_arguments_that_it_took(release):
         if old is None:
             continue
         new = current[name]
+        old = [[each, kind, "None" if each in OPENED_DEFAULTS else default] for each, kind, default in old]
         by_place = [argument for argument in old if argument[1] == "POSITIONAL_OR_KEYWORD"]
         assert new[: len(by_place)] == by_place, name
         assert all(argument in new for argument in old), name
@@ -51,7 +56,8 @@ def test_every_public_name_takes_the_arguments_that_it_took(release):
 def test_every_command_takes_the_keys_that_it_took(release):
     current = config_keys()
     for command, keys in recorded(release, "keys").items():
-        assert keys.items() <= current[command].items()
+        assert keys.keys() - REMOVED_KEYS <= current[command].keys()
+        assert {key for key in keys.keys() - REMOVED_KEYS if keys[key] != current[command][key]} <= OPENED_DEFAULTS
 
 
 @each_run
@@ -77,7 +83,7 @@ def test_a_stored_run_resumes_to_the_end_that_its_release_reached(cli, release, 
     ended = recorded(release, "expected")[name]["ended"]
     # Another CPU rounds otherwise, and Muon amplifies that.
     torch.testing.assert_close(losses("run"), ended["metrics"], atol=1e-3, rtol=0)
-    cli("eval", "work_dir=run", "draws=2", *consent)  # it finds its validation data, under its own reading rules
+    cli("eval", "work_dir=run", "draws=2", *consent)  # it finds its validation data
     assert behaviour("run")["posterior"] == pytest.approx(ended["posterior"], abs=1e-3)
 
 

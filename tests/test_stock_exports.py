@@ -75,6 +75,7 @@ def test_a_drafters_adapter_is_not_merged(cli):
     keys = ["experiment=draft", "init_from=lm", "data.train=prompts.txt", "flow.options.reply_length=8"]
     cli("train", *keys, "model.length=64", "optim.lr=0.05", "optim.n_iters=3", "training.num_samples=0", "work_dir=run")
     cli("export", "work_dir=run", "output=export")
+    theirs.resize_token_embeddings(260)  # outputs that are no token are left out
     torch.testing.assert_close(with_transformers("export")[0].state_dict(), theirs.state_dict(), atol=0, rtol=0)
     assert cli.sample("export", "prompt=a", "max_new_tokens=12") == cli.sample("run", "prompt=a", "max_new_tokens=12")
     assert "is not merged" in Path("export/README.md").read_text()

@@ -25,6 +25,7 @@ class ReportConfig:
     output: str | list[str] = key(
         "report.html", "A page (.html), a table (.csv, .md, .tex) or the curves (.pdf, .svg, .png); or a [list]."
     )
+    names: list[str] | None = key(None, "A [list] of names for the legend and the table: one for each row, or run.")
 
 
 KEYS, OPERAND = ReportConfig, "runs"
@@ -34,6 +35,8 @@ def run(request: Request) -> None:
     config = build(ReportConfig, request.stated)
     if not config.runs:
         raise UserError("Say which runs to show: jumpflow report RUN...")
+    if config.names is not None and not (config.names and all(map(str.strip, config.names))):
+        raise UserError("names needs a name for each row of the table, as in names=[mask,uniform].")
     outputs = [Path(name).expanduser() for name in listed(config.output)]
     for output in outputs:
         if output.suffix.lower() not in (*TABLES, *PICTURES) and not is_stream(output):
@@ -43,7 +46,7 @@ def run(request: Request) -> None:
     from ..data.corpora import data_files
     from ..reports.study import Study
 
-    study = Study([Path(folder).expanduser() for folder in listed(config.runs)])
+    study = Study([Path(folder).expanduser() for folder in listed(config.runs)], config.names or ())
     inputs = [file for each in study.runs for file in data_files(build(TrainConfig, each.config).data)]
     for output in outputs:
         check_outputs({"output": str(output)}, inputs)

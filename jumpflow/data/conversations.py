@@ -8,6 +8,7 @@ import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from ..errors import UserError
@@ -49,6 +50,11 @@ class Conversation:
 
     def before(self, index: int) -> "Conversation":
         return Conversation(self.messages[:index], self.variables)
+
+    def window(self, start: int, end: int) -> "Conversation":
+        """The turns from `start` to before `end`, after the system messages that the conversation opens with."""
+        opening = list(takewhile(lambda turn: turn["role"] in ("system", "developer"), self.messages))
+        return Conversation([*opening, *self.messages[max(start, len(opening)) : end]], self.variables)
 
     @property
     def awaits_reply(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, repeat, takewhile
 from pathlib import Path
@@ -46,8 +47,9 @@ def holds_conversations(corpus: Located) -> bool:
     has_tables = corpus.kind == "saved" or (corpus.kind == "files" and set(corpus.formats) & set(READERS))
     if corpus.reading.conversations is not None or not has_tables:
         return bool(corpus.reading.conversations)
+    files = [replace(corpus, files=(file,)) for file in corpus.files] if corpus.kind == "files" else [corpus]
     with quiet():
-        return any(document.conversation for document in islice(documents(corpus), 1))
+        return any(document.conversation for each in files for document in islice(documents(each), 1))
 
 
 def _documents(corpus: Located) -> Iterator[Document]:

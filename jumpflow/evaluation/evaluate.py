@@ -8,8 +8,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.outputs import named_files
 from ..checkpoints.records import run_folder
-from ..config.inference import EvalConfig
+from ..config.fields import subset
+from ..config.inference import EvalConfig, SampleOptions
 from ..config.parts import is_users
 from ..errors import UserError, extra
 from ..parts.code import Code
@@ -17,6 +19,7 @@ from ..reports.tables import bounds_in, result_tables
 from ..rows.layout import Layout
 from ..rows.scoring import ScoredRows
 from ..system.atomic import write_text
+from ..system.cache import digest, file_hash
 from ..system.console import print_table
 from .job import Evaluation, evaluating_each
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until, require_bounds
@@ -59,8 +62,9 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
         outcomes = {name: task.run(f"Sampling for {name}") for name, task in tasks.items()}
         for name, outcome in outcomes.items():
             sampling = tasks[name].sampling
-            task = {"metrics": list(outcome.verdicts), "samples": len(outcome.samples)}
+            task: dict[str, Any] = {"metrics": list(outcome.verdicts), "samples": len(outcome.samples)}
             task |= {"sampler": sampling.sampler_name, "cut_off": sampling.cut_off if sampling.ends else 0}
+            task["code"] = {metric.name: digest(metric.files, _sampling_code(config)) for metric in task_metrics}
             result["datasets"][name] |= outcome.summary() | {"task": task}
             result = outcome.summary() | result  # the first set's stay
         if config.scores:
@@ -79,6 +83,11 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
 
 def _metric(name: str) -> Metric:
     return Metric("metrics", name, Code.named("metrics", name) if is_users(name) else None)
+
+
+def _sampling_code(config: EvalConfig) -> list[str]:
+    """Hashes of the user's files that say how samples are drawn."""
+    return [file_hash(Path(name).expanduser()) for name in named_files(asdict(subset(SampleOptions, config)))]
 
 
 def _layout(job: Evaluation, config: EvalConfig) -> Layout:

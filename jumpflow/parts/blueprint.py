@@ -22,6 +22,7 @@ from ..flow.objectives.per_position import PerPosition
 from ..model import Shape
 from ..rows.layout import Layout
 from ..system.hardware import CPU
+from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.tokenizers import Tokenizer
 from .checks import check_attributes, check_network, check_schedule, check_term
 from .code import Code
@@ -84,10 +85,16 @@ class Blueprint:
     @property
     def context(self) -> int:
         """The most tokens that a pretrained decoder takes, in whole blocks. It is 0 for any other network."""
-        most = (
-            self.theirs.get("n_positions") or self.theirs["max_position_embeddings"] if "shifts" in self.theirs else 0
-        )
-        return int(most - most % (self.config.flow.block_size or 1))
+        return self._their_context - self._their_context % (self.config.flow.block_size or 1)
+
+    @property
+    def _their_context(self) -> int:
+        theirs = self.theirs
+        return int(theirs.get("n_positions") or theirs["max_position_embeddings"]) if "shifts" in theirs else 0
+
+    def longest_history(self, length: int) -> int:
+        """The most tokens that a conversation of the data keeps, for this network at this `model.length`."""
+        return self._their_context or max(USUAL_CONTEXT, length)
 
     @property
     def is_causal_lm(self) -> bool:

@@ -46,7 +46,8 @@ class Model:
             style = "chat"
         elif options.chat is False and style == "chat":
             style = "plain"
-        return PromptFormat(self.tokenizer, style, options.system, options.template_options)
+        context = self.blueprint.longest_history(self.config.model.length)
+        return PromptFormat(self.tokenizer, style, options.system, options.template_options, context)
 
     def rows_at_once(self, batch_size: int, longest: int) -> int:
         """Rows that have outgrown the model's length go in smaller batches, so that memory stays about the same."""

@@ -1,12 +1,15 @@
 """A record of a part that was given from Python, by which a resume and a report tell it from another."""
 
+import dis
 import hashlib
 import inspect
 import os
 import site
 import sysconfig
+from argparse import Namespace
+from dataclasses import is_dataclass
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,9 +23,9 @@ DEEPEST = 8
 
 
 def record_of(target: Any) -> dict[str, str]:
-    """Files: its source, if that can be found, and all that the source leaves open."""
+    """Files: its source, if that can be found, and a hash of all that the source leaves open, which may be secret."""
     source = _source(target)
-    return ({"source.py": source} if source else {}) | {"values.py": f"# {_described(target, ())}\n"}
+    return ({"source.py": source} if source else {}) | {"values.py": f"# {digest(_described(target, ()))}\n"}
 
 
 def _source(target: Any) -> str | None:
@@ -38,7 +41,8 @@ def _described(value: Any, within: tuple[int, ...]) -> str:
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         numbers = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
-        return f"array {hashlib.sha256(str(numbers.tolist()).encode()).hexdigest()[:16]}"
+        data = repr(numbers.tolist()).encode() if numbers.dtype.hasobject else numbers.tobytes()
+        return f"array {numbers.shape} {hashlib.sha256(data).hexdigest()}"
     if id(value) in within or len(within) > DEEPEST:
         return "..."
     name, parts = _name_and_parts(value)
@@ -60,7 +64,8 @@ def _name_and_parts(value: Any) -> tuple[str, dict[Any, Any]]:
     if isinstance(value, FunctionType) and not value.__code__.co_filename.startswith(LIBRARIES):
         return f"{value.__name__} {digest(_source(value) or _compiled(value.__code__))}", _values_of(value)
     if isinstance(value, type):
-        methods = {name: item for name, item in vars(value).items() if _is_constant(item) and name != "__module__"}
+        methods = {name: item for name, item in vars(value).items() if _is_a_setting(item) and name[0] != "_"}
+        methods |= {name: vars(value)[name] for name in ("__init__", "__call__") if name in vars(value)}
         is_users = any(isinstance(item, FunctionType) for item in methods.values())
         return value.__name__, methods | {"bases": value.__bases__} if is_users else {}
     if inspect.isroutine(value) or inspect.ismodule(value):
@@ -74,13 +79,16 @@ def _compiled(code: CodeType) -> list[Any]:
 
 
 def _values_of(function: FunctionType) -> dict[str, Any]:
-    """Its defaults, and the variables around it that it reads. A list or a dict there may be a log that it keeps."""
+    """Its defaults, and the settings around it that it reads. A list there, or what it assigns to, may be its log."""
     around = inspect.getclosurevars(function)
-    read = {name: value for name, value in {**around.globals, **around.nonlocals}.items() if _is_constant(value)}
+    assigned = {
+        step.argval for step in dis.get_instructions(function) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")
+    }
+    variables = {**around.globals, **around.nonlocals}
+    read = {name: value for name, value in variables.items() if name not in assigned and _is_a_setting(value)}
     return read | {"defaults": (function.__defaults__, function.__kwdefaults__)}
 
 
-def _is_constant(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, (*CONSTANTS, FunctionType, partial, torch.Tensor, np.ndarray))
+def _is_a_setting(value: Any) -> bool:
+    kinds = (*CONSTANTS, tuple, dict, Namespace, SimpleNamespace, FunctionType, partial, torch.Tensor, np.ndarray)
+    return isinstance(value, kinds) or is_dataclass(value)

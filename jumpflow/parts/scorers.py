@@ -23,6 +23,7 @@ class Scorer:
 
     def __init__(self, key: str, name: str, code: Code | None) -> None:
         self.name, self.part = bare_name(name), Part(key, name, resolve(key, name, METRICS, code), options_key="")
+        self.files = dict(code.files) if code else {}
         self.part.bind(dict.fromkeys(LISTS), {})
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from collections import Counter
 
 import matplotlib
 import numpy as np
@@ -12,10 +13,16 @@ from matplotlib.lines import Line2D
 
 from ..errors import UserError
 from ..system.logs import printable
-from .study import Group, Study
+from .study import Column, Group, Study
 
 MOST_POINTS = 200  # on a curve; more are averaged
-COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]  # Okabe and Ito's
+COLOURS = [  # Okabe and Ito's, and then three of Tol's
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999933", "#888888"),
+]
+LEGEND_WIDTH = 110  # characters
+LONGEST_LABEL = 96
+MOST_NOTES = 4  # lines
 DASHES = ["-", "--", "-.", ":"]  # for print in grey
 STYLE = {
     "font.family": "STIXGeneral",
@@ -26,11 +33,14 @@ STYLE = {
     "axes.spines.right": False,
     "axes.linewidth": 0.6,
     "legend.frameon": False,
+    "legend.fontsize": 8,
+    "legend.title_fontsize": 8,
+    "legend.labelspacing": 0.35,
 }
 
 
 def curves(study: Study, suffix: str) -> bytes:
-    in_bytes = all("bits a byte" in run.figures for run in study.runs if run.figures)
+    in_bytes = all(Column("bits a byte") in run.figures for run in study.runs if run.figures)
     bound, unit = ("valid/bits_per_byte", "bits a byte") if in_bytes else ("valid/nats_per_token", "nats a token")
     name = " or ".join(dict.fromkeys(run.bound_name for run in study.runs))
     has_one_loss = not any(key.startswith("flow.") for key in study.keys)
@@ -41,31 +51,55 @@ def curves(study: Study, suffix: str) -> bytes:
         raise UserError("These runs have logged nothing to draw yet.")
 
     with matplotlib.rc_context(STYLE):
-        columns = 2 if len(study.keys) <= 1 else 1
-        warnings = [line for note in study.warnings() for line in textwrap.wrap(printable(note), 140)]
-        height = 2.5 + 0.17 * (len(study.groups) / columns + len(warnings))
+        title, labels = _legend(study)
+        columns = min(len(labels), 4, max(2, LEGEND_WIDTH // (max(map(len, labels)) + 10)))
+        labels = [textwrap.fill(label, LEGEND_WIDTH // columns - 7) for label in labels]
+        notes = [line for note in study.warnings() for line in textwrap.wrap(printable(note), 140)]
+        if len(notes) > MOST_NOTES:
+            notes[MOST_NOTES - 1 :] = ["The table of these runs has further notes."]
+        tallest = max(sum(label.count("\n") + 1 for label in part) for part in np.array_split(labels, columns))
+        height = 2.6 + 0.17 * (tallest + title.count("\n") + 1) + 0.12 * len(notes)
         picture = Figure(figsize=(6.5, height), layout=ConstrainedLayoutEngine(wspace=0.06))
         all_axes = picture.subplots(1, len(panels), squeeze=False)[0]
         for axes, (key, label) in zip(all_axes, panels.items(), strict=True):
             lines = [_draw(axes, group, key, number) for number, group in enumerate(study.groups)]
             axes.set(xlabel="step", ylabel=label)
             axes.grid(alpha=0.25, linewidth=0.5)
-        labels = [_label(study, group) for group in study.groups]
-        title = printable(study.keys[0]) if len(study.keys) == 1 else None
         picture.legend(lines, labels, loc="outside upper center", ncols=columns, title=title, handlelength=3)
-        if warnings:
-            picture.supxlabel("\n".join(warnings), fontsize=7)
+        if notes:
+            picture.supxlabel("\n".join(notes), fontsize=7)
         picture.savefig(file := io.BytesIO(), format=suffix.removeprefix("."), dpi=300)
     return file.getvalue()
 
 
-def _label(study: Study, group: Group) -> str:
-    cells = [
-        study.cell(group, key) if len(study.keys) == 1 else f"{key}={study.cell(group, key)}" for key in study.keys
+def _legend(study: Study) -> tuple[str, list[str]]:
+    """A title with what the groups share, and for each a label with what sets it apart."""
+    shared, labels = ("", [group.name or "" for group in study.groups]) if study.is_named else _differences(study)
+    if not study.is_named and (len(set(labels)) < len(labels) or max(map(len, labels)) > LONGEST_LABEL):
+        shared, labels = "", [group.runs[0].folder.resolve().name for group in study.groups]
+    seeds = [f"{len(group.runs)} seeds, ±1 s.d." if len(group.runs) > 1 else "1 seed" for group in study.groups]
+    for number, group in enumerate(study.groups):
+        remarks = [seeds[number]] * (len(set(seeds)) > 1) + ["unfinished"] * (not group.runs[0].is_finished)
+        labels[number] += f" ({', '.join(remarks)})" if remarks else ""
+    title = "; ".join(filter(None, [shared, seeds[0] if len(set(seeds)) == 1 else ""]))
+    return textwrap.fill(printable(title), LEGEND_WIDTH), [printable(label) for label in labels]
+
+
+def _differences(study: Study) -> tuple[str, list[str]]:
+    """With several keys, a label has only those in which its group departs from the most common value."""
+    cells = {key: [study.cell(group, key) for group in study.groups] for key in study.keys}
+    if len(cells) <= 1:
+        return next(iter(cells.items()), ("", [study.groups[0].runs[0].folder.resolve().name]))
+    endings = Counter(key.rpartition(".")[2] for key in cells)
+    short = {key: key.rpartition(".")[2] for key in cells}
+    cells = {key if endings[short[key]] > 1 else short[key]: own for key, own in cells.items()}
+    most_common = {key: Counter(own).most_common(1)[0] for key, own in cells.items()}
+    usual = {key: value for key, (value, count) in most_common.items() if 2 * count > len(study.groups)}
+    labels = [
+        ", ".join(f"{key}={own[number]}" for key, own in cells.items() if own[number] != usual.get(key)) or "base"
+        for number in range(len(study.groups))
     ]
-    count = f"{len(group.runs)} seeds, ±1 s.d." if len(group.runs) > 1 else "1 seed"
-    unfinished = "" if group.runs[0].is_finished else ", unfinished"
-    return textwrap.fill(printable(f"{', '.join(cells)} ({count}{unfinished})").strip(), 110)
+    return "base: " * bool(usual) + ", ".join(f"{key}={value}" for key, value in usual.items()), labels
 
 
 def _mean_curve(group: Group, key: str) -> tuple[np.ndarray, np.ndarray]:

@@ -54,6 +54,8 @@ def page(study: Study) -> str:
     runs, names = [], [record.folder.resolve().name for record in study.runs]
     for number, (record, name) in enumerate(zip(study.runs, names, strict=True)):
         name = name if names.count(name) == 1 else str(record.folder)
+        if given := next((group.name for group in study.groups if record in group.runs), None):
+            name = f"{given} ({name})"
         runs.append(_Run(name, COLOURS[number % len(COLOURS)], record.folder, record.config, record.metrics))
     legend = " &ensp; ".join(f'<span style="color: {run.colour}">■</span> {_text(run.name)}' for run in runs)
     sections = {

@@ -23,8 +23,8 @@ def study_table(study: Study) -> Table:
         count = f"{len(group.runs)}" if group.runs[0].is_finished else f"{len(group.runs)} (unfinished)"
         pairs = [group.figure(name) or (None, None) for name in study.figures]
         cells = [figure(mean, DIGITS, deviation) for mean, deviation in pairs]
-        rows.append([*(study.cell(group, key) for key in study.keys), count, *cells])
-    return [*study.keys, "seeds", *study.figures], rows
+        rows.append([*([group.name] if group.name else (study.cell(group, key) for key in study.keys)), count, *cells])
+    return [*(["name"] if study.is_named else study.keys), "seeds", *study.figures.values()], rows
 
 
 def as_md(study: Study) -> str:
@@ -39,7 +39,7 @@ def as_tex(study: Study) -> str:
 
     header, rows = study_table(study)
     meaning, *warnings = study.notes()
-    columns = "l" * len(study.keys) + "r" * (len(header) - len(study.keys))
+    columns = "l" * (len(header) - len(study.figures) - 1) + "r" * (len(study.figures) + 1)
     lines = [
         f"% Needs \\usepackage{{booktabs}}. {meaning}",
         rf"\begin{{tabular}}{{{columns}}}",
@@ -59,11 +59,12 @@ def as_csv(study: Study) -> str:
     """Each figure is two columns of numbers. The warnings are in a last column."""
     file, warnings = io.StringIO(), " ".join(study.warnings())
     writer = csv.writer(file, lineterminator="\n")
-    figures = [f"{name}, {part}" for name in study.figures for part in ("mean", "standard deviation")]
-    writer.writerow(map(_inert, [*study.keys, "seeds", "finished", *figures, "notes"]))
+    figures = [f"{name}, {part}" for name in study.figures.values() for part in ("mean", "standard deviation")]
+    writer.writerow(map(_inert, [*["name"] * study.is_named, *study.keys, "seeds", "finished", *figures, "notes"]))
     for group in study.groups:
         numbers = [number for name in study.figures for number in group.figure(name) or (None, None)]
-        keys = [_inert(study.cell(group, key)) for key in study.keys]
+        keys = [_inert(group.name)] if group.name else []
+        keys += [_inert(study.cell(group, key)) for key in study.keys]
         writer.writerow([*keys, len(group.runs), group.runs[0].is_finished, *numbers, _inert(warnings)])
     return file.getvalue()
 

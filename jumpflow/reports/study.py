@@ -1,23 +1,34 @@
 """Runs as a study: those that differ only in their seed form a group, and groups are told apart by their keys."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..checkpoints.format import migrated, read_file, stored_keys
+from ..checkpoints.format import hash_of, migrated, read_file, stored_keys
 from ..checkpoints.loading import LATEST
 from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics, read_results
 from ..config.fields import ADDED, Binds, as_flat, build, declared, listed
-from ..config.parts import is_users
+from ..config.parts import bare_name, is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
 from .tables import bound_name, bounds_in, name_of_bound, sampling_settings, task_figures
 
 SEED = "training.seed"
+CONTENTS = " (contents)"
+OF_THE_BOUND = ("chat", "system", "template_options", "score_frame", "row_length", "block_size")  # keys of eval
+
+
+class Column(NamedTuple):
+    """A kind of result. An evaluation's data and a metric's code go by hashes of their contents."""
+
+    what: str
+    data: str | None = None
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,8 @@ class Record:
             raise UserError(f"{folder} is another program's run.")
         contents = migrated(read_file(folder / LATEST)) if (folder / LATEST).exists() else {}
         saved: dict[str, Any] = {key: contents[key] for key in ("step", "data", "tokenizer", "code") if key in contents}
+        if contents.get("embeddings") is not None:
+            saved["embeddings"] = hash_of({"embeddings": contents["embeddings"]})
         saved["history"] = (contents.get("training") or {}).get("history", {})
         return cls(folder, as_flat(build(TrainConfig, stored_keys(tree))), read_metrics(folder), saved)
 
@@ -60,9 +73,20 @@ class Record:
         incidental = (Binds.NOTHING, Binds.COMMAND)
         keys = {key: value for key, value in self.config.items() if declared(TrainConfig, key).binds not in incidental}
         del keys[SEED]
-        contents = {f"{key} (contents)": digest(files)[:6] for key, files in self.saved.get("code", {}).items()}
-        contents |= {f"data.{role} (contents)": digest(own)[:6] for role, own in (self.saved.get("data") or {}).items()}
+        data = self.saved.get("data") or {}
+        files = {f"data.{role}": data.get(role) for role in ("train", "valid")} | self.saved.get("code", {})
+        files |= {"init_from": data.get("init_from"), "flow.metric": self.saved.get("embeddings")}
+        files |= {"data.tokenizer": self.saved.get("tokenizer"), "training tokens": data.get("tokens")}
+        contents = {key + CONTENTS: digest(own)[:6] for key, own in files.items() if own}
         return {key.removeprefix(f"{ADDED}."): value for key, value in keys.items()} | contents
+
+    @property
+    def identity(self) -> str:
+        """Its settings, in which a file whose contents are known counts wherever it lies."""
+        settings = dict(self.settings)
+        for key in [key for key in settings if key + CONTENTS in settings]:
+            settings[key] = [bare_name(name) for name in listed(settings[key]) if is_users(name)]
+        return digest(settings, self.is_finished)
 
     @property
     def measure(self) -> dict[str, Any]:
@@ -79,55 +103,77 @@ class Record:
         }
 
     @cached_property
-    def figures(self) -> dict[str, float]:
+    def evaluations(self) -> list[tuple[str, str, dict[str, Any], dict[str, Any]]]:
+        """Those of the last step, oldest first: each data set's contents, its name, its part and the whole result."""
+        return [
+            (data.get("contents") or data.get("tokens_sha256", name), name, data, result)
+            for result in read_results(self.folder)
+            if (result["model"]["step"], result["model"]["weights"]) == (self.step, "ema")
+            for name, data in result["datasets"].items()
+        ]
+
+    @cached_property
+    def figures(self) -> dict[Column, float]:
         """The best validation, and the latest evaluation of each data set at the last step."""
         best = best_validation(self.metrics, self.config)
         is_usual = self.bound_name == name_of_bound("elbo")
         found = {
-            f"{'bound' if is_usual else self.bound_name} (nats a token)": best.get("valid/nats_per_token"),
-            "bits a byte": best.get("valid/bits_per_byte"),
+            Column(f"{'bound' if is_usual else self.bound_name} (nats a token)"): best.get("valid/nats_per_token"),
+            Column("bits a byte"): best.get("valid/bits_per_byte"),
         }
-        found |= {name.removeprefix("valid/"): best[name] for name in metric_names([best], self.config)}
-        for result in read_results(self.folder):
-            if (result["model"]["step"], result["model"]["weights"]) != (self.step, "ema"):
-                continue
-            for name, data in result["datasets"].items():
-                key, bound = next(bounds_in(data), ("", None))
-                if bound:
-                    which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
-                    found[f"eval, {name}, {bound['tokens']:,} tokens{which} (nats a token)"] = bound["nats_per_token"]
-                for metric, value, _ in task_figures(data):
-                    samples = f"{data['task']['samples']:,} samples{sampling_settings(result)}"
-                    found[f"eval, {name}, {metric}, {samples}"] = value
-        return {name: value for name, value in found.items() if value is not None}
+        found |= {Column(name.removeprefix("valid/")): best[name] for name in metric_names([best], self.config)}
+        for contents, _, data, result in self.evaluations:
+            key, bound = next(bounds_in(data), ("", None))
+            if bound:
+                which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
+                stated = {name: result["config"].get(name) for name in OF_THE_BOUND}
+                which += "".join(f", {name}={value}" for name, value in stated.items() if value not in (None, {}))
+                found[Column(f"{bound['tokens']:,} tokens{which} (nats a token)", contents)] = bound["nats_per_token"]
+            for metric, value, _ in task_figures(data):
+                samples = f"{data['task']['samples']:,} samples{sampling_settings(result)}"
+                code = data["task"].get("code", {}).get(metric.partition("/")[0])
+                found[Column(f"{metric}, {samples}", contents, code)] = value
+        return {column: value for column, value in found.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Group:
     runs: list[Record]
+    name: str | None = None
+    """What the user calls it."""
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
 
-    def figure(self, name: str) -> tuple[float, float | None] | None:
+    def figure(self, column: Column) -> tuple[float, float | None] | None:
         """The mean over the runs and its sample standard deviation, if all of them have that figure."""
-        if not all(name in run.figures for run in self.runs):
+        if not all(column in run.figures for run in self.runs):
             return None
-        values = [run.figures[name] for run in self.runs]
+        values = [run.figures[column] for run in self.runs]
         return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
 class Study:
-    def __init__(self, folders: Sequence[Path]) -> None:
-        """Each folder is a run, or a sweep or a multirun whose folders are."""
+    def __init__(self, folders: Sequence[Path], names: Sequence[str] = ()) -> None:
+        """Each folder is a run, or a sweep or a multirun whose folders are. `names` has one for each group or run."""
         self.unstarted: list[Path] = []
         found = {run.resolve(): run for folder in folders for run in self._runs_in(folder)}
         self.runs = [Record.read(folder) for folder in found.values()]
-        by_settings: dict[str, list[Record]] = {}
-        for run in self.runs:
-            by_settings.setdefault(digest(run.settings, run.is_finished), []).append(run)
-        self.groups = [Group(runs) for runs in by_settings.values()]
+        identities = [run.identity for run in self.runs]
+        kinds = list(dict.fromkeys(identities))
+        if len(names) == len(kinds):
+            names = [names[kinds.index(identity)] for identity in identities]
+        elif names and len(names) != len(self.runs):
+            order = ", ".join(self.runs[identities.index(kind)].folder.name for kind in kinds)
+            raise UserError(f"names needs one name for each of the table's {len(kinds)} rows, in this order: {order}.")
+        members: dict[tuple[str, str | None], list[Record]] = {}
+        for number, run in enumerate(self.runs):
+            members.setdefault((identities[number], names[number] if names else None), []).append(run)
+        self.groups = [Group(runs, name) for (_, name), runs in members.items()]
+        self.is_named = bool(names)
+        if names and len(set(names)) < len(self.groups):
+            raise UserError("names gives one name to runs that differ in more than their seed. Tell them apart.")
 
     def _runs_in(self, folder: Path) -> list[Path]:
         def is_run(path: Path) -> bool:
@@ -146,8 +192,11 @@ class Study:
         """Those that differ between the groups. Contents are shown only where no other key tells them apart."""
         every = dict.fromkeys(key for group in self.groups for key in group.settings)
         differing = [key for key in every if self._kinds(key) > 1]
-        plain = [key for key in differing if not key.endswith("(contents)")]
-        return plain + [key for key in differing if key not in plain and self._kinds(*plain, key) > self._kinds(*plain)]
+        keys = [key for key in differing if not key.endswith(CONTENTS)]
+        for key in differing:
+            if self._kinds(*keys, key) > self._kinds(*keys):
+                keys.append(key)
+        return keys
 
     def _kinds(self, *keys: str) -> int:
         return len({repr([group.settings.get(key) for key in keys]) for group in self.groups})
@@ -158,9 +207,24 @@ class Study:
         value = group.settings.get(key)
         return _short(value) if len(set(short.values())) == len(short) else str(value)
 
-    @property
-    def figures(self) -> list[str]:
-        return list(dict.fromkeys(name for run in self.runs for name in run.figures))
+    @cached_property
+    def figures(self) -> dict[Column, str]:
+        """Each column of results, with its title."""
+        columns = list(dict.fromkeys(column for run in self.runs for column in run.figures))
+        versions, names, titles = Counter(column[:2] for column in columns), self._data_names(), {}
+        for column in columns:
+            title = f"eval, {names[column.data]}, {column.what}" if column.data else column.what
+            titles[column] = f"{title}, code {str(column.code)[:6]}" if versions[column[:2]] > 1 else title
+        return titles
+
+    def _data_names(self) -> dict[str, str]:
+        """By contents: the shortest of a data set's name, its path, and its name with its hash that no other has."""
+        spellings: dict[str, list[str]] = {}
+        for contents, name, data, _ in (each for run in self.runs for each in run.evaluations):
+            path = str(Path(*Path(data.get("path", name)).parts[-2:]))
+            spellings.setdefault(contents, [name, path, f"{name} {contents[:6]}"])
+        uses = Counter(spelling for own in spellings.values() for spelling in set(own))
+        return {contents: min(own, key=uses.__getitem__) for contents, own in spellings.items()}
 
     def notes(self) -> Iterator[str]:
         """What the figures are, and whatever a reader must know before comparing them."""

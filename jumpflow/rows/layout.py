@@ -155,7 +155,7 @@ class Layout:
             )
 
     def kept_of_prompt(self, prompt_length: Any, text_length: Any) -> Any:
-        """If the two do not fit, the prompt loses its start, but keeps at least half of the row. It takes arrays too."""
+        """If the two do not fit, the prompt loses its start, but keeps at least half of the row. Arrays work too."""
         return np.minimum(prompt_length, np.maximum(self.width - text_length, self.width // 2))
 
     def cropped_prompt(self, prompt: np.ndarray, text_length: int) -> np.ndarray:

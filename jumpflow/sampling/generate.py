@@ -190,7 +190,9 @@ class Sampling:
     def warn_if_cut_off(self) -> None:
         """Running text has no end to miss, and nor has a document that fills the row that it was trained in."""
         is_limited = self.options.length or self.options.max_new_tokens or self.model.blueprint.context
-        if self.cut_off and (self.layout.resizes or (self.ends and (is_limited or not self.layout.holds_whole_documents))):
+        if self.cut_off and (
+            self.layout.resizes or (self.ends and (is_limited or not self.layout.holds_whole_documents))
+        ):
             log.warning(
                 f"{self.cut_off:,} of {len(self):,} sample(s) were cut off before they ended. "
                 "To give them more room, raise max_new_tokens or length."

@@ -28,7 +28,12 @@ def pick_device(stated: str | torch.device | None) -> torch.device:
     kind, _, index = str(stated or kinds[0]).partition(":")
     if kind not in kinds or not (index or "0").isdecimal():
         raise UserError(f"The device {stated} is not available. This machine has: {', '.join(kinds)}.")
-    if stated is None and kind == "cpu" and (torch.cuda.device_count() or NVIDIA_DEVICE.exists()) and not _gpus_are_hidden():
+    if (
+        stated is None
+        and kind == "cpu"
+        and (torch.cuda.device_count() or NVIDIA_DEVICE.exists())
+        and not _gpus_are_hidden()
+    ):
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
         log.warning(
             f"This runs on the CPU. The machine has an NVIDIA GPU, but torch cannot use it: it {build}. "

@@ -76,5 +76,7 @@ def byte_automaton(pattern: str) -> ByteAutomaton:
     moves = np.array(result["moves"])
     signs = ESCAPE_OR_CLASS.sub(lambda match: "^" if match[0] == r"\A" else "x", pattern)
     if moves[:, ord("\n")].any() and ("^" in signs[1:] or "$" in signs[:-1]):  # the library would take each line's ends
-        raise UserError("A regex that can match a line break takes ^ and $ only at its ends. It is matched whole anyway.")
+        raise UserError(
+            "A regex that can match a line break takes ^ and $ only at its ends. It is matched whole anyway."
+        )
     return ByteAutomaton(moves, np.array(result["accepts"]))

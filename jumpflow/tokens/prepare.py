@@ -21,7 +21,7 @@ from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import say_what_recurs, warn_of_shared_lines, without_validation_data
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
-from .prompt_format import PromptFormat
+from .prompt_format import USUAL_CONTEXT, PromptFormat
 from .store import Store, StoreWriter
 from .tokenizers import ATOM, Atoms, Bytes, Characters, Identity, Tokenizer, train_bpe
 from .writing import BATCH, Pipeline
@@ -60,12 +60,16 @@ class Prepared:
 
 
 def prepare(
-    data: DataConfig, corpora: Corpora, tokenizer: Tokenizer | None = None, needs_replies: bool = True
+    data: DataConfig,
+    corpora: Corpora,
+    tokenizer: Tokenizer | None = None,
+    needs_replies: bool = True,
+    context: int = USUAL_CONTEXT,
 ) -> Prepared:
     """`tokenizer` is that of a checkpoint, if the run starts from one. An objective may write the replies itself."""
     if data.num_workers:
         os.environ["RAYON_NUM_THREADS"] = str(data.num_workers)
-    prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain")
+    prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain", context=context)
     train = [stores(corpus, prompt_format, data, needs_replies)[TRAIN] for corpus in corpora.train]
     valid = named_stores(corpora.valid or corpora.train, prompt_format, data, needs_replies)
     train = _kept_apart(train, valid, corpora, data)
@@ -148,6 +152,8 @@ def _say_what_is_left_out(corpus: Located, opened: Sequence[Store]) -> None:
             f"{corpus.name}: data.min_length and data.max_length leave out {filtered:,} documents, "
             f"with {share:.1%} of the tokens."
         )
+    if count := sum(store.summary["shortened"] for store in opened):
+        log.info(f"{corpus.name}: the context is full before {count:,} replies, which lose their oldest exchanges.")
     if count := sum(store.summary["switched_off"] for store in opened):
         log.info(f"{corpus.name}: {count:,} turn(s) of the assistant are history, switched off or marked as wrong.")
 

@@ -9,7 +9,7 @@ A conversation always goes through the chat template.
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from .chat import Chat, chat_of, has_template
 from .tokenizers import Ids, Subwords, Tokenizer, shared_start
 
 log = logging.getLogger(__name__)
+USUAL_CONTEXT = 1024  # of a network that has no limit of its own, unless model.length is more
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class PromptFormat:
     style: str = "plain"
     system: str | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    context: int = USUAL_CONTEXT
+    """The most tokens that the model could ever see. A conversation of the data keeps no more of its history."""
     warned_of: set[str] = field(default_factory=set, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -44,7 +47,7 @@ class PromptFormat:
     @property
     def settings(self) -> list[Any]:
         """All that the ids depend on, beside the tokenizer."""
-        return [self.style, self.system, dict(self.template_options)]
+        return [self.style, self.system, dict(self.template_options), self.context]
 
     @property
     def separator(self) -> list[int]:
@@ -86,6 +89,23 @@ class PromptFormat:
             replace(conversation, messages=[*conversation.messages, {"role": "assistant", "content": reply}])
         )
         return self.chat.exchange(whole, len(whole.messages) - 1)
+
+    def exchanges(self, conversation: Conversation) -> Iterator[tuple[Conversation, Ids, Ids]]:
+        """For each reply: the turns that it is given, their ids, and its own ids, without the `end`.
+
+        The oldest exchanges are left out once the context is full, so the cost is linear in the conversation's length.
+        """
+        whole, start = self.completed(conversation), 0
+        added = len(whole.messages) - len(conversation.messages)  # a system message
+        for index in conversation.replies:
+            questions = [i for i in range(start + 1, index) if conversation.messages[i]["role"] == "user"]
+            while True:
+                visible = whole.window(start + added, index + added + 1)
+                given, reply = self.chat.exchange(visible, len(visible.messages) - 1)
+                if len(given) + len(reply) < self.context or not questions:
+                    break
+                start = questions.pop(0)
+            yield conversation.window(start, index), given, reply
 
     def _encoded(self, pieces: Sequence[Piece]) -> list[list[int]]:
         texts = [piece for piece in pieces if isinstance(piece, str)]

@@ -21,8 +21,8 @@ import numpy as np
 from ..data.conversations import Conversation
 from .tokenizers import Ids, Tokenizer
 
-# Where a document ends, how many of its tokens are the prompt's, its label (or −1), its text's size in UTF-8, and a hash
-# of its prompt and text, which is 0 if it has neither.
+# Where a document ends, how many of its tokens are the prompt's, its label (or −1), its text's size in UTF-8, and a
+# hash of its prompt and text, which is 0 if it has neither.
 DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8"), ("hash", "<i8")])
 
 
@@ -138,7 +138,7 @@ class StoreWriter:
         self.hash = hashlib.blake2b(digest_size=8)
         self.size = self.start = self.given = self.text_bytes = 0
         self.summary: dict[str, Any] = dict.fromkeys(("bytes", "longest", "unanswered", "switched_off"), 0)
-        self.summary |= dict.fromkeys(("filtered", "filtered_tokens"), 0)
+        self.summary |= dict.fromkeys(("filtered", "filtered_tokens", "shortened"), 0)
         self.summary |= dict.fromkeys(("prompted", "chat", "lossy"), False)
 
     def add_prompt(self, ids: Ids, prompt: str | Conversation | None, response: str | None) -> None:
@@ -194,7 +194,9 @@ def write_without(store: Store, spans: np.ndarray, folder: Path) -> None:
             file.write(store.tokens[start:end].data)
     documents, sizes = store.documents.copy(), spans[:, 1] - spans[:, 0]
     begun = spans[:, 0].searchsorted(documents["end"])  # the spans that start before each document ends
-    documents["end"] -= np.append(0, sizes.cumsum())[begun] - (np.append(0, spans[:, 1])[begun] - documents["end"]).clip(0)
+    documents["end"] -= np.append(0, sizes.cumsum())[begun] - (
+        np.append(0, spans[:, 1])[begun] - documents["end"]
+    ).clip(0)
     lengths = np.diff(documents["end"], prepend=0)
     documents["bytes"] = documents["bytes"] * (lengths / store.lengths.clip(1))
     documents[lengths > 0].tofile(folder / "documents.bin")

@@ -73,17 +73,17 @@ class Pipeline:
     def _write_conversation(self, side: int, original: Conversation, label: str | None) -> None:
         """Each reply is a document, whose prompt is all that came before it. So it never sees a later turn."""
         writer, chat, before = self.writers[side], self.format.chat, self.writers[side].size
-        conversation = self.format.completed(original)
-        for index, original_index in zip(conversation.replies, original.replies, strict=True):
-            (given, reply), turn = chat.exchange(conversation, index), conversation.messages[index]
+        for index, (history, given, reply) in zip(original.replies, self.format.exchanges(original), strict=True):
+            turn = original.messages[index]
+            writer.summary["shortened"] += len(history.messages) < index
             # A reply's size is that of all that is scored, which may include its reasoning and its tool calls.
             scored = turn["content"] if len(turn) == 2 else self.tokenizer.decode(reply)
-            writer.add_prompt(given, original.before(original_index), turn["content"] or scored)
+            writer.add_prompt(given, history, turn["content"] or scored)
             writer.add(reply, len(scored.encode()))
             writer.end_document(label, chat.end_of_turn)
         replies = sum(turn["role"] == "assistant" for turn in original.messages)
         if original.awaits_reply and not self.needs_replies:
-            writer.add_prompt(chat.prompt(conversation), original, None)
+            writer.add_prompt(self.format.prompt(original), original, None)
             writer.end_document(label, None)
             writer.summary["unanswered"] += 1
         elif not replies:

@@ -8,10 +8,10 @@ from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..sampling.canvas import REPLY_TOKENS
 from ..tokens.prepare import Prepared
+from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
-LONGEST_DEFAULT = 1024  # for a network that has no context of its own
 
 
 def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str], is_trained: bool) -> Blueprint:
@@ -75,10 +75,10 @@ def _default_length(blueprint: Blueprint, stores: Sequence[Store], is_trained: b
         return default
     elif all(store.lengths.min() == store.summary["longest"] == stores[0].summary["longest"] for store in stores):
         length, is_matrix = frame + _longest(blueprint, stores), not any(store.summary["bytes"] for store in stores)
-        length = length if is_matrix else max(default, min(length, LONGEST_DEFAULT))
+        length = length if is_matrix else max(default, min(length, USUAL_CONTEXT))
     else:
         pairs = [frame + store.summary["longest"] for store in stores if store.summary["prompted"]]
-        length = max(default, min(max(pairs, default=0), LONGEST_DEFAULT))
+        length = max(default, min(max(pairs, default=0), USUAL_CONTEXT))
     return int(max(2, length + -length % (config.flow.block_size or 1)))
 
 

@@ -77,7 +77,9 @@ def _check_edits(blueprint: Blueprint) -> None:
     if path.resizes and network.takes("length"):
         raise UserError(f"{path_part} makes rows of any length, and {network} takes a fixed one.")
     if path.resizes and (data.rows != "document" or data.crop == "random"):
-        raise UserError(f"{path_part} draws where a text ends, so it needs data.rows=document, and no data.crop=random.")
+        raise UserError(
+            f"{path_part} draws where a text ends, so it needs data.rows=document, and no data.crop=random."
+        )
 
 
 def _check_causal(blueprint: Blueprint, network: nn.Module) -> None:

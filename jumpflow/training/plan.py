@@ -18,7 +18,7 @@ from ..data.corpora import are_as_stored
 from ..data.defaults import with_data_defaults
 from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
-from ..data.labels import known_as, check_labels
+from ..data.labels import check_labels, known_as
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
@@ -26,6 +26,7 @@ from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
 from ..tokens.bins import relabelled, with_label_bins
 from ..tokens.prepare import Corpora, Prepared, prepare
+from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.tokenizers import Identity, Tokenizer, tolerant
 from . import settings
 from .length import fitted_to_data
@@ -95,11 +96,16 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     stored, roles = checkpoint.data or {}, {"train": corpora.train, "valid": corpora.valid}
     changed = [role for role, found in roles.items() if not are_as_stored(found, stored[role])]
     settings.refuse_resume([f"data.{role} (its contents, or how this release reads them)" for role in changed])
-    data = prepare(config.data, corpora, checkpoint.blueprint.tokenizer, selection.needs_replies)
+    data = _prepared_for(checkpoint.blueprint, checkpoint.blueprint.tokenizer, selection, corpora)
     data = relabelled(data, config.data.label_edges)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     data = _from_weights(data, stored.get("init_from", []))
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
+
+
+def _prepared_for(model: Blueprint, tokenizer: Tokenizer, selection: Selection, corpora: Corpora) -> Prepared:
+    context = model.longest_history(selection.config.model.length)
+    return prepare(selection.config.data, corpora, tokenizer, selection.needs_replies, context)
 
 
 def _from_weights(data: Prepared, hashes: list[str]) -> Prepared:
@@ -117,14 +123,15 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
             raise UserError("Each reply of a conversation takes a row. Leave out data.rows and data.prompt_column.")
         config.data.rows = "document"
     if origin is None:
-        data = with_label_bins(prepare(config.data, corpora), config.data, keys)
+        data = prepare(config.data, corpora, context=max(USUAL_CONTEXT, config.model.length))
+        data = with_label_bins(data, config.data, keys)
         counts = _token_counts(selection, data)
         embeddings = _embeddings(config.flow.metric, data.tokenizer)
         blueprint = Blueprint(config, data.tokenizer, _labels(data), counts, code=selection.code, embeddings=embeddings)
         return Plan(fitted_to_data(blueprint, data, keys, is_trained=False), data)
 
     old = origin.blueprint
-    data = prepare(config.data, corpora, tolerant(old.tokenizer, config.data.allow_unknown), selection.needs_replies)
+    data = _prepared_for(old, tolerant(old.tokenizer, config.data.allow_unknown), selection, corpora)
     data = with_label_bins(data, config.data, keys)
     blueprint = Blueprint(
         config,

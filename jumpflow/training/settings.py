@@ -53,7 +53,9 @@ class Stated:
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
         """The parts that are named with other files than the stored ones, for a message."""
         edited = [key for key, code in self.fixed_code.items() if not code.has_files_of(stored_code.get(key, code))]
-        what = {key: "its source or its values" if self.code[key].given else "the contents of its files" for key in edited}
+        what = {
+            key: "its source or its values" if self.code[key].given else "the contents of its files" for key in edited
+        }
         return [f"{key} ({what[key]})" for key in edited]
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:

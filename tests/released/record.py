@@ -93,7 +93,7 @@ def config_keys():
     return {name: {key: default for key, default, _ in entries(schema)} for name, schema in schemas.items()}
 
 
-def behaviour(location):
+def behaviour(location, **options):
     """A few posteriors and samples of a stored model."""
     run = jumpflow.load(location, device="cpu", trust_code=True)
     x_t = torch.arange(16).view(2, 8)
@@ -102,7 +102,7 @@ def behaviour(location):
     has_posterior = run.config.flow.path != "edit"
     return {
         "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist() if has_posterior else [],
-        "samples": [sample.tokens for sample in run.sample(prompt="the", num_samples=2)],
+        "samples": [sample.tokens for sample in run.sample(prompt="the", num_samples=2, **options)],
     }
 
 
