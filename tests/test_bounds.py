@@ -1,12 +1,12 @@
 """Both bounds, against values found by exact enumeration."""
 
 import math
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 import torch
-from oracle import ENTROPY, JOINT, SOURCES, Exact, kernel
+from oracle import ENTROPY, JOINT, P0, SOURCES, Exact, kernel
 
 from jumpflow import flow
 from jumpflow.flow.losses import block_losses
@@ -97,3 +97,43 @@ def test_schedules_rise_from_0_to_1_and_invert(schedule):
 
 def test_schedules_have_their_closed_forms():
     assert [s.kappa(1 / 3) for s in SCHEDULES] == pytest.approx([1 / 3, 1 / 9, 1 - math.sqrt(3) / 2, 1 / 4])
+
+
+class Unsure(Exact):
+    """It gives the posterior itself, but always leaves a tenth of it to a blind guess."""
+
+    def encode(self, *inputs):
+        return (0.9 * super().encode(*inputs).softmax(-1) + 0.1 / 3).log()
+
+
+def law_with_a_last_draw(denoiser, source, steps=4000):
+    """The distribution of the ancestral process, [9], if it runs to 1 − κ = 1/1024 and then draws from the posterior."""
+    states = torch.tensor(list(product(range(3), repeat=2)))
+    law, kappas = np.outer(P0[source][:3], P0[source][:3]).ravel(), 1 - np.geomspace(1, 2.0**-10, steps)
+    for now, then in pairwise([*kappas, 1.0]):
+        t = torch.full((9,), now, dtype=torch.float64)
+        posterior = denoiser.encode(states, t, torch.arange(18), states >= 0, None).exp().view(9, 2, 3).numpy()
+        before, after = kernel(source, now)[:, :3], kernel(source, then)[:, :3]
+        stay = (now / then * after / before).T  # [z, x]
+        step = stay[..., None] * np.eye(3)[:, None] + (1 - stay[..., None]) * after  # [z, x, next]
+        moves = np.einsum("spx,spxy->spy", posterior, step[states]) if then < 1 else posterior
+        law = np.einsum("s,sa,sb->ab", law, moves[:, 0], moves[:, 1]).ravel()
+    return law
+
+
+@pytest.mark.parametrize("source", ["uniform", "unigram"])
+def test_a_network_that_outputs_an_imperfect_posterior_has_a_stable_valid_bound(source):
+    denoiser, path = Unsure(source, predicts_posterior=True), flow.MixturePath(SOURCES[source])
+    rows = flow.Sequences.of(torch.tensor(list(product(range(3), repeat=2))).repeat(1, 100))
+    runs = [flow.estimate_bounds(denoiser, path, rows, draws=256, seed=[seed], batch_size=512) for seed in range(4)]
+    bounds = torch.stack([run.elbo.mean(0) / 100 for run in runs]).numpy()
+    exact = -np.log(law_with_a_last_draw(denoiser, source))
+    assert (bounds.mean(0) > exact).all() and (bounds.mean(0) < exact + 1.5).all()
+    assert (bounds @ JOINT.ravel()).std() < 0.03
+
+
+@pytest.mark.parametrize("source", ["uniform", "unigram"])
+def test_with_a_last_draw_a_perfect_posterior_still_scores_the_entropy(source):
+    rows, path = flow.Sequences.of(PAIRS.flatten().repeat(40, 5)), flow.MixturePath(SOURCES[source])
+    bounds = flow.estimate_bounds(Exact(source, predicts_posterior=True), path, rows, draws=64, batch_size=256)
+    assert bounds.elbo.mean().item() / 200 == pytest.approx(ENTROPY, abs=0.025)

@@ -274,3 +274,24 @@ def test_a_model_learns_to_reply_and_is_talked_to(cli, lm, monkeypatch, trained)
     assert output.out.startswith("hi!\n") and "no longer sees the first 1 exchange" in output.err
     assert "with a chat template" in cli.error("chat", f"work_dir={trained()}")
     assert "no place in a conversation" in cli.error("chat", "work_dir=run", "prompt=a")
+
+
+def test_a_conversation_beyond_the_context_loses_its_oldest_exchanges_and_keeps_every_reply():
+    write_causal_lm("lm", "llama")
+    exchanges = [({"role": "user", "content": f"{n}"}, {"role": "assistant", "content": f"{n}!"}) for n in range(100)]
+    record = {"messages": [{"role": "system", "content": "S"}, *(turn for pair in exchanges for turn in pair)]}
+    keys = {"init_from": "lm", "data.train": str(write_jsonl("a.jsonl", [record] * 2)), "data.holdout": 1}
+    (store,) = make_plan(keys, None).data.train
+    assert [store.pairs[index][1] for index in range(100)] == [f"{n}!" for n in range(100)]
+    assert [turn["content"] for turn in store.pairs[99][0].messages] == ["S", "98", "98!", "99"]
+    assert store.summary["longest"] <= 64
+
+
+def test_a_prompt_file_may_hold_conversations(cli):
+    write_causal_lm("lm", "llama")
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+    write_jsonl("a.jsonl", [{"messages": turns}, {"messages": turns[:2]}])
+    options = {"num_samples": 1, "temperature": 0, "max_new_tokens": 4}
+    samples = cli.sample("lm", "prompt_file=a.jsonl", *(f"{key}={value}" for key, value in options.items()))
+    expected = jumpflow.load("lm").sample(messages=[turns, turns[:1]], **options)
+    assert [sample["tokens"] for sample in samples] == [sample.tokens for sample in expected]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import losses, read_jsonl, saved, write_corpus, write_jsonl
+from support import losses, read_jsonl, saved, write_jsonl
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from torch import nn
 
@@ -54,28 +54,18 @@ def test_what_is_held_out_is_not_trained_on_through_a_copy_or_another_corpus(fil
             sides(train, valid)
 
 
-def test_text_that_recurs_in_another_file_gets_a_warning(cli, corpus):
-    Path("end.txt").write_bytes(corpus.read_bytes()[-1000:].replace(b"\n", b"\r\n"))
-    assert "validation flatters" in cli("prepare", *cli.small, "data.valid=end.txt").err
-    assert "validation flatters" in cli("prepare", *cli.small, f"data.valid={corpus}", "data.reading_rules=1").err
-    assert "Warning" not in cli("prepare", *cli.small, f"data.valid={write_corpus(Path('b.txt'), seed=1)}").err
-
-
-def test_a_label_is_the_same_as_any_kind_of_number_and_in_a_run_of_format_1(cli):
-    write_jsonl("a.jsonl", [{"text": "ab"[i % 2] * 3, "kind": float(i % 2)} for i in range(30)])
-    for rules in (1, 2):
-        keys = ["data.train=a.jsonl", "data.label_column=kind"]
-        run = jumpflow.load(cli.train(f"run{rules}", *keys, f"data.reading_rules={rules}"))
-        assert len({run.score(["bbb"], labels=labels)[0].nats for labels in ([1], [1.0], np.array([1]))}) == 1
-        assert run.sample(label=torch.tensor(1)) == run.sample(label=1)
-        cli("train", f"init_from=run{rules}", *keys, f"work_dir=tuned{rules}", "optim.n_iters=1")
-        assert jumpflow.load(f"tuned{rules}").labels == run.labels
+def test_a_label_is_the_same_as_any_kind_of_number_in_any_file(cli):
+    Path("floats.csv").write_text("text,kind\n" + "aaa,0.0\nbbb,1.0\n" * 15)
+    Path("whole.csv").write_text("text,kind\naa,0\nbb,1\n")
+    keys = ["data.train=floats.csv", "data.label_column=kind"]
+    assert jumpflow.load(cli.train("both", *keys, "data.valid=whole.csv")).labels == ("0", "1")
+    run = jumpflow.load(cli.train("run", *keys))
+    assert len({run.score(["bbb"], labels=labels)[0].nats for labels in ([1], [1.0], ["1.0"], np.array([1]))}) == 1
+    assert run.sample(label=torch.tensor(1)) == run.sample(label=1)
+    cli("train", "init_from=run", "data.train=whole.csv", keys[1], "work_dir=tuned", "optim.n_iters=1")
+    assert jumpflow.load("tuned").labels == run.labels
     with pytest.raises(jumpflow.UserError, match="one text or one number"):
         run.sample(label=["a"])
-
-
-def test_a_run_of_format_1_keeps_its_data_as_it_was(files):
-    assert len(sides("data", "link.txt", reading_rules=1)[0]) == 100
 
 
 def test_a_run_says_what_it_left_out_and_evaluation_finds_the_same_text(cli, corpus):

@@ -5,16 +5,20 @@ import os
 import shutil
 import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 import safetensors
 import torch
-from support import ROOT, saved, snapshot, write_corpus
+from support import ROOT, saved, snapshot, write_causal_lm, write_corpus, write_jsonl
 
 import jumpflow
+from jumpflow.data.files import open_bytes
+from jumpflow.system.hardware import pick_device
 from jumpflow.tokens import writing
+from jumpflow.training import job
 
 
 def weights(run):
@@ -221,3 +225,61 @@ def test_a_broken_file_of_a_run_or_an_export_is_named(cli):
         assert "config.json" in cli.error("sample", "work_dir=export")
     Path("run/metrics.jsonl").write_text("7\n{}\n")
     assert "metrics.jsonl, line 1" in cli.error("report", "run")
+
+
+def test_a_work_directory_is_claimed_while_its_data_is_prepared(cli, monkeypatch):
+    make_plan, rejected = job.make_plan, []
+
+    def with_a_second_job(*arguments):
+        if not rejected:
+            rejected.append(None)
+            rejected.append(cli.error("train", *cli.small, "work_dir=new/run"))
+        return make_plan(*arguments)
+
+    monkeypatch.setattr(job, "make_plan", with_a_second_job)
+    assert "No file" in cli.error("train", *cli.small, "data.train=missing.txt", "work_dir=new/run")
+    assert "Another job is training" in rejected[1] and not Path("new").exists()
+
+
+def test_prepare_fills_the_cache_that_training_and_a_resume_use(cli):
+    write_causal_lm("lm", "llama")
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    keys = [*cli.small, "data.tokenizer=lm", "data.cache_dir=cache", "model.length=32"]
+    keys.append(f"data.train={write_jsonl('chat.jsonl', [{'messages': turns}] * 30)}")
+    expected, before = cli("prepare", *keys).out, snapshot("cache")
+    cli("train", *keys, "work_dir=run")
+    assert snapshot("cache") == before and cli("prepare", "work_dir=run").out == expected
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst"])
+def test_an_output_is_compressed_as_its_name_says(cli, trained, monkeypatch, suffix):
+    monkeypatch.setattr("jumpflow.sampling.output.BLOCK", 500)
+    expected = cli.sample(trained())
+    cli("sample", f"work_dir={trained()}", f"output=o.jsonl{suffix}")
+    cli("eval", f"work_dir={trained()}", "draws=2", f"scores=s.jsonl{suffix}")
+    with open_bytes(Path(f"o.jsonl{suffix}")) as samples, open_bytes(Path(f"s.jsonl{suffix}")) as scores:
+        assert list(map(json.loads, samples.read().splitlines())) == expected and b"nats" in scores.read()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no device that is always full")
+def test_a_full_disk_is_reported_with_the_files_name(cli, trained):
+    for command in ("sample", "eval"):
+        assert "'/dev/full'" in cli.error(command, f"work_dir={trained()}", "output=/dev/full")
+
+
+def test_wandb_is_told_of_a_crash(cli, monkeypatch):
+    monkeypatch.setattr("jumpflow.training.metrics._start_wandb", lambda *_: wandb)
+    for rate, status in (("0.01", 0), ("1e30", 1)):
+        wandb = Mock()
+        with suppress(SystemExit):
+            cli.train(f"run{status}", "logging.enable_wandb=true", f"optim.lr={rate}")
+        wandb.finish.assert_called_once_with(exit_code=status)
+
+
+def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert pick_device("cpu").type == "cpu" and not caplog.text
+    assert pick_device(None).type == "cpu" and "torch cannot use it" in caplog.text

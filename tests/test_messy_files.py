@@ -16,7 +16,7 @@ def test_backups_and_system_files_are_left_out_and_that_is_said_with_a_warm_cach
     for name in ("a.txt", "a.txt~", "a.txt.bak", "Desktop.ini", "#a.txt#"):
         written(f"notes/{name}", f"{name} " * 9)
     assert read("notes") == read("notes/*") == read("notes/**") == ["a.txt " * 9]
-    assert read("notes/*.bak") == ["a.txt.bak " * 9] and len(read("notes", reading_rules=1)) == 5
+    assert read("notes/*.bak") == ["a.txt.bak " * 9]
     assert "4 backup or system file(s)" in cli("prepare", "data.train=notes", "data.tokenizer=bytes").err
 
 
@@ -53,7 +53,6 @@ def test_a_pipe_is_refused(cli):
 def test_a_whole_number_is_one_label_however_it_is_saved_and_nan_is_none(cli):
     rows = [{"text": "a", "kind": kind} for kind in (1, 1.0, 2.5)]
     assert store(write_jsonl("a.jsonl", rows), label_column="kind").labels == ["1", "2.5"]
-    assert store("a.jsonl", label_column="kind", reading_rules=1).labels == ["1", "1.0", "2.5"]
     with pytest.raises(UserError, match="line 4: the label is missing"):
         store(write_jsonl("b.jsonl", [*rows, {"text": "a", "kind": float("nan")}]), label_column="kind")
 
@@ -124,4 +123,24 @@ def test_a_benchmarks_own_file_is_cleaned_line_by_line_as_the_hubs_rows_are():
     assert read("wiki.txt", clean="wikitext", split_by="line", keep_blank=True) == rows
     assert read("wiki.txt", clean="wikitext") == ["\n" + "".join(rows)]
     assert read("ptb.txt", clean="ptb", split_by="line") == ["N shares of ? fell N"]
-    assert read("ptb.txt", clean="ptb", split_by="line", reading_rules=1) == [" 1 shares of  fell 1 "]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "Survey export\n\nid,text\n1,one\n2,two\n",
+        "Results, March 2024\nid,text\n1,one\n2,two\n",
+        "Title,,\n# a, b, c\nid,text,x\n1,one,\n2,two,\n",
+        "sep=;\nid;text\n1,5;one\n2;two\n",
+        "weight, kg;text\n1;one\n2;two\n",
+        "id,text\n1,one\n\ufeffid,text\n2,two\n",
+        "A title\ntext\none\ntwo\n",
+    ],
+)
+def test_the_header_is_the_first_row_that_has_the_wanted_column(contents):
+    assert read(written("a.csv", contents)) == ["one", "two"]
+
+
+def test_a_cell_that_says_text_is_no_header():
+    with pytest.raises(UserError, match="no column 'text'; it has 'id', 'type', 'body'"):
+        read(written("a.csv", "id,type,body\n1,image,one\n2,text,two\n3,text,three\n"))

@@ -256,3 +256,15 @@ def test_an_automaton_that_explodes_is_stopped(monkeypatch):
     monkeypatch.setattr(patterns, "MOST_SECONDS", 0.3)
     with pytest.raises(UserError, match="too many states"):
         byte_automaton("(a|b)*a(a|b){40}")
+
+
+@pytest.mark.parametrize("pattern", [r"\Aa|\Ab", r"(\Aa|^b)c?$", r"a$|b$", r"\A[a\n]b$"])
+def test_anchors_mean_what_they_mean_in_python(pattern):
+    for text in map("".join, product(["", "a", "b", "c", "\n"], repeat=3)):
+        assert byte_automaton(pattern).matches(text) == bool(re.fullmatch(pattern, text)), text
+
+
+@pytest.mark.parametrize(("pattern", "message"), [(r"a\n^b", "only at its ends"), ("a{100000000}", "too many states")])
+def test_an_anchor_after_a_line_break_and_a_huge_repeat_are_rejected(pattern, message):
+    with pytest.raises(jumpflow.UserError, match=message):
+        byte_automaton(pattern)

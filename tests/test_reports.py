@@ -88,3 +88,49 @@ def test_a_file_that_was_edited_between_two_runs_makes_two_rows(cli):
     cli("report", "study", "output=t.csv")
     rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
     assert len({row["flow.loss_function (contents)"] for row in rows}) == len(rows) == 2
+
+
+def table(cli, *arguments):
+    cli("report", *arguments, "output=t.csv")
+    return list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+
+
+def test_data_and_metrics_of_one_name_get_a_column_each_and_a_copy_gets_none(cli, sweep):
+    for seed, (folder, text) in enumerate({"easy": "the cat", "hard": "tac eht", "copy": "the cat"}.items()):
+        Path(folder).mkdir(), Path(folder, "test.csv").write_text(f"text\n{text}\n")
+        Path("m.py").write_text(f"def f(texts): return [{seed % 2}] * len(texts)")
+        shutil.copytree(sweep / f"a{seed}", f"runs/{seed}")
+        cli("eval", f"work_dir=runs/{seed}", f"data={folder}/test.csv", "draws=2")
+        cli("eval", f"work_dir=runs/{seed}", "metrics=m.py:f", "num_samples=2")
+    (row,) = table(cli, "runs")
+    means = [name.split(", ") for name in row if name.startswith("eval") and name.endswith("mean")]
+    assert sorted(name[1] for name in means) == ["easy/test.csv", "hard/test.csv", "sentences", "sentences"]
+    assert all(row[", ".join(name)] == "" for name in means)  # no column has all three seeds
+    assert table(cli, "runs/0", "runs/2")[0]["eval, test, 8 tokens (nats a token), standard deviation"]
+
+
+def test_training_data_and_starting_weights_go_by_their_contents(cli, corpus, sweep):
+    cli.train("moved", f"data.train={shutil.copy(corpus, 'moved.txt')}", "training.seed=7", "training.eval_freq=4")
+    assert [row["seeds"] for row in table(cli, sweep / "a0", "moved")] == ["2"]
+    for seed, origin in enumerate(["a0", "a1", "a0"]):
+        shutil.copytree(sweep / origin, "base", dirs_exist_ok=True)
+        cli(
+            "train",
+            "init_from=base",
+            f"work_dir=tuned/{seed}",
+            "optim.n_iters=2",
+            "training.stop_at=1",
+            f"training.seed={seed}",
+        )
+        cli("train", f"work_dir=tuned/{seed}")
+    rows = table(cli, "tuned")
+    assert [row["seeds"] for row in rows] == ["2", "1"] and "init_from (contents)" in rows[0]
+
+
+def test_names_label_the_rows_and_the_legend(cli, sweep):
+    assert [row["name"] for row in table(cli, sweep, "names=[plain,ELBO]")] == ["plain", "ELBO"]
+    assert [row["seeds"] for row in table(cli, sweep, "names=[a,a,b,c,c,c]")] == ["2", "1", "3"]
+    cli("report", sweep, "names=[plain,ELBO]", "output=[t.md,t.svg,t.html]")
+    assert all("ELBO" in Path(f"t.{suffix}").read_text() for suffix in ("md", "svg", "html"))
+    assert "2 rows, in this order: a0, b0" in cli.error("report", sweep, "names=[a,b,c]")
+    assert "differ in more than their seed" in cli.error("report", sweep, "names=[a,a]")

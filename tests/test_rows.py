@@ -20,8 +20,8 @@ from jumpflow.tokens.prepare import Corpora, prepare
 
 def setup(documents, length, **keys):
     write_jsonl("a.jsonl", documents)
-    Path("copy.jsonl").write_text(Path("a.jsonl").read_text() + "\n")  # the same file would have a part held out
-    data = DataConfig(train="a.jsonl", valid="copy.jsonl", tokenizer="bytes", **{"condition_dropout": 0.0} | keys)
+    write_jsonl("other.jsonl", [documents[0] | {"text": "other"}])
+    data = DataConfig(train="a.jsonl", valid="other.jsonl", tokenizer="bytes", **{"condition_dropout": 0.0} | keys)
     prepared = prepare(data, Corpora.find(data))
     layout = Layout(data.rows, length, prepared.tokenizer, sorted(prepared.train[0].labels))
     return Examples(prepared.train, layout, data, seed=0), ScoredRows.of(prepared.train[0], layout)

@@ -220,3 +220,17 @@ def test_logits_that_are_not_finite_are_reported():
     denoiser.head.weight.data[0, 0] = torch.nan
     with pytest.raises(FloatingPointError):
         draw(denoiser, "mask", bound("flow", grid(2)), rows=1)
+
+
+def test_an_ask_at_a_revealed_position_gives_its_token():
+    answers = []
+
+    def sampler(chain):
+        chain.tokens[0] = 2
+        answers.append((yield flow.Ask(np.arange(2), 0.5, entropy=True)))
+        chain.tokens[1] = answers[-1].tokens[1]
+
+    start, rngs = flow.Sequences.of(torch.zeros(20, 2, dtype=torch.long)), np.random.default_rng(0).spawn(20)
+    flow.sample(Exact("mask"), flow.MixturePath(SOURCES["mask"]), sampler, start, rngs)
+    assert {(each.tokens[0], each.probability[0], each.entropy[0]) for each in answers} == {(2, 1, 0)}
+    assert len({each.tokens[1] for each in answers}) > 1

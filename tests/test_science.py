@@ -13,6 +13,7 @@ import jumpflow
 from jumpflow.config.data import DataConfig
 from jumpflow.data.corpora import locate
 from jumpflow.data.documents import PIECE, documents
+from jumpflow.data.files import open_bytes
 from jumpflow.errors import UserError
 from jumpflow.sampling.generate import Sample
 from jumpflow.sampling.output import SampleFile
@@ -58,9 +59,13 @@ def test_long_lines_of_fasta_come_in_pieces():
         "smiles id\r\nCCO ethanol, or smiles\r\n\r\n  c1ccccc1Br",
         "\ufeffcanonical_SMILES\nCCO\ncanonical_SMILES\nc1ccccc1Br\n",
         '# from a vendor\nStructure,Name\n"CCO",a\nc1ccccc1Br,b\n',
+        "1000 CCO\n1001 c1ccccc1Br\n",
+        ",smiles\n0,CCO\n1,c1ccccc1Br\n",
+        "NSC12 CCO\nNSC11 c1ccccc1Br\n",
+        "name\tsmiles\nvitamin C\tCCO\nbromo benzene\tc1ccccc1Br |c:0|\n",
     ],
 )
-def test_a_smi_file_gives_its_first_field(contents):
+def test_a_smi_file_gives_its_molecules(contents):
     assert read("a.SMI", contents) == ["CCO", "c1ccccc1Br"]
 
 
@@ -70,7 +75,9 @@ def test_a_smi_file_gives_its_first_field(contents):
         ("a.fa", "MKV\n", "line 1: a FASTA record starts with"),
         ("a.fa", ">a\nMKV>b\nMK\n", "line 2.*A header must start a line"),
         ("a.fa", ">a\nMKV\n".encode("utf-16"), "not utf-8"),
-        ("a.smi", "id smiles\n1 CCO\n", "not the first column"),
+        ("a.smi", "CCO\nCCN\nNone\n", "line 3: 'None' is no SMILES"),
+        ("a.smi", "1\n2\n3\n", "is no SMILES"),
+        ("a.fastq", "@a\nACGT\n+\nIIII\n", "Convert it to FASTA"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(name, contents, message):
@@ -78,17 +85,55 @@ def test_a_file_that_would_be_misread_is_refused(name, contents, message):
         read(name, contents)
 
 
-def test_a_run_of_the_first_format_goes_on_reading_them_as_text():
-    assert read("a.fasta", FASTA, reading_rules=1) == [FASTA]
+def test_an_alignment_loses_its_insertions_and_its_annotations():
+    a3m = "#8\t1\n>ss_pred\nCCHH\n>query\nMK-Y\n>hit\nMaaK\n.Ty-\n"
+    assert read("a.a3m", a3m) == ["MK-Y", "MKT-"] and read("a.fas", ">a\nMk\nV\n") == ["MKV"]
 
 
-@pytest.mark.parametrize("name", ["out.fasta", "out.SMI"])
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.csv", "text\nCCO \n c1ccccc1Br\n"),
+        ("a.jsonl", '{"text": "CCO\\n"}\n{"text": "c1ccccc1Br"}'),
+        ("a.txt", "SMILES\nCCO ethanol\nc1ccccc1Br \n"),
+    ],
+)
+def test_a_blank_or_a_name_never_becomes_an_atom(cli, name, contents):
+    Path(name).write_text(contents)
+    assert jumpflow.load(cli.train("run", f"data.train={name}", "data.tokenizer=smiles")).tokenizer.atoms == sorted(
+        ["C", "O", "c", "1", "Br"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.fasta", ">one\nth\ne\n>two\ncat\n"),
+        ("a.txt.gz", gzip.compress(b"THE\r\n\r\nCAT")),
+        ("a.csv", "A title\nid;prompt\n1;THE\n2;CAT\n"),
+    ],
+)
+def test_prompts_are_read_as_data_is(cli, trained, name, contents):
+    Path(name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    samples = cli.sample(trained(), f"prompt_file={name}", "num_samples=1")
+    assert [sample["prompt"] for sample in samples] == ["THE", "CAT"]
+
+
+def test_a_column_of_measurements_is_no_column_of_classes(cli):
+    write_jsonl("a.jsonl", [{"text": "ab", "y": n / 7, "stars": n % 9 / 2} for n in range(60)])
+    assert "data.label_bins" in cli.error("prepare", *cli.small, "data.train=a.jsonl", "data.label_column=y")
+    assert len(jumpflow.load(cli.train("run", "data.train=a.jsonl", "data.label_column=stars")).labels) == 9
+
+
+@pytest.mark.parametrize("name", ["out.fasta", "out.SMI", "out.a3m", "out.smi.gz", "out.fa.xz"])
 def test_samples_are_read_back_as_they_were_written_or_kept_in_comments(name):
     file = SampleFile(name, responses_only=False)
     for number, text in enumerate(["C" * 130, "", "CN\nCO\n", ">C C"], 1):
         file.write(number, Sample(text, [], label="a\nb"))
     file.close()
-    assert read(name) == ["C" * 130, "CN", "CO"] and '">C C"' in Path(name).read_text()
+    assert read(name) == ["C" * 130, "CN", "CO"]
+    with open_bytes(Path(name)) as stream:
+        assert b'">C C"' in stream.read()
 
 
 def test_smiles_are_split_by_atoms():

@@ -148,3 +148,10 @@ def test_the_command_reports_the_effective_size_and_warns_of_a_collapse(cli, tra
 def test_bad_steering_is_refused(runs, keys, reason):
     with pytest.raises(UserError, match=reason):
         runs["mask"].sample(**keys)
+
+
+def test_a_huge_reward_and_a_ban_of_all_text_get_one_line(cli, trained):
+    Path("r.py").write_text("def r(texts): return [10**30] * len(texts)")
+    assert "over 63 bits" in cli.error("sample", f"work_dir={trained()}", "reward=r.py:r")
+    everything = f"ban={list(range(256))}".replace(" ", "")
+    assert "only the EOS" in cli.error("sample", f"work_dir={trained()}", everything, "prompt=<mask:3>")

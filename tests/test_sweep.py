@@ -1,11 +1,14 @@
 import re
 import signal
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 from support import ROOT, assert_same_run, snapshot, wait_for
 
+from jumpflow.sweeps import launch
 from jumpflow.sweeps.grid import read_points
 
 GRID = {
@@ -74,3 +77,28 @@ def test_a_slurm_time_with_colons_is_not_taken_for_minutes(cli, time):
 
 def test_the_example_has_four_points():
     assert len(read_points(ROOT / "configs/sweep/sources.yaml", Path("runs"))) == 4
+
+
+@pytest.mark.parametrize("folder", ["a\ntouch b", "a%j", "a\\b"])
+def test_a_folder_whose_name_slurm_would_obey_is_rejected(cli, folder):
+    assert "Slurm would obey" in cli.error("sweep", write(cli), "launcher=slurm", f"folder={folder}")
+    assert [path.name for path in Path().iterdir()] == ["grid.yaml"]
+
+
+@pytest.mark.parametrize("is_preempted", [True, False])
+def test_at_a_preemption_a_later_node_does_not_fail(cli, monkeypatch, is_preempted):
+    """The child is a stand-in for torchrun, which ends with an error when its ranks stop early."""
+    points = read_points(Path(write(cli, resources={"default": {"nodes": 2}})), Path("runs"))
+    slurm = {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "1", "SLURM_PROCID": "1", "SLURM_JOB_NODELIST": "localhost"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(name, value)
+
+    def poll():
+        if is_preempted:
+            signal.raise_signal(signal.SIGUSR2)
+        return 1
+
+    monkeypatch.setattr(launch.subprocess, "Popen", lambda *a, **k: Mock(poll=poll))
+    with nullcontext() if is_preempted else pytest.raises(RuntimeError):
+        launch.Job(points[0])()
+    assert (points[0].folder / "failed").exists() != is_preempted

@@ -224,3 +224,9 @@ def test_the_sudoku_example_holds_out_whole_grids_and_takes_any_solution():
     assert all(sudoku["solved"](["0" * 16] * len(every), list(every))) and "valid/solved" in losses("run")[-1]
     wrong = {"1234341221434321": "2" + "0" * 15, "1234234134124123": "0" * 16, "123434122143432": "0" * 16}
     assert not any(sudoku["solved"](list(wrong.values()), list(wrong)))
+
+
+def test_the_gsm8k_metric_compares_last_numbers():
+    correct = runpy.run_path(str(ROOT / "examples/gsm8k.py"))["correct"]
+    responses = ["3 + 4 is $1,200.", "1200.0", "12 or 7", "none"]
+    assert correct(responses, ["2 * 600\n#### 1200"] * 4) == [True, True, False, False]

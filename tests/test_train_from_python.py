@@ -1,11 +1,13 @@
 """`jumpflow.train`."""
 
+import csv
 import logging
 import os
 import runpy
 import signal
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -124,3 +126,56 @@ def test_it_runs_inside_another_hydra_program(texts):
 def test_the_example_learns_its_sentences():
     result = runpy.run_path(str(ROOT / "examples/from_python.py"))
     assert result["run"].score(result["texts"][:1])[0].bits_per_byte < 2 and len(result["samples"]) == 8
+
+
+def weighted(s, power):
+    return -(s.rest**power) * s.log_p_x
+
+
+def other(s, power):
+    return -power * s.log_p_x
+
+
+def closure(power, secret="a secret"):
+    calls = 0
+
+    def loss(s):
+        nonlocal calls
+        calls += bool(secret)
+        return weighted(s, power)
+
+    return loss
+
+
+class Weighted:
+    def __init__(self, power):
+        self.power = torch.tensor(power)
+
+    def __call__(self, s):
+        return weighted(s, self.power)
+
+
+@pytest.mark.parametrize(
+    "losses_of",
+    [
+        lambda: (partial(weighted, power=0), partial(weighted, power=8)),
+        lambda: (partial(weighted, power=1), partial(other, power=1)),
+        lambda: (closure(0), closure(8)),
+        lambda: (Weighted(0), Weighted(8)),
+        lambda: (eval("lambda s: -s.log_p_x"), eval("lambda s: -2 * s.log_p_x")),
+    ],
+)
+def test_losses_that_differ_only_in_their_values_are_told_apart(cli, texts, losses_of):
+    first, second = losses_of()
+    keys = KEYS | {"work_dir": "runs/a", "optim.n_iters": 2}
+    jumpflow.train(keys | {"flow.loss_function": first, "training.stop_at": 1}, texts=texts)
+    with pytest.raises(jumpflow.UserError, match="its source or its values"):
+        jumpflow.train(keys | {"flow.loss_function": second}, texts=texts)
+    jumpflow.train(keys | {"flow.loss_function": first}, texts=texts)
+    for seed, loss in enumerate([second, losses_of()[0]], 1):
+        jumpflow.train(
+            keys | {"flow.loss_function": loss, "work_dir": f"runs/b{seed}", "training.seed": seed}, texts=texts
+        )
+    cli("report", "runs", "output=t.csv")
+    assert [row["seeds"] for row in csv.DictReader(Path("t.csv").read_text().splitlines())] == ["2", "1"]
+    assert "a secret" not in str(saved("runs/a")["code"])

@@ -66,7 +66,7 @@ def format_of(path: Path, reading: Reading) -> str:
         raise UserError(f"{path} is a {suffix} file, which jumpflow does not read. {UNREAD[suffix]}.")
     if suffix in FORMATS or not _starts_with_an_object(path):
         return FORMATS.get(suffix, "text")
-    if reading.text_column or reading.prompt_column or reading.label_column:
+    if reading.text_column or reading.prompt_column or reading.label_column or reading.conversations:
         return "json"
     log.warning(f"{path} looks like JSON Lines, and is read as plain text. For one field of it, name the column.")
     return "text"

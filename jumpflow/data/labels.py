@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 MANY = 100
 FEW = 10
 FEW_DOCUMENTS_EACH = 5
+WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0)?")
 FRACTION = re.compile(r"[-+]?(\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?|\d+[eE]-\d+)")
 
 
@@ -34,9 +35,17 @@ def stated_label(value: Any) -> str | None:
     return label
 
 
-def known_as(label: str, known: Sequence[str]) -> str:
-    """A run of format 1 may know the label 1 as `1.0`."""
-    return f"{label}.0" if label not in known and f"{label}.0" in known else label
+def known_as(label: str, known: Collection[str]) -> str:
+    """The labels `1` and `1.0` are one class: a table of whole numbers with a gap among them is saved as floats."""
+    if label in known or not (whole := WHOLE_NUMBER.fullmatch(label)):
+        return label
+    return next((spelling for spelling in (whole[1], f"{whole[1]}.0") if spelling in known), label)
+
+
+def classes_among(labels: Collection[str]) -> tuple[str, ...]:
+    """Sorted, and each in its shortest spelling."""
+    floats = {label: whole[1] for label in labels if (whole := WHOLE_NUMBER.fullmatch(label)) and whole[1] != label}
+    return tuple(sorted(label for label in labels if floats.get(label) not in labels))
 
 
 def check_labels(labels: Sequence[str], documents: int) -> None:

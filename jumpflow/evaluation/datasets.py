@@ -18,12 +18,14 @@ from ..errors import UserError
 from ..system.cache import digest
 from ..system.logs import quiet
 from ..tokens.bins import binned
-from ..tokens.prepare import Corpora, named_stores
+from ..tokens.leaks import recurring
+from ..tokens.prepare import Corpora, named_stores, prepare
 from ..tokens.prompt_format import PromptFormat
 from ..tokens.store import Store
 from ..tokens.tokenizers import tolerant
 
 log = logging.getLogger(__name__)
+SMALL_CORPUS = 64_000_000  # bytes
 # Keys that name a part of the run's own corpus, and so say nothing of another.
 OWN: dict[str, Any] = dict.fromkeys(
     ("config", "revision", "split", "valid_split", "max_documents", "max_tokens", "min_length", "max_length")
@@ -51,16 +53,24 @@ def find_data(
         as_new = replace(data, valid=None, **OWN)
         corpora = [locate(name, as_new, "valid", stated) for name in listed(config.data)]
         _warn_of_what_is_inherited(corpora, stated, data)
-        _warn_if_trained_on(corpora, data, checkpoint)
+        trained_on = _files_trained_on(corpora, data, checkpoint)
         data, caps = as_new, Reading()
     elif stated != caps:
         raise UserError("Keys that say how data is read need data= as well.")
     else:
-        corpora = _validation_data(data, checkpoint)
+        corpora, trained_on = _validation_data(data, checkpoint), []
 
     tokenizer = tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown)
     stores, sets = named_stores(corpora, replace(prompt_format, tokenizer=tokenizer), data, needs_replies), []
+    training = _training_stores(checkpoint, data.cache_dir) if config.data else []
     for corpus, (name, store) in zip(corpora, stores.items(), strict=True):
+        if corpus in trained_on:
+            log.warning(f"The model was trained on text of {corpus.path}, so its results there flatter it.")
+        elif training and (seen := recurring(store, training)).any():
+            log.warning(
+                f"The model was trained on {seen.sum():,} of the {len(seen):,} documents of {corpus.path} "
+                f"({seen.mean():.1%}), so its results there flatter it."
+            )
         if caps != Reading():
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
         sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files))
@@ -75,16 +85,27 @@ def _warn_of_what_is_inherited(corpora: list[Located], stated: Reading, data: Da
             log.warning(f"data is read with {key}={value}, as the run's was. If it is another kind of file, set {key}.")
 
 
-def _warn_if_trained_on(corpora: list[Located], data: DataConfig, checkpoint: Checkpoint) -> None:
+def _files_trained_on(corpora: list[Located], data: DataConfig, checkpoint: Checkpoint) -> list[Located]:
     trained_on = set()
     with suppress(UserError, OSError), quiet():
         sizes = {file.stat().st_size for corpus in corpora for file in corpus.files}
         may_overlap = any(file.stat().st_size in sizes for file in data_files(data))  # else hashing is not worth it
         if checkpoint.data and may_overlap:
             trained_on = {source for corpus in Corpora.find(data).train for source in sources(corpus)}
-    for corpus in corpora:
-        if corpus.holdout is None and trained_on.intersection(sources(corpus)):
-            log.warning(f"The model was trained on text of {corpus.path}, so its figures there flatter it.")
+    return [corpus for corpus in corpora if corpus.holdout is None and trained_on.intersection(sources(corpus))]
+
+
+def _training_stores(checkpoint: Checkpoint, cache_dir: str | None) -> list[Store]:
+    """What the run was trained on, if its files are still there, and small enough to be read again in a moment."""
+    blueprint, data = checkpoint.blueprint, replace(checkpoint.blueprint.config.data, cache_dir=cache_dir)
+    with suppress(UserError, OSError), quiet():
+        if checkpoint.data and 0 < sum(file.stat().st_size for file in data_files(data)) <= SMALL_CORPUS:
+            corpora = Corpora.find(data)
+            is_local = all(corpus.kind != "hub" for corpus in (*corpora.train, *corpora.valid))
+            if is_local and are_as_stored(corpora.train, checkpoint.data["train"]):
+                context = blueprint.longest_history(blueprint.config.model.length)
+                return prepare(data, corpora, blueprint.tokenizer, context=context).train
+    return []
 
 
 def _validation_data(data: DataConfig, checkpoint: Checkpoint) -> list[Located]:

@@ -1,6 +1,7 @@
 """Validation documents that recur in the training data, though in another file."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def warn_of_shared_lines(train: Sequence[Located], valid: Sequence[Located]) -> 
     """A list that is read as running text is one document, however many of its lines the training data has."""
     for corpus in valid:
         if lines := _first_lines([corpus]):
-            known = set(_first_lines(train))
+            known = {line for line, count in Counter(_first_lines(train)).items() if count <= 2}  # others are common
             if (share := sum(len(line) for line in lines if line in known) / sum(map(len, lines))) > 0.5:
                 log.warning(
                     f"{share:.0%} of {corpus.name} is lines that the training files have too. If each line is a "

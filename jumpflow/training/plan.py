@@ -18,7 +18,7 @@ from ..data.corpora import are_as_stored
 from ..data.defaults import with_data_defaults
 from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
-from ..data.labels import check_labels, known_as
+from ..data.labels import check_labels, classes_among, known_as
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
@@ -183,7 +183,7 @@ def _with_new_labels(weights: State, old: Blueprint, new: Blueprint) -> State:
 
 def _labels(data: Prepared) -> tuple[str, ...]:
     stores = (*data.train, *data.valid.values())
-    labels = tuple(sorted({label for store in stores for label in store.labels}))
+    labels = classes_among({label for store in stores for label in store.labels})
     check_labels(labels, sum(len(store.documents) for store in stores))
     return labels
 
