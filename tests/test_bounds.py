@@ -107,7 +107,7 @@ class Unsure(Exact):
 
 
 def law_with_a_last_draw(denoiser, source, steps=4000):
-    """The distribution of the ancestral process, [9], if it runs to 1 − κ = 1/1024 and then draws from the posterior."""
+    """The distribution, [9], of the ancestral process up to 1 − κ = 1/1024 and then a draw from the posterior."""
     states = torch.tensor(list(product(range(3), repeat=2)))
     law, kappas = np.outer(P0[source][:3], P0[source][:3]).ravel(), 1 - np.geomspace(1, 2.0**-10, steps)
     for now, then in pairwise([*kappas, 1.0]):

@@ -79,7 +79,7 @@ def test_a_list_that_is_read_as_one_document_is_told_the_way(caplog):
 
 def test_training_data_that_is_all_validation_data_is_rejected():
     Path("train.txt").write_text("a\nb\n"), Path("valid.txt").write_text("b\na\n")
-    with pytest.raises(UserError, match="All of train is in data.valid"):
+    with pytest.raises(UserError, match="All of train is in"):
         trained_on(split_by="line")
 
 

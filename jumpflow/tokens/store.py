@@ -118,7 +118,7 @@ class Store:
 
     def document(self, index: int) -> tuple[np.ndarray, np.ndarray, str | None]:
         """The prompt, the text and the label of one document."""
-        end, given, label, _ = self.documents[index].item()
+        end, given, label, *_ = self.documents[index].item()
         tokens = self.tokens[self.document_start(index) : end]
         return tokens[:given], tokens[given:], None if label < 0 else self.labels[label]
 
