@@ -11,7 +11,7 @@ MODELS = {
     "mask": FROM_SCRATCH,
     "uniform": [*FROM_SCRATCH, "flow.source_distribution=uniform"],
     "hybrid": [*FROM_SCRATCH, "flow.source_distribution=hybrid"],
-    "function": [*FROM_SCRATCH, "flow.path=metric", "flow.sampling_steps=4"],
+    "function": [*FROM_SCRATCH, "flow.path=metric", "flow.options.scale=3", "flow.sampling_steps=4"],
     "edit": [*FROM_SCRATCH, "flow.path=edit"],
     "blocks": [*FROM_SCRATCH, "flow.block_size=4"],
     "both": [*FROM_SCRATCH, *BOTH],

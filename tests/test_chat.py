@@ -86,7 +86,7 @@ def test_real_files_are_read_and_long_conversations_counted(lm, name, caplog):
     plan = plan_of(lm, shared(f"data/{name}"), **{"data.max_documents": 20})
     store = plan.data.train[0]
     Examples([store], plan.blueprint.layout, plan.blueprint.config.data, 0)
-    assert f"{(store.lengths > 65).sum()} of {len(store.documents)} documents, of up to" in caplog.text
+    assert f" of {len(store.documents)} documents, of up to {store.lengths.max() - 1:,} tokens" in caplog.text
 
 
 def test_bad_conversations_are_refused_with_their_place(cli, lm):

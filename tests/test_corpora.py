@@ -60,7 +60,7 @@ def test_the_cache_follows_contents_tokenizer_and_options():
     def tokens(**keys):
         return prepared("a.txt", valid="b.txt", **keys).train[0].tokens.tolist()
 
-    Path("a.txt").write_text("ab\nc"), Path("b.txt").write_text("c\nab")
+    Path("a.txt").write_text("ab\nc"), Path("b.txt").write_text("a\ncb")
     assert tokens() == [97, 98, 10, 99, 256]
     assert tokens(tokenizer="char") == [1, 2, 0, 3, 4]
     assert tokens(split_by="line") == [97, 98, 256, 99, 256]

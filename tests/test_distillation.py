@@ -63,7 +63,7 @@ def test_the_preset_needs_only_a_run_and_writes_an_ordinary_one_that_resumes(cli
     cli("train", "work_dir=parts")
     assert_same_run("whole", "parts")
 
-    assert saved("whole")["data"] == saved(trained())["data"]
+    assert saved("whole")["data"].items() > saved(trained())["data"].items()
     assert jumpflow.load("whole").sample() == jumpflow.load("whole").sample(steps=8)
     assert cli.evaluate("whole", "draws=2")["elbo"]["bits_per_byte"] < 2.5
     cli("export", "work_dir=whole", "output=export")

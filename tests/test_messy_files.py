@@ -58,7 +58,7 @@ def test_a_whole_number_is_one_label_however_it_is_saved_and_nan_is_none(cli):
 
 
 @pytest.mark.parametrize(
-    ("labels", "expected"), [(range(200), "200 classes in 200 documents"), (["1", "1.0"] * 9, "'1' and '1.0'")]
+    ("labels", "expected"), [(range(200), "200 classes in 200 documents"), (["a", "A"] * 9, "'A' and 'a'")]
 )
 def test_labels_that_are_hardly_classes_get_a_warning(cli, labels, expected):
     written("a.csv", "text,kind\n" + "".join(f"a,{label}\n" for label in labels))
@@ -102,7 +102,7 @@ def test_the_log_has_the_warnings_from_before_it_was_opened_and_no_control_chara
     write_corpus(Path("a\x1b[31m.txt"))
     cli.train("run", "data.train=a\x1b[31m.txt", "data.split_by=line", "data.rows=document")
     text = Path("run/train.log").read_text()
-    assert "are cropped" in text and "a\\x1b[31m" in text and "\x1b" not in text
+    assert "in windows" in text and "a\\x1b[31m" in text and "\x1b" not in text
 
 
 def test_cleaning_gives_the_text_of_the_papers():

@@ -67,7 +67,7 @@ def as_path(name, steps=8, **options):
         times, which = t.unique(return_inverse=True)
         return torch.tensor(np.array([KERNELS[name](time) for time in times.tolist()]))[which, x].log()
 
-    own = partial(metric_path, vocab_size=3, metric="index") if name == "metric" else function
+    own = partial(metric_path, vocab_size=3, metric="index", scale=3) if name == "metric" else function
     return flow.FunctionPath(own, 3, steps, **options)
 
 
@@ -301,7 +301,7 @@ def test_a_function_that_is_no_path_is_told_what_fails(function, fault):
 def test_the_metric_between_embeddings_is_fudokis():
     embeddings = torch.tensor([[2.0, 0], [1, 1], [-3, 0], [4, 0]])
     distances = torch.tensor([0, (2 - 2**0.5) ** 2, 16, 1e-6]).double()
-    found = metric_path(torch.tensor([0]), torch.tensor([0.25]).double(), 4, embeddings)
+    found = metric_path(torch.tensor([0]), torch.tensor([0.25]).double(), 4, embeddings, scale=3)
     torch.testing.assert_close(found[0], (-3 * (1 / 3) ** 0.9 * distances).log_softmax(0), atol=1e-5, rtol=0)
     assert flow.FunctionPath(partial(metric_path, vocab_size=4, metric=embeddings), 4, 8).mends  # two are all but one
 

@@ -13,6 +13,7 @@ import torch
 from released.record import STOP, behaviour, config_keys, public_names
 from support import ROOT, losses, saved, snapshot
 
+import jumpflow
 from jumpflow.sweeps.grid import read_points
 
 
@@ -31,7 +32,8 @@ REMOVED_KEYS = {"data.reading_rules"}
 
 
 def assert_behaves_as(location, expected):
-    found = behaviour(location, sampler="flow")
+    is_a_decoder = jumpflow.load(location, trust_code=True).config.model.architecture == "decoder"
+    found = behaviour(location, **{"sampler": "flow", "length": 16} if is_a_decoder else {})  # as the changelog says
     assert found["samples"] == expected["samples"]
     assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
 
@@ -45,7 +47,8 @@ def test_every_public_name_takes_the_arguments_that_it_took(release):
         if old is None:
             continue
         new = current[name]
-        old = [[each, kind, "None" if each in OPENED_DEFAULTS else default] for each, kind, default in old]
+        opened = {argument for argument, _, default in new if argument in OPENED_DEFAULTS and default == "None"}
+        old = [[argument, kind, "None" if argument in opened else default] for argument, kind, default in old]
         by_place = [argument for argument in old if argument[1] == "POSITIONAL_OR_KEYWORD"]
         assert new[: len(by_place)] == by_place, name
         assert all(argument in new for argument in old), name

@@ -145,7 +145,7 @@ def test_ids_above_65535_survive():
 
 BROKEN = {
     "column.csv": ("id,body\n1,x\n", "no column 'text'; it has 'id', 'body'. Set data.text_column"),
-    "title.csv": ("Export of May\nid,text\n1,x\n", "title above the header"),
+    "title.csv": ("Export of May\nid,body\n1,x\n", "it has 'id', 'body'"),
     "twice.csv": ("text,text\na,b\n", "2 columns named"),
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "line 3: broken row"),
     "short.csv": ("id,text\n\n1\n", "line 3: broken row"),
@@ -166,7 +166,7 @@ BROKEN = {
     "odd.bin": (b"\1\0\2", "cut short"),
     "fake.parquet": ("text", "as Parquet"),
     "fake.npy": ("not an array", "as a NumPy array"),
-    "book.xlsx": ("PK", "save it as text"),
+    "book.xlsx": ("PK", "Save it as text"),
 }
 
 

@@ -155,7 +155,7 @@ def test_molecules_take_a_row_each_and_are_written_back(cli):
 
 def test_numeric_labels_are_binned_by_the_training_datas_quantiles_or_by_edges(cli):
     write_jsonl("a.jsonl", [{"text": "abcd"[n // 10] * 3, "y": n / 10} for n in range(40)])
-    write_jsonl("b.jsonl", [{"text": "ddd", "y": 99}, {"text": "aaa", "y": "-1e3"}, {"text": "bbb", "y": 1.0}])
+    write_jsonl("b.jsonl", [{"text": "dd", "y": 99}, {"text": "aa", "y": "-1e3"}, {"text": "bb", "y": 1.0}])
     keys = ["data.train=a.jsonl", "data.valid=b.jsonl", "data.label_column=y"]
     cli.train("run", *keys, "data.label_bins=4", "optim.n_iters=80", "training.stop_at=3")
     run = jumpflow.load(cli.train("run", *keys, "data.label_bins=4", "optim.n_iters=80"))

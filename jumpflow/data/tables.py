@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -120,7 +121,7 @@ class _Line(NamedTuple):
 
 
 def _header(start: Sequence[str], columns: Columns) -> _Line | None:
-    """The first line that has a wanted column, or else the first that is not blank.
+    """The first line that has a wanted column, or else the first of the most common shape.
 
     A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`.
     """
@@ -129,7 +130,8 @@ def _header(start: Sequence[str], columns: Columns) -> _Line | None:
         if not columns or any(_find(name, line.cells) for name in columns.values()):
             return next((other for other in above if other.shape == line.shape and len(line.cells) > 1), line)
         above.append(line)
-    return above[0] if above else None
+    usual = Counter(line.shape for line in above).most_common(1)
+    return next((line for line in above if line.shape == usual[0][0]), None)
 
 
 def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:

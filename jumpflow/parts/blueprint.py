@@ -71,7 +71,7 @@ class Blueprint:
         stops = [token for token in listed(self.theirs.get("eos_token_id")) if token < self.tokenizer.vocab_size]
         return replace(
             layout,
-            in_windows=data.crop in ("windows", "random"),
+            in_windows=data.crop == "random" or (data.crop == "windows" and not self.context),
             starts_texts=starts_texts,
             starts_chats=self.theirs.get("starts_chats", starts_texts),
             declared_stops=stops if self.context else (),
