@@ -119,7 +119,7 @@ def frechet_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def digits(scratch: Path) -> None:
-    from digits import METRIC, as_picture
+    from digits import as_picture
     from matplotlib.figure import Figure
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
@@ -127,7 +127,7 @@ def digits(scratch: Path) -> None:
 
     images, test_images, labels, _ = train_test_split(*load_digits(return_X_y=True), test_size=500, random_state=0)
     paths = {"mask": {}, "uniform": {"source_distribution": "uniform"}, "metric": {"path": "metric"}}
-    paths[f"metric, scale {METRIC['options']['scale']}"] = METRIC
+    paths["metric, scale 3"] = {"path": "metric", "options": {"scale": 3}}
     results = side_by_side([partial(one_digit_path, scratch, *each, images, labels) for each in paths.items()])
     classifier, asked = SVC().fit(images, labels), np.arange(10).repeat(50)
 

@@ -13,15 +13,12 @@ from sklearn.datasets import load_digits
 
 import jumpflow
 
-# At the default scale of 3, a pixel is within a level of its value from t = 1/4 on. These 17 levels need a slower path.
-METRIC = {"path": "metric", "options": {"scale": 0.3}}
-
 
 def trained(images: np.ndarray, digits: np.ndarray, flow: dict[str, Any], **keys: Any) -> jumpflow.Run:
     config = {
         "flow": flow,
         "data": {"tokenizer": "ids", "vocab_size": 17, "label_column": "digit"},
-        "model": {"length": 65, "hidden_size": 64},  # the label, and 64 pixels
+        "model.hidden_size": 64,
         "optim.n_iters": 1000,
     }
     rows = [{"text": image, "digit": digit} for image, digit in zip(images.astype(int), digits, strict=True)]
@@ -42,7 +39,7 @@ def as_picture(images: np.ndarray) -> np.ndarray:
 
 
 def main(steps: int | str = 1000) -> None:
-    run = trained(*load_digits(return_X_y=True), METRIC, **{"optim.n_iters": int(steps)})
+    run = trained(*load_digits(return_X_y=True), {"path": "metric"}, **{"optim.n_iters": int(steps)})
     imsave("digits.png", np.kron(as_picture(drawn(run, count=5, steps=8)), np.ones((6, 6))), cmap="gray_r")
     print("Wrote digits.png")
 

@@ -20,13 +20,15 @@ MOST_SPANS = 3
 class Examples:
     def __init__(self, stores: Sequence[Store], layout: Layout, data: DataConfig, seed: int) -> None:
         self.stores, self.layout, self.data, self.seed = stores, layout, data, seed
-        if layout.rows == "document":
-            # For each store, how many of an epoch's examples its documents have given, up to and with each one.
-            self.examples_up_to = [self._examples_per_document(store).cumsum() for store in stores]
-            self.sizes = [int(counts[-1]) for counts in self.examples_up_to]
-            self._say_what_does_not_fit()
-        else:
+        # For each store with windows: how many of an epoch's examples its documents give, up to and with each one.
+        self.examples_up_to: dict[int, np.ndarray] = {}
+        if layout.rows != "document":
             self.sizes = [math.ceil(len(store.tokens) / layout.width) for store in stores]
+        else:
+            self.sizes = [len(store.documents) for store in stores]
+            if any(store.summary["longest"] > layout.of(store).width for store in stores):
+                self._say_what_does_not_fit()
+                self._count_windows()
         self.weights = [Fraction(str(weight)) for weight in data.weights or self.sizes]
 
     def _fitting(self, store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -35,9 +37,12 @@ class Examples:
         texts = store.lengths - prompts
         return prompts, texts - len(layout.eos), layout.width - layout.kept_of_prompt(prompts, texts)
 
-    def _examples_per_document(self, store: Store) -> np.ndarray:
-        _, texts, fitting = self._fitting(store)
-        return np.ceil(texts / fitting).astype(int).clip(1, None if self.data.crop == "windows" else 1)
+    def _count_windows(self) -> None:
+        """A long document gives as many examples per epoch as it would fill."""
+        for number, store in enumerate(self.stores if self.data.crop == "windows" else ()):
+            _, texts, fitting = self._fitting(store)
+            self.examples_up_to[number] = np.ceil(texts / fitting).astype(int).clip(1).cumsum()
+            self.sizes[number] = int(self.examples_up_to[number][-1])
 
     def _say_what_does_not_fit(self) -> None:
         prompts, texts, fitting = map(np.concatenate, zip(*map(self._fitting, self.stores), strict=True))
@@ -70,11 +75,10 @@ class Examples:
 
     def row(self, index: int, rng: Generator) -> Row:
         corpus, chosen, key = self._chosen(index, self.sizes)
-        if self.layout.rows == "document":
-            document = int(self.examples_up_to[corpus].searchsorted(chosen, side="right"))
-            row = self._document(self.stores[corpus], document, rng)
-        else:
-            row = self._packed(self.stores[corpus], chosen, key)
+        if corpus in self.examples_up_to:
+            chosen = int(self.examples_up_to[corpus].searchsorted(chosen, side="right"))
+        store = self.stores[corpus]
+        row = self._document(store, chosen, rng) if self.layout.rows == "document" else self._packed(store, chosen, key)
         return self._conditioned(row, rng)
 
     def _packed(self, store: Store, index: int, key: int) -> Row:

@@ -15,14 +15,20 @@ from .store import Store, write_without
 
 log = logging.getLogger(__name__)
 PASSAGE = 64  # tokens; a power of two
-CHUNK = 1 << 18  # tokens that are searched at once
+CHUNK = 1 << 18  # tokens or documents that are searched at once
 FIRST_CHARACTERS = 1 << 24  # of a corpus, whose lines are compared
 
 
 def recurring(store: Store, others: Sequence[Store]) -> np.ndarray:
     """For each document of the store, whether one of the others has it too. Blank ones do not count."""
-    hashes = store.documents["hash"]
-    return np.isin(hashes, np.concatenate([other.documents["hash"] for other in others])) & (hashes != 0)
+    hashes, which = np.unique(store.documents["hash"], return_inverse=True)
+    is_found = np.zeros(len(hashes), bool)
+    for other in others:
+        for start in range(0, len(other.documents), CHUNK):
+            theirs = np.sort(other.documents["hash"][start : start + CHUNK])
+            places = hashes.searchsorted(theirs).clip(max=len(hashes) - 1)
+            is_found[places[hashes[places] == theirs]] = True
+    return (is_found & (hashes != 0))[which]
 
 
 def say_what_recurs(train: Sequence[Store], held_out: Mapping[str, Store]) -> None:
