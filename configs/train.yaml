@@ -51,7 +51,7 @@ data:
   source_column: null                   # With flow.path=edit, a column of texts that the flow starts from.
   label_bins: null                      # Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges.
   label_edges: null                     # The edges that label_bins came to. The run fills them in.
-  prompt_format: null                   # How a prompt and its response are joined: as one text, by an EOS, or in the chat template (default: as init_from was trained, plain for a pretrained decoder, and else separator).
+  prompt_format: null                   # How a prompt and its response are joined: as one text, by an EOS, or in the chat template (default: chat for conversations, as init_from was trained, plain for a pretrained decoder, and else separator).
 
 model:
   architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).

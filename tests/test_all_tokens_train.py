@@ -96,7 +96,7 @@ def test_a_label_takes_no_column_and_the_same_keys_resume():
 def test_a_model_without_an_eos_is_tuned_on_a_matrix():
     np.save("flat.npy", np.arange(400) % 12), np.save("rows.npy", np.tile(np.arange(12), (30, 1)))
     jumpflow.train(IDS | {"data.train": "flat.npy", "model.length": 16, "work_dir": "base"})
-    run = jumpflow.train({"init_from": "base", "data.train": "rows.npy", "optim.n_iters": 2})
+    run = jumpflow.train({"init_from": "base", "data.train": "rows.npy", "data.tokenizer": "ids", "optim.n_iters": 2})
     assert [len(sample.tokens) for sample in run.sample(num_samples=2)] == [12, 12]
 
 
@@ -106,3 +106,25 @@ def test_a_model_of_windows_samples_beyond_its_length_and_says_when_it_is_cut_of
     assert "cut off" in cli("sample", "work_dir=run", "temperature=0").err
     for key in ("length", "max_new_tokens"):
         assert len(cli.sample("run", f"{key}=40", "temperature=0")[0]["tokens"]) == 40
+
+
+def test_lists_of_ids_are_never_joined_without_an_eos():
+    np.savetxt("a.txt", matrix := np.random.default_rng(0).integers(40, size=(30, 6)), fmt="%d")
+    assert all(row in matrix.tolist() for row in sequences(IDS | {"data.train": "a.txt", "data.split_by": "line"})[1])
+    write_jsonl("a.jsonl", [{"text": [1] * size} for size in range(1, 30)])
+    for eos, rows in ((None, "document"), (0, "packed")):
+        assert make_plan(IDS | {"data.train": "a.jsonl", "data.eos_id": eos}, None).blueprint.config.data.rows == rows
+
+
+def test_a_text_file_of_molecules_is_read_by_line_wherever_it_is_given():
+    Path("a.smi").write_text("".join("C" * size + "\n" for size in range(1, 30))), Path("b.txt").write_text("CC\nCCC\n")
+    keys = KEYS | {"data.tokenizer": "smiles", "data.rows": "document", "optim.n_iters": 1}
+    jumpflow.train(keys | {"data.train": "a.smi", "data.valid": "b.txt", "work_dir": "run"})
+    assert len(make_plan({"init_from": "run"}, None).data.train[0].documents) == 27
+    assert make_plan({"init_from": "run", "data.train": "b.txt"}, None).blueprint.config.data.split_by == "line"
+
+
+def test_a_run_that_never_saved_passes_no_default_on_to_other_data(cli):
+    Path("a.fasta").write_text(">a\nACDE\n" * 30), Path("run/.hydra").mkdir(parents=True)
+    (cli.train("old") / ".hydra/config.yaml").rename("run/.hydra/config.yaml")
+    assert jumpflow.load(cli.train("run", "data.train=a.fasta")).config.data.rows == "document"

@@ -14,7 +14,10 @@ import transformers
 from support import shared, write_causal_lm, write_jsonl
 
 import jumpflow
+from jumpflow.config.data import DataConfig
 from jumpflow.data.conversations import Conversation
+from jumpflow.data.corpora import locate
+from jumpflow.data.documents import documents
 from jumpflow.harness import JumpflowLM
 from jumpflow.rows.examples import Examples
 from jumpflow.tokens.chat import Chat
@@ -295,3 +298,26 @@ def test_a_prompt_file_may_hold_conversations(cli):
     samples = cli.sample("lm", "prompt_file=a.jsonl", *(f"{key}={value}" for key, value in options.items()))
     expected = jumpflow.load("lm").sample(messages=[turns, turns[:1]], **options)
     assert [sample["tokens"] for sample in samples] == [sample.tokens for sample in expected]
+
+
+def test_a_model_that_was_tuned_on_conversations_replies_in_its_template_by_default(lm):
+    keys = {"init_from": str(lm), "optim.n_iters": 1, "training.num_samples": 0, "flow.block_size": 4}
+    run = jumpflow.train(keys | {"data.train": write_jsonl("m.jsonl", MESSAGES)})
+    assert run.score(["hi!"], prompts=["say hi"]) == run.score(["hi!"], prompts=["say hi"], chat=True)
+    assert run.score(["hi!"], prompts=["say hi"]) != run.score(["hi!"], prompts=["say hi"], chat=False)
+
+
+def test_a_tool_call_in_parquet_has_no_arguments_of_other_rows():
+    calls = [[{"function": {"name": "f", "arguments": {name: "v"}}}] for name in ("city", "zip")]
+    rows = [{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": own}]} for own in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
+    found = documents(locate("a.parquet", DataConfig(), "valid"))
+    assert [each.conversation.messages[1]["tool_calls"] for each in found] == calls
+
+
+def test_a_system_message_beside_a_column_of_prompts_is_not_dropped_silently(lm, caplog):
+    write_jsonl("a.jsonl", [{"system": "Be brief.", "prompt": q, "completion": a, "label": True} for q, a in PAIRS])
+    with pytest.raises(jumpflow.UserError, match=r"data\.conversations=true"):
+        plan_of(lm, "a.jsonl")
+    plan_of(lm, "a.jsonl", **{"data.prompt_column": "prompt", "data.text_column": "completion"})
+    assert "system, label is not read" in caplog.text

@@ -224,3 +224,10 @@ def test_the_frontier_draws_several_runs_and_says_if_they_do_not_compare(cli, tr
     points = json.loads(Path("both.points.json").read_text())["points"]
     assert [(point["run"], point["steps"]) for point in points] == [("run", 1), ("run", 2), ("other", 1), ("other", 2)]
     assert "differ in their tokenizer" in output.err and "run other: flow" in Path("both.svg").read_text()
+
+
+def test_a_model_of_pairs_can_be_evaluated_on_plain_text(cli, corpus):
+    write_jsonl("a.jsonl", [{"q": line[:5], "a": line[5:] + "\n"} for line in corpus.read_text().splitlines()])
+    cli.train("run", "data.train=a.jsonl", "data.prompt_column=q", "data.text_column=a")
+    Path("b.txt").write_text("the cat sees")
+    assert cli.evaluate("run", "data=b.txt", "draws=2")["elbo"]["tokens"] == 13

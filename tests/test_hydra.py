@@ -102,3 +102,11 @@ def test_a_multirun_runs_every_point_and_ends_with_those_that_failed(cli):
     assert "2 of 4 points failed: point 1 (model.hidden_size" in message and "point 3 (model.n_heads" in message
     assert [saved(f"grid16/{i}")["config"]["model"]["n_heads"] for i in (0, 2)] == [2, 4]
     assert cli("train", "-m", "model=tiny,mini", "--cfg", "job", "-p", "model.n_blocks").out.split()[3::4] == ["2", "4"]
+
+
+def test_no_point_of_a_multirun_writes_over_another(cli):
+    cli("train", "-m", *cli.small, "work_dir=grid", "optim.lr=0.001,0.002")
+    assert "holds a run with other keys" in cli.error("train", "-m", *cli.small, "work_dir=grid", "optim.lr=0.003")
+    assert "An earlier point has written" in cli.error("sample", "-m", "work_dir=grid/0", "seed=0,1", "output=a.jsonl")
+    cli("sample", "-m", "work_dir=grid/0", "seed=0,1", "output='b${seed}.jsonl'")
+    assert Path("b0.jsonl").read_text() != Path("b1.jsonl").read_text()

@@ -49,12 +49,13 @@ def test_with_prompts_a_document_is_the_pair_and_the_others_keep_their_labels():
     assert [store.document(index)[2] for index in range(3)] == ["ax", "bx", "by"]
 
 
-def test_a_validation_text_is_cut_out_of_a_longer_one(caplog, monkeypatch):
+@pytest.mark.parametrize("rows", ["packed", "document"])
+def test_a_validation_text_is_cut_out_of_a_longer_one(caplog, monkeypatch, rows):
     monkeypatch.setattr(leaks, "CHUNK", 256)
-    lines = words(1000)
-    Path("train.txt").write_text("\n".join(lines))
-    Path("valid.txt").write_bytes("\r\n".join(lines[403:600]).encode())
-    (text,), _ = trained_on()
+    lines = words(2000)
+    Path("train.txt").write_text(" ".join(lines))
+    Path("valid.txt").write_text(" ".join(lines[403:600]))
+    (text,), _ = trained_on(rows=rows)
     assert not any(line in text for line in lines[403:600]) and "1 document(s) of data.valid" in caplog.text
     assert all(line in text for line in lines[:390] + lines[615:])
 
@@ -65,16 +66,24 @@ def test_text_that_repeats_by_nature_or_shares_a_licence_stays(caplog):
     for train, valid in texts.items():
         Path("train.txt").write_text(train), Path("valid.txt").write_text(valid)
         assert trained_on()[0] == [train]
-    caplog.clear()
-    trained_on(str(write_corpus(Path("a.txt"))), str(write_corpus(Path("b.txt"), seed=1)))
-    assert not caplog.text
+    train = write_corpus(Path("a.txt"))
+    assert trained_on("a.txt", str(write_corpus(Path("b.txt"), seed=1)))[0] == [train.read_text()]
+    assert "to repeat by nature" in caplog.text
 
 
-def test_a_list_that_is_read_as_one_document_is_told_the_way(caplog):
+def test_an_example_that_holds_a_validation_text_goes_whole():
+    texts = [" ".join(words(80, seed)) for seed in range(4)]
+    write_jsonl("a.jsonl", [{"text": text} for text in texts]), write_jsonl("b.jsonl", [{"text": texts[2][50:500]}])
+    assert trained_on("a.jsonl", "b.jsonl", rows="document")[0] == texts[:2] + texts[3:]
+
+
+@pytest.mark.parametrize(("train", "valid"), [("a.txt", "b.txt"), ("a.txt", "b.csv"), ("a.csv", "b.txt")])
+def test_a_list_is_kept_apart_whether_it_is_read_as_one_document_or_as_many(caplog, train, valid):
     lines = words(300)
-    Path("train.txt").write_text("\n".join(lines)), Path("valid.txt").write_text("\n".join(lines[::-7]))
-    trained_on()
-    assert "100% of valid" in caplog.text and "data.split_by=line" in caplog.text
+    for name, own in ((train, lines * 3), (valid, lines[::-7] + words(50, seed=1))):
+        Path(name).write_text("text\n" * name.endswith(".csv") + "\n".join(own))
+    assert " ".join(trained_on(train, valid)[0]).split() == [line for line in lines if line not in lines[::-7]] * 3
+    assert "Leaving 129 " in caplog.text
 
 
 def test_training_data_that_is_all_validation_data_is_rejected():

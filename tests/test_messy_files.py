@@ -135,6 +135,8 @@ def test_a_benchmarks_own_file_is_cleaned_line_by_line_as_the_hubs_rows_are():
         "weight, kg;text\n1;one\n2;two\n",
         "id,text\n1,one\n\ufeffid,text\n2,two\n",
         "A title\ntext\none\ntwo\n",
+        "Text\nid,text\n1,one\n2,two\n",
+        "# columns: id, text\nid,text\n1,one\n2,two\n",
     ],
 )
 def test_the_header_is_the_first_row_that_has_the_wanted_column(contents):
@@ -144,3 +146,21 @@ def test_the_header_is_the_first_row_that_has_the_wanted_column(contents):
 def test_a_cell_that_says_text_is_no_header():
     with pytest.raises(UserError, match="no column 'text'; it has 'id', 'type', 'body'"):
         read(written("a.csv", "id,type,body\n1,image,one\n2,text,two\n3,text,three\n"))
+
+
+def test_a_table_of_one_column_is_not_misread():
+    with pytest.raises(UserError, match="no column 'text'; it has 'word'"):
+        read(written("a.csv", "word\n" + "one\n" * 9 + "text\ntwo\n"))
+    with pytest.raises(UserError, match="2 cells, where the header has 1"):
+        read(written("a.tsv", "text\n1\tone\n2\ttwo\n"))
+
+
+@pytest.mark.parametrize("name", ["sequence.fasta.txt", "a.seq", "a.a3m"])
+def test_fasta_is_read_under_any_name_and_with_a_final_nul(name):
+    assert read(written(name, ">a b\nMKVLA\nGG\n>c\nMSS\n\0")) == ["MKVLAGG", "MSS"]
+    assert read(written("a.txt", "> Well,\nsaid he.")) == ["> Well,\nsaid he."]
+
+
+def test_a_gap_in_a_file_of_sequences_is_rejected_with_the_way(cli, trained):
+    written("a.smi", "c1ccccc1<mask:3>O\nCCO\n")
+    assert "Use a .txt file" in cli.error("sample", f"work_dir={trained()}", "prompt_file=a.smi")

@@ -14,7 +14,7 @@ from jumpflow import flow
 from jumpflow.errors import UserError
 from jumpflow.flow import samplers
 from jumpflow.flow.losses import block_losses
-from jumpflow.flow.paths.metric import HALF_WAY_NATS, metric_path
+from jumpflow.flow.paths.metric import HALF_WAY_SHARE, metric_path
 from jumpflow.flow.samplers.correcting import corrected
 from jumpflow.model import Shape, Transformer
 
@@ -335,4 +335,6 @@ def test_corrections_take_the_likeliest_change_first_and_leave_given_tokens(roun
 def test_by_default_the_metric_path_leaves_tokens_as_uncertain_half_way_for_any_distances(size, is_embedded):
     metric = torch.randn(size, 16, generator=torch.Generator().manual_seed(0)) if is_embedded else "index"
     log_p = metric_path(torch.arange(size), torch.full((size,), 0.5, dtype=torch.float64), size, metric)
-    assert (log_p.exp() * (log_p + np.log(size))).sum(1).mean().item() == pytest.approx(HALF_WAY_NATS, rel=0.1)
+    assert (log_p.exp() * (log_p + np.log(size))).sum(1).mean().item() == pytest.approx(
+        HALF_WAY_SHARE * np.log(size), rel=0.1
+    )

@@ -134,3 +134,12 @@ def test_names_label_the_rows_and_the_legend(cli, sweep):
     assert all("ELBO" in Path(f"t.{suffix}").read_text() for suffix in ("md", "svg", "html"))
     assert "2 rows, in this order: a0, b0" in cli.error("report", sweep, "names=[a,b,c]")
     assert "differ in more than their seed" in cli.error("report", sweep, "names=[a,a]")
+
+
+def test_a_run_whose_rate_changed_at_a_resume_has_a_row_of_its_own(cli):
+    cli.train("a", "optim.lr=0.002"), cli.train("b", "optim.lr=0.001", "training.seed=1", "training.stop_at=4")
+    cli("train", "work_dir=b", "optim.lr=0.002")
+    cli("eval", "work_dir=a", "weights=raw", "draws=2")
+    assert "raw weights, which are left out" in cli("report", "a", "b", "output=t.csv").err
+    rows = list(csv.DictReader(Path("t.csv").read_text().splitlines()))
+    assert [row["seeds"] for row in rows] == ["1", "1"] and "optim.lr=0.001" in rows[1]["before a resume"]

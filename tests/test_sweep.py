@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 import yaml
-from support import ROOT, assert_same_run, snapshot, wait_for
+from support import ROOT, assert_same_run, snapshot, wait_for, write_corpus
 
 from jumpflow.sweeps import launch
 from jumpflow.sweeps.grid import read_points
@@ -102,3 +102,11 @@ def test_at_a_preemption_a_later_node_does_not_fail(cli, monkeypatch, is_preempt
     with nullcontext() if is_preempted else pytest.raises(RuntimeError):
         launch.Job(points[0])()
     assert (points[0].folder / "failed").exists() != is_preempted
+
+
+def test_a_finished_point_does_not_pass_for_one_on_data_that_has_changed(cli):
+    base = [*cli.small, f"data.train={write_corpus(Path('a.txt'))}"]
+    write(cli, {"loss": {"a": []}}, base=base)
+    cli.train(read_points(Path("grid.yaml"), Path("grid").absolute())[0].folder, *base)
+    write_corpus(Path("a.txt"), seed=1)
+    assert "a different data.train (its contents)" in cli.error("sweep", "grid.yaml", "folder=grid")

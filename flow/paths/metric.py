@@ -10,7 +10,7 @@ from torch import Tensor
 from jumpflow.errors import UserError
 
 LEAST_DISTANCE = 1e-6  # between two tokens, so that the path ends at x even if another has the same embedding
-HALF_WAY_NATS = 0.35  # what a noisy token says of the clean one at t = 1/2, under the default scale
+HALF_WAY_SHARE = 0.2  # of the log V nats of a clean token that a noisy one gives at t = 1/2, under the default scale
 SOME_TOKENS = 64  # evenly spaced ones, whose distances stand for all
 
 
@@ -39,7 +39,7 @@ def _distances(x: Tensor, vocab_size: int, metric: Tensor | str) -> Tensor:
 
 @lru_cache(maxsize=4)
 def default_scale(vocab_size: int, metric: Tensor | str) -> float:
-    """The scale at which p_t(· | x) is `HALF_WAY_NATS` from uniform at t = 1/2, on average. It is found by bisection.
+    """The scale at which p_t(· | x) has lost `HALF_WAY_SHARE` of its entropy at t = 1/2. It is found by bisection.
 
     So tokens are still uncertain half-way, whatever the unit of the distances and the number of levels.
     """
@@ -49,5 +49,5 @@ def default_scale(vocab_size: int, metric: Tensor | str) -> float:
     while high / low > 1.001:
         middle = math.sqrt(low * high)
         entropy = torch.special.entr((-middle * distances).softmax(1)).sum(1).mean().item()
-        low, high = (middle, high) if math.log(vocab_size) - entropy < HALF_WAY_NATS else (low, middle)
+        low, high = (middle, high) if entropy > (1 - HALF_WAY_SHARE) * math.log(vocab_size) else (low, middle)
     return low

@@ -16,7 +16,10 @@ OF_A_RUN = [
     *(".hydra/*", ".lock", "checkpoints/*", "code/*", "wandb/*", "samples/step_*"),
     *("metrics.jsonl", "train.log", "environment.jsonl", f"evals/{'[0-9]' * 8}-*.json"),
 ]
-OF_A_PUBLISHED_MODEL = ["*config.json", "*.safetensors", "tokenizer*", "vocab.*", "merges.txt", "README.md", "code/*"]
+OF_A_PUBLISHED_MODEL = [
+    *("*config.json", "*.safetensors*", "jumpflow.json", "README.md", "code/*"),
+    *("tokenizer*", "vocab.*", "merges.txt", "chat_template.*", "special_tokens_map.json", "added_tokens.json"),
+]
 WEIGHTS = (".pth", ".pt", ".ckpt", ".safetensors")
 
 

@@ -11,12 +11,16 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import NoneType
 from typing import Any
 
+import yaml
+
 from ..errors import UserError, brief
+from ..system.atomic import is_stream
 from .composing import compose, group_overrides
-from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, nearest_key
+from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, listed, nearest_key
 from .interpolation import ALWAYS_TEXT, TEXT_IN_TRAINING, resolved
 from .parts import is_users
 from .showing import shown
@@ -62,13 +66,18 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
     """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
     arguments = _sorted(schema, argv, operand)
     jobs: list[Callable[[], None]] = []  # they run once Hydra has returned, so their errors are not dressed as its own
+    outputs: set[str] = set()
 
     def job(values: dict[str, Any], settings: dict[str, Any]) -> None:
         stated = stated_keys(schema, values, arguments, settings)
         if arguments.showing:
             print(shown(schema, stated, {"hydra": settings}, arguments.showing), end="")
+        elif arguments.multirun:
+            request = Request(stated, settings["overrides"]["task"], {"hydra": settings})
+            _check_overwrites_no_point(request, outputs, trains=hasattr(schema, "GROUPS"))
+            run(request)
         else:
-            run(Request(stated, settings["overrides"]["task"] if arguments.multirun else argv, {"hydra": settings}))
+            run(Request(stated, argv, {"hydra": settings}))
 
     def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
         if settings["launcher"]["_target_"].endswith(".BasicLauncher"):
@@ -97,6 +106,20 @@ def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hyd
     if hasattr(schema, "GROUPS") and arguments.multirun:  # each point gets a folder of its own
         values["work_dir"] = os.path.join(values.get("work_dir") or hydra["sweep"]["dir"], hydra["sweep"]["subdir"])
     return check(schema, values)
+
+
+def _check_overwrites_no_point(request: Request, outputs: set[str], trains: bool) -> None:
+    """`outputs` has the files of this multirun's earlier points. A run's folder may hold a point of another one."""
+    for key in ("output", "scores", "replay"):
+        for name in listed(request.stated.get(key)):
+            if name in outputs and not is_stream(Path(name)):
+                raise UserError(
+                    f"An earlier point has written {name}. Put what varies into {key}, as '${{seed}}.json' does."
+                )
+            outputs.add(name)
+    earlier = Path(request.stated["work_dir"], ".hydra/overrides.yaml").expanduser() if trains else None
+    if earlier and earlier.exists() and yaml.safe_load(earlier.read_bytes()) != list(request.overrides):
+        raise UserError(f"{request.stated['work_dir']} holds a run with other keys. Choose a new work_dir.")
 
 
 def _run_all(jobs: list[Callable[[], None]]) -> None:

@@ -115,7 +115,8 @@ class DataConfig(Reading):
     prompt_format: Literal["plain", "separator", "chat"] | None = key(
         None,
         "How a prompt and its response are joined: as one text, by an EOS, or in the chat template "
-        "(default: as init_from was trained, plain for a pretrained decoder, and else separator).",
+        "(default: chat for conversations, as init_from was trained, plain for a pretrained decoder, and else "
+        "separator).",
     )
 
     def __post_init__(self) -> None:
@@ -124,7 +125,7 @@ class DataConfig(Reading):
             self._check_bins(self.label_bins)
         if self.source_column:
             self._check_source()
-        if self.prompt_format and not self.paired:
+        if self.prompt_format not in (None, "chat") and not self.paired:  # conversations have no prompt column
             raise UserError("data.prompt_format has no effect without data.prompt_column.")
         if self.paired:
             self.prompt_format = self.prompt_format or "separator"

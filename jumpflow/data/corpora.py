@@ -39,6 +39,13 @@ class Located:
     """Each file's stamp and hash, from when it was first read. A copy of the corpus shares them."""
     prompt_key: str = "prompt"
     """What the user calls the column of prompts, as in data.source_column."""
+    lines_left_out: frozenset[str] = frozenset()
+    """Lines of validation data, without their outer blanks, which this training text is read without."""
+
+    @property
+    def is_running_text(self) -> bool:
+        """Whether it is plain text files, each of which is one document."""
+        return self.kind == "files" and set(self.formats) == {"text"} and self.reading.split_by != "line"
 
     @cached_property
     def formats(self) -> list[str]:

@@ -39,7 +39,26 @@ class Document(NamedTuple):
 
 
 def documents(corpus: Located) -> Iterator[Document]:
-    return islice(_documents(corpus), corpus.reading.max_documents)
+    found = islice(_documents(corpus), corpus.reading.max_documents)
+    if not corpus.lines_left_out:
+        return found
+    return (each._replace(pieces=_without_lines(each.pieces, corpus.lines_left_out)) for each in found)
+
+
+def lines_of(pieces: Iterable[Piece]) -> Iterator[str]:
+    """A text's lines, each with its line break. One that is longer than a piece comes in parts."""
+    rest = ""
+    for piece in pieces:
+        *whole, rest = f"{rest}{piece}".split("\n")
+        yield from (f"{line}\n" for line in whole)
+        if len(rest) > PIECE:
+            yield rest
+            rest = ""
+    yield rest
+
+
+def _without_lines(pieces: Iterable[Piece], left_out: frozenset[str]) -> Iterator[str]:
+    return _pieces(line for line in lines_of(pieces) if line.strip() not in left_out)
 
 
 def holds_conversations(corpus: Located) -> bool:
@@ -94,8 +113,8 @@ def _from_sequences(path: Path, form: str, reading: Reading) -> Iterator[Documen
     with open_text(path, reading.encoding) as file:
         if form == "smi":
             records = read_smi(_checked(file, path, reading), path)
-        else:  # a chromosome may be one line
-            lines = _checked(iter(lambda: file.readline(PIECE), ""), path, reading)
+        else:  # a chromosome may be one line, and MMseqs2 ends its alignments with a NUL
+            lines = _checked(iter(lambda: file.readline(PIECE).lstrip("\0"), ""), path, reading)
             records = read_fasta(lines, path, has_insertions=form == "a3m")
         yield from (Document(where, _pieces(chunks)) for where, chunks in records)
 

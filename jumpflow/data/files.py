@@ -19,6 +19,7 @@ from ..errors import UserError, brief, extra
 
 log = logging.getLogger(__name__)
 SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in a.jsonl.00
+FASTA_RECORD = re.compile(rb"(\xef\xbb\xbf)?\s*>[^\n]*\n([A-Z*-]{5,}|[A-Za-z*-]{20,})\r?(\n|$)")
 SEQUENCE_FORMATS = {
     **dict.fromkeys((".fasta", ".fa", ".fas", ".fsa", ".faa", ".fna", ".ffn", ".frn", ".pep", ".afa", ".mfa"), "fasta"),
     **dict.fromkeys((".a3m", ".a2m"), "a3m"),
@@ -35,8 +36,10 @@ FORMATS = {
 UNREAD = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z"), "Unpack it"),
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".docx", ".pdf"), "Save it as text, CSV or JSON Lines"),
-    **dict.fromkeys((".fastq", ".fq", ".sto", ".stockholm", ".aln", ".gb", ".gbk"), "Convert it to FASTA"),
-    **dict.fromkeys((".sdf", ".mol2"), "Convert it to a .smi file"),
+    **dict.fromkeys((".fastq", ".fq", ".sto", ".stockholm", ".aln", ".gb", ".gbk", ".pir"), "Convert it to FASTA"),
+    **dict.fromkeys((".sdf", ".sd", ".mol2"), "Convert it to a .smi file"),
+    ".feather": "Save it as Parquet",
+    ".fai": "It is an index: name the FASTA file alone",
     **dict.fromkeys((".npz", ".pt", ".pkl", ".h5"), "Save its array as a .npy file"),
 }
 
@@ -47,6 +50,7 @@ def _open_zstandard(path: Path) -> Any:
 
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
+    ".bgz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
     ".zst": _open_zstandard,
@@ -60,21 +64,28 @@ def suffix_of(path: Path) -> str:
 
 
 def format_of(path: Path, reading: Reading) -> str:
-    """A value of `FORMATS`, or `text`. JSON Lines under another name is read so if a column is named."""
+    """A value of `FORMATS`, or `text`. FASTA has too many names to list, and is known by its first record too.
+
+    JSON Lines under another name is read as such if a column is named.
+    """
     suffix = suffix_of(path)
     if suffix in UNREAD:
         raise UserError(f"{path} is a {suffix} file, which jumpflow does not read. {UNREAD[suffix]}.")
-    if suffix in FORMATS or not _starts_with_an_object(path):
-        return FORMATS.get(suffix, "text")
+    if suffix in FORMATS:
+        return FORMATS[suffix]
+    with open_bytes(path) as stream:
+        start = stream.read(1 << 20)
+    if FASTA_RECORD.match(start):
+        return "fasta"
+    if not _starts_with_an_object(start):
+        return "text"
     if reading.text_column or reading.prompt_column or reading.label_column or reading.conversations:
         return "json"
     log.warning(f"{path} looks like JSON Lines, and is read as plain text. For one field of it, name the column.")
     return "text"
 
 
-def _starts_with_an_object(path: Path) -> bool:
-    with open_bytes(path) as stream:
-        start = stream.read(1 << 20)
+def _starts_with_an_object(start: bytes) -> bool:
     line, ended, _ = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
     if not ended and len(start) == 1 << 20:  # the line is too long to parse here
         return line.startswith(b'{"')

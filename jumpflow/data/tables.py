@@ -22,6 +22,9 @@ DELIMITERS = ["\t", ";", "|", ","]  # if a header has several, the first: a colu
 NO_DELIMITER = "\x1f"
 BLANK_ROW = re.compile(r"""[\s,;|"]*|"?sep=.\W*""", re.IGNORECASE)  # Excel's hint is one too
 MOST_TITLE_LINES = 100
+MOST_ONE_CELL_TITLES = 4  # above a table of one column, where more such lines are its rows
+OF_A_CONVERSATION = ("system", "system_prompt", "history", "tools", "messages", "kto_tag")
+AS_CHAT = "data.conversations=true"
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
 Columns = dict[str, str]  # config key -> column name. With none, a row's only cell is a dict of all that it has.
 
@@ -45,8 +48,16 @@ def _names(columns: Columns, header: Sequence[str], where: str) -> list[str]:
             raise UserError(f"{where} has {len(matches)} columns named {name!r}. Rename all but one.")
         if not matches:
             has = ", ".join(repr(column[:60]) for column in header[:30])
-            raise MissingColumn(f"{where} has no column {name!r}; it has {has}. Set {key}.")
+            others = f", and data.prompt_column; or for chat data {AS_CHAT}" if _find("completion", header) else ""
+            raise MissingColumn(
+                f"{where} has no column {name!r}; it has {has}. Set {key}{others * key.startswith('data.text')}."
+            )
         found.append(header[matches[0]])
+    if any(key.endswith("prompt_column") for key in columns):
+        of_a_chat = [*OF_A_CONVERSATION, *(["label"] if _find("completion", header) else [])]
+        if unread := [header[i] for name in of_a_chat for i in _find(name, header) if header[i] not in found]:
+            advice = f"For chat data, name no column and set {AS_CHAT}; a prompt_file then has only `messages`."
+            log.warning(f"Beside a column of prompts, {', '.join(unread)} is not read. {advice}")
     return found
 
 
@@ -123,15 +134,21 @@ class _Line(NamedTuple):
 def _header(start: Sequence[str], columns: Columns) -> _Line | None:
     """The first line that has a wanted column, or else the first of the most common shape.
 
-    A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`.
+    A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`. A
+    title may name the columns too, and is then followed by a header of another shape.
     """
-    above: list[_Line] = []
-    for line in (_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)):
-        if not columns or any(_find(name, line.cells) for name in columns.values()):
-            return next((other for other in above if other.shape == line.shape and len(line.cells) > 1), line)
-        above.append(line)
-    usual = Counter(line.shape for line in above).most_common(1)
-    return next((line for line in above if line.shape == usual[0][0]), None)
+    lines = [_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)]
+    has_column = [any(_find(name, line.cells) for name in columns.values()) for line in lines]
+    for place, line in enumerate(lines):
+        if has_column[place] or not columns:
+            if any(has_column[place + 1 : place + 2]):
+                below = lines[place + 1]
+                if below.shape != line.shape and below.shape[-1] >= line.shape[-1]:
+                    continue
+            alike = [other for other in lines[:place] if other.shape == line.shape]
+            return alike[0] if alike and (len(line.cells) > 1 or len(alike) > MOST_ONE_CELL_TITLES) else line
+    usual = Counter(line.shape for line in lines).most_common(1)
+    return next((line for line in lines if line.shape == usual[0][0]), None)
 
 
 def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
@@ -144,14 +161,14 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
         if not (first := _header(start, columns)):
             return
         skipped = first.number - 1
+        is_tsv = first.delimiter == "\t" or ".tsv" in path.name.lower()  # they are seldom quoted
         reader = csv.reader(
             chain(start[skipped:], file),
-            delimiter=first.delimiter,
+            delimiter="\t" if is_tsv and first.delimiter == NO_DELIMITER else first.delimiter,
             quotechar=None if reading.unquoted else '"',
             skipinitialspace=first.is_spaced,
             strict=True,
         )
-        is_tsv = first.delimiter == "\t" or ".tsv" in path.name.lower()  # they are seldom quoted
         doubts_quotes, has_warned = is_tsv and reading.unquoted is None, False
         line = skipped + 1
         try:
@@ -222,7 +239,17 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]], names: Sequence[str]) -> Iterator[Record]:
-    return ((f"{name}, row {number}", _cells(row, names)) for number, row in enumerate(rows, 1))
+    return (
+        (f"{name}, row {number}", _cells(row if names else _without_nulls(row), names))
+        for number, row in enumerate(rows, 1)
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object the fields that any other in its column has, such as another tool's arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 READERS = {"json": read_json, "csv": read_csv, "parquet": read_parquet}

@@ -14,6 +14,7 @@ from ..config.fields import listed, subset
 from ..config.inference import Judging
 from ..data.corpora import Located, are_as_stored, data_files, locate, validation_corpora
 from ..data.overlap import sources
+from ..data.tables import READERS
 from ..errors import UserError
 from ..system.cache import digest
 from ..system.logs import quiet
@@ -51,7 +52,7 @@ def find_data(
     caps = Reading(max_documents=stated.max_documents, max_tokens=stated.max_tokens)
     if config.data:
         as_new = replace(data, valid=None, **OWN)
-        corpora = [locate(name, as_new, "valid", stated) for name in listed(config.data)]
+        corpora = [_with_its_columns(locate(name, as_new, "valid", stated), stated) for name in listed(config.data)]
         _warn_of_what_is_inherited(corpora, stated, data)
         trained_on = _files_trained_on(corpora, data, checkpoint)
         data, caps = as_new, Reading()
@@ -75,6 +76,15 @@ def find_data(
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
         sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files))
     return sets
+
+
+def _with_its_columns(corpus: Located, stated: Reading) -> Located:
+    """Plain files and conversations do not have the columns of the run's own table."""
+    is_plain = corpus.kind == "files" and not set(corpus.formats) & set(READERS)
+    if corpus.prompt_key == "source" or not (is_plain or stated.conversations):
+        return corpus
+    columns = {name: getattr(stated, name) for name in ("text_column", "prompt_column", "label_column")}
+    return replace(corpus, reading=replace(corpus.reading, **columns))
 
 
 def _warn_of_what_is_inherited(corpora: list[Located], stated: Reading, data: DataConfig) -> None:

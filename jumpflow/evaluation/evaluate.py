@@ -55,6 +55,10 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
         if "elbo" in metrics:
             for data in job.sets:
+                if data.store.summary["prompted"] and job.model.layout.rows != "document":
+                    log.info(
+                        "This model was not trained on whole responses, so the token that ends each is not scored."
+                    )
                 likelihood = _bounds(job, config, ScoredRows.of(data.store, _layout(job, config)), data.name)
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]

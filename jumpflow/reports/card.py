@@ -96,7 +96,7 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         transformers=_with_transformers(checkpoint.blueprint.config) if is_stock else "",
         consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
         name=markdown_text(Path(export.output or "").resolve().name),
-        condition=', prompt="..."' if config.data.paired else "",
+        condition=', prompt="..."' if config.data.paired or config.data.prompt_format else "",
         facts=as_markdown((["", ""], facts)),
         results="\n\n".join(results) or "None were measured.",
     )

@@ -16,11 +16,11 @@ from ..config.parts import bare_name, is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
-from .tables import bound_name, bounds_in, name_of_bound, sampling_settings, task_figures
+from .tables import OF_THE_LOADING, bound_name, bounds_in, name_of_bound, sampling_settings, task_figures
 
 SEED = "training.seed"
 CONTENTS = " (contents)"
-OF_THE_BOUND = ("chat", "system", "template_options", "score_frame", "row_length", "block_size")  # keys of eval
+OF_THE_BOUND = ("chat", "system", "template_options", "score_frame", *OF_THE_LOADING)  # keys of eval
 
 
 class Column(NamedTuple):
@@ -73,6 +73,8 @@ class Record:
         incidental = (Binds.NOTHING, Binds.COMMAND)
         keys = {key: value for key, value in self.config.items() if declared(TrainConfig, key).binds not in incidental}
         del keys[SEED]
+        if earlier := self.saved["history"].get("earlier_keys"):
+            keys["before a resume"] = earlier
         data = self.saved.get("data") or {}
         files = {f"data.{role}": data.get(role) for role in ("train", "valid")} | self.saved.get("code", {})
         files |= {"init_from": data.get("init_from"), "flow.metric": self.saved.get("embeddings")}
@@ -105,12 +107,20 @@ class Record:
     @cached_property
     def evaluations(self) -> list[tuple[str, str, dict[str, Any], dict[str, Any]]]:
         """Those of the last step, oldest first: each data set's contents, its name, its part and the whole result."""
-        return [
-            (data.get("contents") or data.get("tokens_sha256", name), name, data, result)
-            for result in read_results(self.folder)
-            if (result["model"]["step"], result["model"]["weights"]) == (self.step, "ema")
-            for name, data in result["datasets"].items()
-        ]
+        found = []
+        for result in filter(self.is_of_last_step, self.results):
+            if result["config"].get("chat") == (self.config["data.prompt_format"] == "chat"):
+                result["config"]["chat"] = None  # it states the default
+            for name, data in result["datasets"].items():
+                found.append((data.get("contents") or data.get("tokens_sha256", name), name, data, result))
+        return found
+
+    @cached_property
+    def results(self) -> list[dict[str, Any]]:
+        return read_results(self.folder)
+
+    def is_of_last_step(self, result: dict[str, Any]) -> bool:
+        return (result["model"]["step"], result["model"]["weights"]) == (self.step, "ema")
 
     @cached_property
     def figures(self) -> dict[Column, float]:
@@ -230,6 +240,8 @@ class Study:
         """What the figures are, and whatever a reader must know before comparing them."""
         bounds = " or the ".join(dict.fromkeys(run.bound_name for run in self.runs))
         yield f"Mean ± standard deviation over seeds. The figure is the {bounds}, at each run's best validation."
+        if any(run.evaluations for run in self.runs):
+            yield "The columns of eval are for each run's last step, with its averaged weights."
         yield from self.warnings()
 
     def warnings(self) -> Iterator[str]:
@@ -240,9 +252,14 @@ class Study:
         for run in self.runs:
             if not run.is_finished:
                 yield f"{run.folder.name} is unfinished, at step {run.step:,} of {run.config['optim.n_iters']:,}."
+            if others := sum(not run.is_of_last_step(result) for result in run.results):
+                yield f"{run.folder.name} has {others} result(s) of other steps or raw weights, which are left out."
         for folder in self.unstarted:
             yield f"{folder.name} failed before it started, and is left out."
         for group in self.groups:
+            if len({frozenset(run.figures) for run in group.runs}) > 1:
+                names = ", ".join(run.folder.name for run in group.runs)
+                yield f"{names} were not all evaluated alike. A result that only some of them have is left out."
             if len({run.config[SEED] for run in group.runs}) < len(group.runs):
                 names = ", ".join(run.folder.name for run in group.runs)
                 yield f"Some of {names} have the same seed, so their deviation is too small."

@@ -14,6 +14,8 @@ BOUNDS = {"elbo": "reversal", "flow_bound": "flow", "step_bound": "step"}
 LOSSES = {"cross_entropy": "cross-entropy", "edit_loss": "edit loss"}
 QUALITY_HEADER = ["entropy (nats)", "repeated 4-grams", "network calls"]
 
+OF_THE_LOADING = ("row_length", "block_size", "dtype")  # the keys that change what a stored model computes
+
 
 def figure(value: float | None, digits: int, error: float | None = None) -> str:
     return "–" if value is None else f"{value:,.{digits}f}" + ("" if error is None else f" ± {error:.{digits}f}")
@@ -99,7 +101,7 @@ def quality_table(result: dict[str, Any]) -> Table | None:
 
 def sampling_settings(result: dict[str, Any]) -> str:
     """In brackets, those that are not the defaults."""
-    defaults, config = asdict(SampleOptions()), result["config"]
+    defaults, config = asdict(SampleOptions()) | dict.fromkeys(OF_THE_LOADING), result["config"]
     shown = [
         key
         for key in defaults

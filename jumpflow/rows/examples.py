@@ -52,7 +52,10 @@ class Examples:
             which = f"{count:,} of {len(texts):,} documents, of up to {(prompts + texts).max():,} tokens,"
             if self.data.crop == "start":
                 share = (texts - fitting).clip(0).sum() / texts.sum()
-                log.warning(f"{which} are cropped, so {share:.1%} of the tokens are never trained on. {advice}.")
+                log.warning(
+                    f"{which} are cropped by data.crop=start, so {share:.1%} of the tokens are never trained on. "
+                    f"{advice}."
+                )
             else:
                 log.warning(f"{which} are trained on in windows of {self.layout.width:,}. {advice}.")
         if (lost := prompts - (widths - fitting)).any():

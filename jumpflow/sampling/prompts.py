@@ -14,6 +14,7 @@ from ..config.inference import SampleConfig, SampleOptions
 from ..data.conversations import Conversation
 from ..data.corpora import Located
 from ..data.documents import Piece, content_of, documents, holds_conversations
+from ..data.files import SEQUENCE_FORMATS, open_text
 from ..data.labels import label_of
 from ..data.tables import READERS, MissingColumn
 from ..errors import UserError
@@ -56,12 +57,22 @@ def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Pro
         elif config.prompt_column or config.label_column:
             raise UserError(f"{path} has no columns. Use JSON Lines, CSV or Parquet.")
         else:
+            _check_no_gap_among_sequences(corpus)
             prompts = [_prompt(document.pieces, config.label) for document in documents(corpus)]
     except UserError as error:  # here the keys have no prefix
         raise UserError(re.sub(r"\bdata\.(?=encoding|unquoted)", "", str(error))) from None
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
     return prompts
+
+
+def _check_no_gap_among_sequences(corpus: Located) -> None:
+    if corpus.formats[0] in SEQUENCE_FORMATS.values():
+        with open_text(corpus.files[0], corpus.reading.encoding) as file:
+            if any("<mask:" in line for line in file):
+                raise UserError(
+                    f"{corpus.path} has gaps, which its format cannot hold. Use a .txt file, a prompt per line."
+                )
 
 
 def _prompt(pieces: Iterable[Piece], label: str | None) -> Prompt:

@@ -8,13 +8,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.loading import load_checkpoint
 from ..errors import UserError, brief, extra
+from ..system.logs import quiet
 from ..system.ranks import Ranks
+from ..tokens.prepare import Corpora
 from ..training.learner import micro_batches
 from ..training.plan import make_plan
 from ..training.settings import Stated
@@ -40,7 +43,7 @@ def launch(points: Sequence[Point], launcher: str) -> int:
             if point in pending:
                 _check(point, launcher)
             else:
-                _check_code(point)
+                _check_is_unchanged(point)
         except UserError as error:
             raise UserError(f"Point {point.name}: {error}") from None
     if launcher == "slurm":
@@ -63,15 +66,19 @@ def _check(point: Point, launcher: str) -> None:
     micro_batches(config.training, Ranks(0, point.resources.ranks * point.resources.nodes))
 
 
-def _check_code(point: Point) -> None:
-    """A point's results must not pass for those of code that has been edited since."""
-    stated, latest = Stated(point.stated), WorkDir(point.folder).latest
-    if not stated.fixed_code or not latest.exists():
+def _check_is_unchanged(point: Point) -> None:
+    """A point's results must not pass for those of code or data that has been edited since."""
+    if not (latest := WorkDir(point.folder).latest).exists():
         return
-    if edited := stated.edited_since(load_checkpoint(latest).blueprint.code):
+    checkpoint = load_checkpoint(latest)
+    edited = Stated(point.stated).edited_since(checkpoint.blueprint.code)
+    with suppress(UserError), quiet():  # data that is gone has not changed
+        changed = Corpora.find(checkpoint.blueprint.config.data).changed_since(checkpoint.data or {})
+        edited += [f"data.{role} (its contents)" for role in changed]
+    if edited:
         raise UserError(
             f"it was trained with a different {', '.join(edited)}. To train it anew, move {point.folder}, and those "
-            "of other points with that code. Or start the whole sweep anew, with folder=."
+            "of other points that share it. Or start the whole sweep anew, with folder=."
         )
 
 

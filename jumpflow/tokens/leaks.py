@@ -1,22 +1,26 @@
 """Validation documents that recur in the training data, though in another file."""
 
+import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ..data.corpora import Located
-from ..data.files import open_text
+from ..data.documents import PIECE, Document, documents, lines_of
 from ..errors import UserError
-from ..system.cache import cached, digest
+from ..system.cache import VERSION, cached, digest
 from .store import Store, write_without
 
 log = logging.getLogger(__name__)
 PASSAGE = 64  # tokens; a power of two
 CHUNK = 1 << 18  # tokens or documents that are searched at once
-FIRST_CHARACTERS = 1 << 24  # of a corpus, whose lines are compared
+COMMON = 4  # a line that a corpus has more often repeats by nature, as a speaker's name does
+LEAKED_SHARE = 0.25  # of a document, in other lines that recur; less may do so by chance
 
 
 def recurring(store: Store, others: Sequence[Store]) -> np.ndarray:
@@ -42,11 +46,16 @@ def say_what_recurs(train: Sequence[Store], held_out: Mapping[str, Store]) -> No
             )
 
 
-def without_validation_data(store: Store, name: str, valid: Sequence[Store], is_running_text: bool) -> Store:
-    """A training store without the validation documents. In running text, one may lie within a longer document."""
+def without_validation_data(
+    store: Store, name: str, valid: Sequence[Store], lines: Sequence[Store], is_packed: bool
+) -> Store:
+    """A training store without the validation documents, one of which may lie within a longer document.
+
+    `lines` has the lines of validation files, each as a document.
+    """
 
     def fill(folder: Path) -> None:
-        is_valid = recurring(store, valid)
+        is_valid = recurring(store, [*valid, *lines])
         ends = store.documents["end"]
         spans = np.stack([ends - store.lengths, ends], axis=1)[is_valid]
         if is_valid.any():
@@ -54,8 +63,8 @@ def without_validation_data(store: Store, name: str, valid: Sequence[Store], is_
                 f"Leaving {is_valid.sum():,} of the {len(is_valid):,} documents of {name} out of training, "
                 "as they are in data.valid."
             )
-        if is_running_text:
-            spans = _merged(np.concatenate([spans, _passages_to_cut(store, name, valid, is_valid)]))
+        if is_packed or (store.summary["bytes"] and not store.summary["prompted"]):
+            spans = _merged(np.concatenate([spans, _passages_to_cut(store, name, valid, is_valid, is_packed)]))
         if (spans[:, 1] - spans[:, 0]).sum() >= len(store.tokens) - (store.documents["hash"] == 0).sum():
             raise UserError(f"All of {name} is in data.valid too. Leave out data.valid, to have a part held out.")
         if len(spans):
@@ -63,12 +72,14 @@ def without_validation_data(store: Store, name: str, valid: Sequence[Store], is_
 
     assert store.folder is not None
     entry = store.folder.parent
-    key = digest([[each.summary["sha256"], len(each.documents)] for each in valid], is_running_text)
+    key = digest([[each.summary["sha256"], len(each.documents)] for each in (*valid, *lines)], is_packed)
     folder = cached(entry.with_name(f"{entry.name}-{store.folder.name}-without-{key}"), fill) / "all"
     return Store.open(folder) if folder.exists() else store
 
 
-def _passages_to_cut(store: Store, name: str, valid: Sequence[Store], is_left_out: np.ndarray) -> np.ndarray:
+def _passages_to_cut(
+    store: Store, name: str, valid: Sequence[Store], is_left_out: np.ndarray, is_packed: bool
+) -> np.ndarray:
     """The spans that hold a validation document, if at least half of its passages are found.
 
     Fewer may recur by chance, as licences do. Text that is found many times over repeats by nature, and stays.
@@ -85,7 +96,12 @@ def _passages_to_cut(store: Store, name: str, valid: Sequence[Store], is_left_ou
         log.warning(f"Passages of data.valid recur many times in {name}, so validation measures memory too.")
         starts = starts[:0]
     # The passages are laid end to end, so up to one more lies on either side of those that were found.
-    spans = _merged((starts[:, None] + [-PASSAGE, 2 * PASSAGE]).clip(0, len(store.tokens) - 1))
+    spans = (starts[:, None] + [-PASSAGE, 2 * PASSAGE]).clip(0, len(store.tokens) - 1)
+    if not is_packed:  # a short document is an example, which goes whole, and no other is touched
+        holders = store.documents["end"].searchsorted(starts, side="right")
+        ends, lengths = store.documents["end"][holders, None], store.lengths[holders, None]
+        spans = np.where(lengths > PIECE, spans.clip(ends - lengths, ends - 1), ends - lengths * [1, 0])
+    spans = _merged(spans)
     if len(spans):
         log.warning(
             f"Leaving {(spans[:, 1] - spans[:, 0]).sum():,} tokens of {name} out of training, as they hold "
@@ -96,12 +112,12 @@ def _passages_to_cut(store: Store, name: str, valid: Sequence[Store], is_left_ou
 
 def _passages(stores: Sequence[Store]) -> tuple[np.ndarray, np.ndarray]:
     """The hashes of the stores' passages, end to end, and for each the number of the document that it starts in."""
-    hashes, owners, documents = [], [], 0
+    hashes, owners, earlier = [], [], 0
     for store in stores:
         hashes += [chunk[::PASSAGE] for _, chunk in _hashes(store.tokens)]
         starts = np.arange(0, len(store.tokens) - PASSAGE + 1, PASSAGE)
-        owners.append(documents + store.documents["end"].searchsorted(starts, side="right"))
-        documents += len(store.documents)
+        owners.append(earlier + store.documents["end"].searchsorted(starts, side="right"))
+        earlier += len(store.documents)
     return np.concatenate(hashes), np.concatenate(owners)
 
 
@@ -132,25 +148,44 @@ def _merged(spans: np.ndarray) -> np.ndarray:
     return np.stack([starts[[0, *has_gap + 1]], ends[[*has_gap, -1]]], axis=1) if len(spans) else spans
 
 
-def warn_of_shared_lines(train: Sequence[Located], valid: Sequence[Located]) -> None:
-    """A list that is read as running text is one document, however many of its lines the training data has."""
-    for corpus in valid:
-        if lines := _first_lines([corpus]):
-            known = {line for line, count in Counter(_first_lines(train)).items() if count <= 2}  # others are common
-            if (share := sum(len(line) for line in lines if line in known) / sum(map(len, lines))) > 0.5:
-                log.warning(
-                    f"{share:.0%} of {corpus.name} is lines that the training files have too. If each line is a "
-                    "document, set data.split_by=line, which leaves them out of training."
-                )
+def without_validation_lines(corpus: Located, valid: Sequence[Located], cache: Path) -> Located:
+    """A training corpus of running text, without the lines of the validation documents that it holds.
+
+    A list of names or sentences may be one document on one side, and be spread over many on the other.
+    """
+
+    def fill(folder: Path) -> None:
+        texts = [_stripped_lines(each) for own in valid for each in documents(own) if each.prompt is None]
+        wanted = {line for lines in texts for line in lines}
+        counts = Counter(
+            line for each in documents(corpus) for line in map(str.strip, lines_of(each.pieces)) if line in wanted
+        )
+        rare = {line for line, count in counts.items() if count <= COMMON}
+        leaked = [lines for lines in texts if _share(lines, rare) > LEAKED_SHARE]
+        left_out = sorted(rare.intersection(chain.from_iterable(leaked)))
+        (folder / "lines.json").write_text(json.dumps(left_out))
+        if leaked:
+            log.warning(
+                f"Leaving {sum(counts[line] for line in left_out):,} lines of {corpus.name} out of training, as they "
+                f"are in {len(leaked):,} document(s) of data.valid."
+            )
+        if (share := _share([*chain.from_iterable(texts)], counts.keys() - rare)) > 0.5:
+            log.warning(
+                f"{share:.0%} of data.valid is lines that {corpus.name} has more than {COMMON} times. They are taken "
+                "to repeat by nature, and stay. If each line is a document, set data.split_by=line."
+            )
+
+    if not (valid and corpus.is_running_text):
+        return corpus
+    folder = cached(cache / "lines" / digest(VERSION, [each.fingerprint for each in (corpus, *valid)]), fill)
+    return replace(corpus, lines_left_out=frozenset(json.loads((folder / "lines.json").read_text())))
 
 
-def _first_lines(corpora: Sequence[Located]) -> list[str]:
-    lines: list[str] = []
-    left = FIRST_CHARACTERS
-    for corpus in (each for each in corpora if each.kind == "files" and each.reading.split_by != "line"):
-        for path in (path for path, form in zip(corpus.files, corpus.formats, strict=True) if form == "text"):
-            with open_text(path, corpus.reading.encoding) as file:
-                text = file.read(left)
-            lines += filter(None, map(str.strip, text.split("\n")))
-            left -= len(text)
-    return lines
+def _stripped_lines(document: Document) -> list[str]:
+    texts = (piece for piece in document.pieces if isinstance(piece, str))
+    return list(filter(None, map(str.strip, lines_of(texts))))
+
+
+def _share(lines: Sequence[str], among: Collection[str]) -> float:
+    """The share of the lines' characters that are in those of `among`."""
+    return sum(len(line) for line in lines if line in among) / max(1, sum(map(len, lines)))

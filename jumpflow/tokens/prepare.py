@@ -5,13 +5,13 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ..config.data import DataConfig
-from ..data.corpora import Located, training_corpora, validation_corpora
+from ..data.corpora import Located, are_as_stored, training_corpora, validation_corpora
 from ..data.documents import PIECE, holds_conversations
 from ..data.holdout import TRAIN, VALID, split_documents
 from ..data.overlap import kept_apart
@@ -19,7 +19,7 @@ from ..data.tables import READERS
 from ..errors import UserError
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
-from .leaks import say_what_recurs, warn_of_shared_lines, without_validation_data
+from .leaks import say_what_recurs, without_validation_data, without_validation_lines
 from .pretrained import cached_tokenizer, hub_tokenizer, load_tokenizer
 from .prompt_format import USUAL_CONTEXT, PromptFormat
 from .store import Store, StoreWriter
@@ -50,6 +50,11 @@ class Corpora:
     def fingerprints(self) -> dict[str, list[str]]:
         return {"train": [c.fingerprint for c in self.train], "valid": [c.fingerprint for c in self.valid]}
 
+    def changed_since(self, fingerprints: dict[str, list[str]]) -> list[str]:
+        """Which of `train` and `valid` are not the data that a checkpoint has these fingerprints of."""
+        roles = {"train": self.train, "valid": self.valid}
+        return [role for role, corpora in roles.items() if not are_as_stored(corpora, fingerprints[role])]
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -69,25 +74,31 @@ def prepare(
     """`tokenizer` is that of a checkpoint, if the run starts from one. An objective may write the replies itself."""
     if data.num_workers:
         os.environ["RAYON_NUM_THREADS"] = str(data.num_workers)
+    explicit, cache = [corpus for corpus in corpora.valid if corpus.holdout is None], cache_root(data.cache_dir)
+    corpora = replace(corpora, train=[without_validation_lines(corpus, explicit, cache) for corpus in corpora.train])
     prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain", context=context)
     train = [stores(corpus, prompt_format, data, needs_replies)[TRAIN] for corpus in corpora.train]
     valid = named_stores(corpora.valid or corpora.train, prompt_format, data, needs_replies)
-    train = _kept_apart(train, valid, corpora, data)
+    train = _kept_apart(train, valid, corpora, prompt_format, data)
     fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
     return Prepared(prompt_format.tokenizer, train, valid, fingerprints)
 
 
-def _kept_apart(train: list[Store], valid: dict[str, Store], corpora: Corpora, data: DataConfig) -> list[Store]:
+def _kept_apart(
+    train: list[Store], valid: dict[str, Store], corpora: Corpora, prompt_format: PromptFormat, data: DataConfig
+) -> list[Store]:
     """The training stores, without the documents of `data.valid`. A part that is held out removes nothing."""
     explicit = {name: corpus for name, corpus in zip(valid, corpora.valid, strict=False) if corpus.holdout is None}
     if to_avoid := [valid[name] for name in explicit]:
-        sizes = [len(store.tokens) for store in train]
+        lines = []  # a training document may be one line of a validation file
+        if not all(corpus.is_running_text for corpus in corpora.train):
+            for corpus in (each for each in explicit.values() if each.is_running_text):
+                by_line = replace(corpus, reading=replace(corpus.reading, split_by="line"))
+                lines += stores(by_line, prompt_format, replace(data, min_length=None, max_length=None), True)
         train = [
-            without_validation_data(store, corpus.name, to_avoid, is_running_text=data.rows != "document")
+            without_validation_data(store, corpus.name, to_avoid, lines, is_packed=data.rows != "document")
             for store, corpus in zip(train, corpora.train, strict=True)
         ]
-        if sizes == [len(store.tokens) for store in train]:
-            warn_of_shared_lines(corpora.train, list(explicit.values()))
     say_what_recurs(train, {name: store for name, store in valid.items() if name not in explicit})
     return train
 
@@ -111,6 +122,7 @@ def stores(
     """
     tokenizer = prompt_format.tokenizer
     options: list[Any] = [data.min_length, data.max_length, corpus.holdout and _divisible(data)]
+    options += sorted(corpus.lines_left_out)
     if corpus.reading.prompt_column or holds_conversations(corpus):
         options += [*prompt_format.settings, needs_replies]
     folder = cache_root(data.cache_dir) / "tokens" / digest(VERSION, corpus.fingerprint, tokenizer.spec, options)
@@ -145,6 +157,9 @@ def stores(
 
 
 def _say_what_is_left_out(corpus: Located, opened: Sequence[Store]) -> None:
+    count = sum(len(store.documents) + store.summary["filtered"] for store in opened)
+    if count == corpus.reading.max_documents or len(opened[0].tokens) >= (corpus.reading.max_tokens or math.inf):
+        log.info(f"{corpus.name}: data.max_documents or data.max_tokens ends the reading, after {count:,} documents.")
     if filtered := sum(store.summary["filtered"] for store in opened):
         tokens = sum(store.summary["filtered_tokens"] for store in opened)
         share = tokens / (tokens + sum(len(store.tokens) for store in opened))
@@ -172,6 +187,8 @@ def _caps(corpus: Located) -> list[float]:
 
 
 def _why_empty(corpus: Located, writers: Sequence[StoreWriter]) -> str:
+    if corpus.lines_left_out:
+        return f"All of {corpus.name} is in data.valid too. Leave out data.valid, to have a part held out."
     if any(writer.summary["filtered"] for writer in writers):
         return f"data.min_length and data.max_length leave too few documents of {corpus.path}."
     if any(writer.summary["switched_off"] and not writer.size for writer in writers):

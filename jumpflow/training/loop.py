@@ -24,6 +24,7 @@ from .learner import Learner, Tally
 from .metrics import MetricsLog
 from .optim import rate_factor
 from .plan import Plan
+from .settings import earlier_step_keys
 from .signals import stop_requests
 from .validation import Validation
 from .workdir import WorkDir
@@ -52,6 +53,8 @@ class Training:
             assert resumed.ema is not None and resumed.training is not None
             self.learner.restore(resumed.ema, resumed.training)
             self.step, self.history = resumed.step, History(**resumed.training["history"])
+            if self.step and (earlier := earlier_step_keys(resumed.blueprint.config, self.config, self.step)):
+                self.history.earlier_keys.append(f"{earlier} until step {self.step}")
         self.on_device: list[Tally] = []  # results of steps that the host has not waited for
         self.clock = (self.step, time.perf_counter())
 

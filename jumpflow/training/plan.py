@@ -14,7 +14,6 @@ from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import flatten
 from ..config.train import FlowConfig
-from ..data.corpora import are_as_stored
 from ..data.defaults import with_data_defaults
 from ..data.documents import holds_conversations
 from ..data.embeddings import read_embeddings
@@ -56,7 +55,8 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         selection = settings.fresh(stated, stored, folder.stored_code())
         plan = _start(selection, _origin(stored | stated.keys), stored | stated.keys)
     else:
-        stated.keys, origin = with_data_defaults(stated.keys), _origin(stated.keys)
+        origin = _origin(stated.keys)
+        stated.keys = with_data_defaults(stated.keys, origin.blueprint.config.data if origin else None)
         plan = _start(settings.fine_tuned(stated, origin) if origin else settings.fresh(stated), origin, stated.keys)
     _check_same_embeddings(plan.blueprint, stated)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
@@ -93,10 +93,17 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     config = selection.config
     check_before_reading(selection)
     corpora = Corpora.find(config.data)
-    stored, roles = checkpoint.data or {}, {"train": corpora.train, "valid": corpora.valid}
-    changed = [role for role, found in roles.items() if not are_as_stored(found, stored[role])]
+    stored = checkpoint.data or {}
+    changed = corpora.changed_since(stored)
     settings.refuse_resume([f"data.{role} (its contents, or how this release reads them)" for role in changed])
-    data = _prepared_for(checkpoint.blueprint, checkpoint.blueprint.tokenizer, selection, corpora)
+    try:
+        data = _prepared_for(checkpoint.blueprint, checkpoint.blueprint.tokenizer, selection, corpora)
+    except UserError as error:
+        if "tokens" in stored:
+            raise
+        raise UserError(
+            f"{error}\nThe run is of a release that may have read this data otherwise. If so, train anew."
+        ) from None
     data = relabelled(data, config.data.label_edges)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     data = _from_weights(data, stored.get("init_from", []))
@@ -118,7 +125,12 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     config = selection.config
     check_before_reading(selection)
     corpora = Corpora.find(config.data)
-    if any(map(holds_conversations, corpora.train)):
+    are_conversations = [holds_conversations(corpus) for corpus in corpora.train]
+    if all(are_conversations):
+        config.data.prompt_format = "chat"
+    elif config.data.prompt_format and not (config.data.paired or any(are_conversations)):
+        raise UserError("data.prompt_format has no effect without data.prompt_column, or conversations.")
+    if any(are_conversations):
         if keys.get("data.rows") not in (None, "document") or config.data.paired:
             raise UserError("Each reply of a conversation takes a row. Leave out data.rows and data.prompt_column.")
         config.data.rows = "document"

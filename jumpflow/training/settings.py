@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
+from ..config.data import DataConfig
 from ..config.fields import Binds, as_flat, build, declared, defaults_of
 from ..config.locations import anchored
 from ..config.parts import IMPLIED, is_users, with_path_defaults
@@ -19,6 +20,7 @@ from ..parts.code import Code
 from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
 from .history import is_finished
 from .length import with_label
+from .optim import rate_factor
 
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
@@ -76,6 +78,8 @@ def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str
 def goes_on_from(stated: Stated, earlier: Keys) -> bool:
     """Whether a run that has saved nothing is to keep its stored config. Its code may have been mended meanwhile."""
     changes = _changes(_bound(stated.keys, FIXED_IN_A_RUN), earlier, stated.keys)
+    if train := stated.keys.get("data.train"):  # some of the stored keys followed from the data
+        changes += _changes(["data.train"], earlier, {"data.train": anchored(DataConfig(train=train)).train})
     if changes:
         log.warning(f"Starting afresh, without the stored config, since these differ: {', '.join(changes)}.")
     return not changes
@@ -111,6 +115,15 @@ def _as_trained_if_over(selection: Selection, checkpoint: Checkpoint) -> Selecti
             "To try them, choose a new work_dir."
         )
     return replace(selection, config=build(TrainConfig, now | as_trained))
+
+
+def earlier_step_keys(old: TrainConfig, new: TrainConfig, step: int) -> str:
+    """The keys with which a resumed run took its steps so far, where an unbroken run of `new` would have differed."""
+    before, now = as_flat(old), as_flat(new)
+    changed = [name for name in before if name.startswith(OF_THE_STEPS) and before[name] != now[name]]
+    if rate_factor(old.optim, step) == rate_factor(new.optim, step) == 1:  # the decay has yet to start in both
+        changed = [name for name in changed if name != "optim.n_iters"]
+    return ", ".join(f"{name}={before[name]}" for name in changed)
 
 
 def refuse_resume(changes: list[str]) -> None:
