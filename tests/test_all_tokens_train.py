@@ -128,3 +128,17 @@ def test_a_run_that_never_saved_passes_no_default_on_to_other_data(cli):
     Path("a.fasta").write_text(">a\nACDE\n" * 30), Path("run/.hydra").mkdir(parents=True)
     (cli.train("old") / ".hydra/config.yaml").rename("run/.hydra/config.yaml")
     assert jumpflow.load(cli.train("run", "data.train=a.fasta")).config.data.rows == "document"
+
+
+def test_proteins_in_a_table_and_short_arrays_in_a_folder_are_examples():
+    Path("a.csv").write_text("text\n" + "MKV\nACDE\n" * 20), Path("codes").mkdir()
+    assert make_plan(KEYS | {"data.train": "a.csv"}, None).blueprint.config.data.rows == "document"
+    for number in range(30):
+        np.save(f"codes/{number}.npy", np.full(6, number))
+    assert all(row == row[:1] * 6 for row in sequences(IDS | {"data.train": "codes"})[1])
+
+
+def test_a_bin_file_is_rejected_if_its_ids_need_more_bits():
+    np.arange(70_000, dtype=np.uint32).tofile("a.bin")
+    with pytest.raises(jumpflow.UserError, match="uint16"):
+        make_plan(IDS | {"data.train": "a.bin", "data.vocab_size": 70_000}, None)

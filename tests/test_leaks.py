@@ -112,3 +112,19 @@ def test_merged_spans_cover_the_same_tokens():
         spans = np.stack([starts, starts + rng.integers(1, 12, len(starts))], axis=1)
         covered = [token for span in leaks._merged(spans) for token in range(*span)]
         assert covered == sorted({token for span in spans for token in range(*span)})
+
+
+@pytest.mark.parametrize("per_row", [1, 10])
+def test_lines_of_validation_data_are_left_out_of_a_tables_rows(per_row):
+    lines = words(300)
+    write_jsonl("a.jsonl", [{"text": "\n".join(lines[i : i + per_row]) + "\n"} for i in range(0, 300, per_row)])
+    Path("b.txt").write_text("\n".join(lines[::7]))
+    assert "".join(trained_on("a.jsonl", "b.txt")[0]).split() == [line for line in lines if line not in lines[::7]]
+
+
+def test_a_long_line_is_left_out_however_few_recur_and_records_keep_the_short_ones_that_they_share():
+    lines = words(100, size=200)
+    Path("train.txt").write_text("\n".join(lines[:51])), Path("valid.txt").write_text("\n".join(lines[50:]))
+    assert trained_on()[0][0].split() == lines[:50]
+    write_jsonl("a.jsonl", [{"text": "123\n231"}, {"text": "312\n213"}]), write_jsonl("b.jsonl", [{"text": "123\n312"}])
+    assert trained_on("a.jsonl", "b.jsonl")[0] == ["123\n231", "312\n213"]

@@ -148,6 +148,10 @@ def test_a_cell_that_says_text_is_no_header():
         read(written("a.csv", "id,type,body\n1,image,one\n2,text,two\n3,text,three\n"))
 
 
+def test_a_first_row_that_says_text_does_not_displace_the_header():
+    assert read(written("a.csv", ",type,text\n0,text,one\n1,image,two\n")) == ["one", "two"]
+
+
 def test_a_table_of_one_column_is_not_misread():
     with pytest.raises(UserError, match="no column 'text'; it has 'word'"):
         read(written("a.csv", "word\n" + "one\n" * 9 + "text\ntwo\n"))

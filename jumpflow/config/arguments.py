@@ -74,7 +74,7 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
             print(shown(schema, stated, {"hydra": settings}, arguments.showing), end="")
         elif arguments.multirun:
             request = Request(stated, settings["overrides"]["task"], {"hydra": settings})
-            _check_overwrites_no_point(request, outputs, trains=hasattr(schema, "GROUPS"))
+            _check_overwrites_no_point(schema, request, outputs)
             run(request)
         else:
             run(Request(stated, argv, {"hydra": settings}))
@@ -108,10 +108,11 @@ def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hyd
     return check(schema, values)
 
 
-def _check_overwrites_no_point(request: Request, outputs: set[str], trains: bool) -> None:
+def _check_overwrites_no_point(schema: Any, request: Request, outputs: set[str]) -> None:
     """`outputs` has the files of this multirun's earlier points. A run's folder may hold a point of another one."""
+    values, trains = defaults_of(schema) | request.stated, hasattr(schema, "GROUPS")
     for key in ("output", "scores", "replay"):
-        for name in listed(request.stated.get(key)):
+        for name in listed(values.get(key)):
             if name in outputs and not is_stream(Path(name)):
                 raise UserError(
                     f"An earlier point has written {name}. Put what varies into {key}, as '${{seed}}.json' does."

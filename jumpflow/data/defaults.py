@@ -1,5 +1,6 @@
 """The keys whose default follows from the kind of data."""
 
+import re
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -12,7 +13,8 @@ from .corpora import Located, training_corpora, validation_corpora
 from .documents import documents, holds_conversations
 from .files import SEQUENCE_FORMATS
 
-FIRST_DOCUMENTS = 64  # they show whether a corpus is a matrix
+FIRST_DOCUMENTS = 64  # they show whether a corpus holds examples
+WORD = re.compile(r"[!-~]+")
 OF_THE_TOKENIZER = ("tokenizer", "vocab_size", "eos_id")
 
 
@@ -40,21 +42,19 @@ def with_data_defaults(keys: dict[str, Any], origin: DataConfig | None = None) -
 
 
 def _holds_examples(corpus: Located, data: DataConfig) -> bool:
-    has_sequences = bool(set(corpus.formats) & set(SEQUENCE_FORMATS.values()))
-    return has_sequences or holds_conversations(corpus) or _holds_rows_of_ids(corpus, data)
+    """Besides sequence files and conversations, that is a table of single words, such as molecules or proteins.
 
-
-def _holds_rows_of_ids(corpus: Located, data: DataConfig) -> bool:
-    """Whether it is lists of ids that have one length, or no EOS to keep them apart. A whole file is no such list."""
+    So are lists of ids that have one length, or no EOS to keep them apart. A long array is running text.
+    """
+    if set(corpus.formats) & set(SEQUENCE_FORMATS.values()) or holds_conversations(corpus):
+        return True
     if corpus.kind == "hub":
         return False
-    sizes, whole_files = [], set(map(str, corpus.files))
-    for document in islice(documents(corpus), FIRST_DOCUMENTS):
-        if document.where in whole_files:
-            return False
-        pieces = list(document.pieces)
-        if data.tokenizer != "ids" and any(isinstance(piece, str) for piece in pieces):
-            return False
-        sizes.append(sum(len(piece.split() if isinstance(piece, str) else piece) for piece in pieces))
-    has_no_eos = data.tokenizer == "ids" and data.eos_id is None
-    return len(sizes) > 1 and (len(set(sizes)) == 1 or has_no_eos)
+    starts = [list(islice(document.pieces, 2)) for document in islice(documents(corpus), FIRST_DOCUMENTS)]
+    if len(starts) < 2 or any(len(pieces) != 1 for pieces in starts):
+        return False
+    contents = [piece for (piece,) in starts]
+    if data.tokenizer != "ids" and isinstance(contents[0], str):
+        return "text" not in corpus.formats and all(WORD.fullmatch(str(text).strip()) for text in contents)
+    sizes = {len(ids.split() if isinstance(ids, str) else ids) for ids in contents}
+    return len(sizes) == 1 or (data.tokenizer == "ids" and data.eos_id is None)

@@ -22,6 +22,7 @@ from .sequences import molecule_in, read_fasta, read_smi
 from .tables import READERS, Columns, MissingColumn, Record, read_dataset
 
 PIECE = 16384  # characters or ids
+LONGEST_LINE = 64 * PIECE
 # Before the last single space between two words. The usual tokenizers split there anyway.
 SEAM = re.compile(r".*\w(?= \w)", re.DOTALL)
 LAST_BLANK = re.compile(r".*\S(?=\s)", re.DOTALL)
@@ -40,25 +41,27 @@ class Document(NamedTuple):
 
 def documents(corpus: Located) -> Iterator[Document]:
     found = islice(_documents(corpus), corpus.reading.max_documents)
-    if not corpus.lines_left_out:
-        return found
-    return (each._replace(pieces=_without_lines(each.pieces, corpus.lines_left_out)) for each in found)
+    return _without_lines(found, corpus.lines_left_out) if corpus.lines_left_out else found
 
 
 def lines_of(pieces: Iterable[Piece]) -> Iterator[str]:
-    """A text's lines, each with its line break. One that is longer than a piece comes in parts."""
+    """A text's lines, each with its line break. One of more than `LONGEST_LINE` characters comes in parts."""
     rest = ""
     for piece in pieces:
         *whole, rest = f"{rest}{piece}".split("\n")
         yield from (f"{line}\n" for line in whole)
-        if len(rest) > PIECE:
+        if len(rest) > LONGEST_LINE:
             yield rest
             rest = ""
     yield rest
 
 
-def _without_lines(pieces: Iterable[Piece], left_out: frozenset[str]) -> Iterator[str]:
-    return _pieces(line for line in lines_of(pieces) if line.strip() not in left_out)
+def _without_lines(stream: Iterable[Document], left_out: frozenset[str]) -> Iterator[Document]:
+    for document in stream:
+        pieces = _pieces(line for line in lines_of(document.pieces) if line.strip() not in left_out)
+        start = list(islice(pieces, 2))
+        if "".join(start).strip():
+            yield document._replace(pieces=chain(start, pieces))
 
 
 def holds_conversations(corpus: Located) -> bool:

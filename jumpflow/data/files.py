@@ -19,7 +19,7 @@ from ..errors import UserError, brief, extra
 
 log = logging.getLogger(__name__)
 SHARD_NUMBER = re.compile(r"[.-]\d+(-of-\d+)?$")  # as in a.jsonl.00
-FASTA_RECORD = re.compile(rb"(\xef\xbb\xbf)?\s*>[^\n]*\n([A-Z*-]{5,}|[A-Za-z*-]{20,})\r?(\n|$)")
+FASTA_RECORDS = re.compile(rb"(\xef\xbb\xbf)?\s*(>[^\n]*+\n([A-Za-z][A-Za-z*-]*+([\r\n]++|$))++)++(>[^\n]*+\n?|\0)?")
 SEQUENCE_FORMATS = {
     **dict.fromkeys((".fasta", ".fa", ".fas", ".fsa", ".faa", ".fna", ".ffn", ".frn", ".pep", ".afa", ".mfa"), "fasta"),
     **dict.fromkeys((".a3m", ".a2m"), "a3m"),
@@ -64,7 +64,7 @@ def suffix_of(path: Path) -> str:
 
 
 def format_of(path: Path, reading: Reading) -> str:
-    """A value of `FORMATS`, or `text`. FASTA has too many names to list, and is known by its first record too.
+    """A value of `FORMATS`, or `text`. FASTA has too many names to list, and is known by its first records too.
 
     JSON Lines under another name is read as such if a column is named.
     """
@@ -75,7 +75,7 @@ def format_of(path: Path, reading: Reading) -> str:
         return FORMATS[suffix]
     with open_bytes(path) as stream:
         start = stream.read(1 << 20)
-    if FASTA_RECORD.match(start):
+    if FASTA_RECORDS.fullmatch(start):
         return "fasta"
     if not _starts_with_an_object(start):
         return "text"

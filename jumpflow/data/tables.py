@@ -130,21 +130,23 @@ class _Line(NamedTuple):
     def shape(self) -> tuple[str, bool, int]:
         return self.delimiter, self.is_spaced, sum(bool(cell.strip()) for cell in self.cells)
 
+    def is_title_of(self, below: "_Line") -> bool:
+        is_comment = self.cells[0].startswith("#") and not below.cells[0].startswith("#") and self.shape != below.shape
+        return is_comment or len(self.cells) == 1 < len(below.cells)
+
 
 def _header(start: Sequence[str], columns: Columns) -> _Line | None:
     """The first line that has a wanted column, or else the first of the most common shape.
 
     A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`. A
-    title may name the columns too, and is then followed by a header of another shape.
+    title may name the columns too, and is then followed by the header.
     """
     lines = [_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)]
     has_column = [any(_find(name, line.cells) for name in columns.values()) for line in lines]
     for place, line in enumerate(lines):
         if has_column[place] or not columns:
-            if any(has_column[place + 1 : place + 2]):
-                below = lines[place + 1]
-                if below.shape != line.shape and below.shape[-1] >= line.shape[-1]:
-                    continue
+            if any(has_column[place + 1 : place + 2]) and line.is_title_of(lines[place + 1]):
+                continue
             alike = [other for other in lines[:place] if other.shape == line.shape]
             return alike[0] if alike and (len(line.cells) > 1 or len(alike) > MOST_ONE_CELL_TITLES) else line
     usual = Counter(line.shape for line in lines).most_common(1)

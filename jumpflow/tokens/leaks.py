@@ -5,13 +5,13 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from ..data.corpora import Located
-from ..data.documents import PIECE, Document, documents, lines_of
+from ..data.documents import PIECE, Document, documents, holds_conversations, lines_of
 from ..errors import UserError
 from ..system.cache import VERSION, cached, digest
 from .store import Store, write_without
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 PASSAGE = 64  # tokens; a power of two
 CHUNK = 1 << 18  # tokens or documents that are searched at once
 COMMON = 4  # a line that a corpus has more often repeats by nature, as a speaker's name does
+LONG_LINE = 120  # characters; such a line does not recur by chance
 LEAKED_SHARE = 0.25  # of a document, in other lines that recur; less may do so by chance
 
 
@@ -46,23 +47,15 @@ def say_what_recurs(train: Sequence[Store], held_out: Mapping[str, Store]) -> No
             )
 
 
-def without_validation_data(
-    store: Store, name: str, valid: Sequence[Store], lines: Sequence[Store], is_packed: bool
-) -> Store:
-    """A training store without the validation documents, one of which may lie within a longer document.
-
-    `lines` has the lines of validation files, each as a document.
-    """
+def without_validation_data(store: Store, name: str, valid: Sequence[Store], is_packed: bool) -> Store:
+    """A training store without the validation documents, one of which may lie within a longer document."""
 
     def fill(folder: Path) -> None:
-        is_valid = recurring(store, [*valid, *lines])
+        is_valid = recurring(store, valid)
         ends = store.documents["end"]
         spans = np.stack([ends - store.lengths, ends], axis=1)[is_valid]
         if is_valid.any():
-            log.warning(
-                f"Leaving {is_valid.sum():,} of the {len(is_valid):,} documents of {name} out of training, "
-                "as they are in data.valid."
-            )
+            log.warning(_leaving(int(is_valid.sum()), len(is_valid), name))
         if is_packed or (store.summary["bytes"] and not store.summary["prompted"]):
             spans = _merged(np.concatenate([spans, _passages_to_cut(store, name, valid, is_valid, is_packed)]))
         if (spans[:, 1] - spans[:, 0]).sum() >= len(store.tokens) - (store.documents["hash"] == 0).sum():
@@ -72,7 +65,7 @@ def without_validation_data(
 
     assert store.folder is not None
     entry = store.folder.parent
-    key = digest([[each.summary["sha256"], len(each.documents)] for each in (*valid, *lines)], is_packed)
+    key = digest([[each.summary["sha256"], len(each.documents)] for each in valid], is_packed)
     folder = cached(entry.with_name(f"{entry.name}-{store.folder.name}-without-{key}"), fill) / "all"
     return Store.open(folder) if folder.exists() else store
 
@@ -149,41 +142,61 @@ def _merged(spans: np.ndarray) -> np.ndarray:
 
 
 def without_validation_lines(corpus: Located, valid: Sequence[Located], cache: Path) -> Located:
-    """A training corpus of running text, without the lines of the validation documents that it holds.
+    """A training corpus of text, without the lines of validation data that it holds.
 
-    A list of names or sentences may be one document on one side, and be spread over many on the other.
+    A list of names or paragraphs may be one document on one side, and be spread over many on the other.
     """
+    has_only_text = not (corpus.reading.prompt_column or corpus.reading.keep_blank or holds_conversations(corpus))
+    if not valid or corpus.kind == "hub" or not has_only_text:
+        return corpus
 
     def fill(folder: Path) -> None:
-        texts = [_stripped_lines(each) for own in valid for each in documents(own) if each.prompt is None]
-        wanted = {line for lines in texts for line in lines}
-        counts = Counter(
-            line for each in documents(corpus) for line in map(str.strip, lines_of(each.pieces)) if line in wanted
-        )
-        rare = {line for line, count in counts.items() if count <= COMMON}
-        leaked = [lines for lines in texts if _share(lines, rare) > LEAKED_SHARE]
-        left_out = sorted(rare.intersection(chain.from_iterable(leaked)))
-        (folder / "lines.json").write_text(json.dumps(left_out))
-        if leaked:
-            log.warning(
-                f"Leaving {sum(counts[line] for line in left_out):,} lines of {corpus.name} out of training, as they "
-                f"are in {len(leaked):,} document(s) of data.valid."
-            )
-        if (share := _share([*chain.from_iterable(texts)], counts.keys() - rare)) > 0.5:
-            log.warning(
-                f"{share:.0%} of data.valid is lines that {corpus.name} has more than {COMMON} times. They are taken "
-                "to repeat by nature, and stay. If each line is a document, set data.split_by=line."
-            )
+        (folder / "lines.json").write_text(json.dumps(sorted(_leaked_lines(corpus, valid))))
 
-    if not (valid and corpus.is_running_text):
-        return corpus
     folder = cached(cache / "lines" / digest(VERSION, [each.fingerprint for each in (corpus, *valid)]), fill)
     return replace(corpus, lines_left_out=frozenset(json.loads((folder / "lines.json").read_text())))
 
 
-def _stripped_lines(document: Document) -> list[str]:
+def _leaked_lines(corpus: Located, valid: Sequence[Located]) -> set[str]:
+    """Records of several lines, such as grids, may share short ones by chance. The entries of a list do not."""
+    wanted: set[str] = set()
+    lists = []  # the validation documents whose lines may each stand for a document
+    for own in valid:
+        for lines in (list(_stripped_lines(each)) for each in documents(own) if each.prompt is None):
+            wanted.update(lines)
+            if len(lines) == 1 or own.is_running_text or corpus.is_running_text:
+                lists.append(lines)
+    entries, total = set(chain.from_iterable(lists)), 0
+    as_documents, within_documents = Counter[str](), Counter[str]()
+    for document in documents(corpus) if wanted else ():
+        own_lines, total = _stripped_lines(document), total + 1
+        start = list(islice(own_lines, 2))
+        is_an_entry = len(start) == 1 and start[0] in entries
+        (as_documents if is_an_entry else within_documents).update(filter(wanted.__contains__, chain(start, own_lines)))
+
+    rare = {line for line, count in within_documents.items() if count <= COMMON}
+    leaked = [lines for lines in lists if _share(lines, rare) > LEAKED_SHARE]
+    left_out = {line for line in rare if len(line) >= LONG_LINE} | rare.intersection(chain.from_iterable(leaked))
+    left_out |= as_documents.keys()
+    if as_documents:
+        log.warning(_leaving(as_documents.total(), total, corpus.name))
+    if count := sum(within_documents[line] for line in left_out):
+        log.warning(f"Leaving {count:,} lines of {corpus.name} out of training, as they are in data.valid.")
+    if (share := _share([*chain.from_iterable(lists)], within_documents.keys() - left_out - rare)) > 0.5:
+        log.warning(
+            f"{share:.0%} of data.valid is lines that {corpus.name} has more than {COMMON} times. They are taken "
+            "to repeat by nature, and stay. If each line is a document, set data.split_by=line."
+        )
+    return left_out
+
+
+def _leaving(count: int, total: int, name: str) -> str:
+    return f"Leaving {count:,} of the {total:,} documents of {name} out of training, as they are in data.valid."
+
+
+def _stripped_lines(document: Document) -> Iterator[str]:
     texts = (piece for piece in document.pieces if isinstance(piece, str))
-    return list(filter(None, map(str.strip, lines_of(texts))))
+    return filter(None, map(str.strip, lines_of(texts)))
 
 
 def _share(lines: Sequence[str], among: Collection[str]) -> float:

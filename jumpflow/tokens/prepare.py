@@ -79,24 +79,17 @@ def prepare(
     prompt_format = PromptFormat(tokenizer or _tokenizer(data, corpora), data.prompt_format or "plain", context=context)
     train = [stores(corpus, prompt_format, data, needs_replies)[TRAIN] for corpus in corpora.train]
     valid = named_stores(corpora.valid or corpora.train, prompt_format, data, needs_replies)
-    train = _kept_apart(train, valid, corpora, prompt_format, data)
+    train = _kept_apart(train, valid, corpora, data)
     fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
     return Prepared(prompt_format.tokenizer, train, valid, fingerprints)
 
 
-def _kept_apart(
-    train: list[Store], valid: dict[str, Store], corpora: Corpora, prompt_format: PromptFormat, data: DataConfig
-) -> list[Store]:
+def _kept_apart(train: list[Store], valid: dict[str, Store], corpora: Corpora, data: DataConfig) -> list[Store]:
     """The training stores, without the documents of `data.valid`. A part that is held out removes nothing."""
     explicit = {name: corpus for name, corpus in zip(valid, corpora.valid, strict=False) if corpus.holdout is None}
     if to_avoid := [valid[name] for name in explicit]:
-        lines = []  # a training document may be one line of a validation file
-        if not all(corpus.is_running_text for corpus in corpora.train):
-            for corpus in (each for each in explicit.values() if each.is_running_text):
-                by_line = replace(corpus, reading=replace(corpus.reading, split_by="line"))
-                lines += stores(by_line, prompt_format, replace(data, min_length=None, max_length=None), True)
         train = [
-            without_validation_data(store, corpus.name, to_avoid, lines, is_packed=data.rows != "document")
+            without_validation_data(store, corpus.name, to_avoid, is_packed=data.rows != "document")
             for store, corpus in zip(train, corpora.train, strict=True)
         ]
     say_what_recurs(train, {name: store for name, store in valid.items() if name not in explicit})
@@ -121,6 +114,10 @@ def stores(
     Unless it is `to_train`, or both are cached already, only the held-out part is tokenized and returned.
     """
     tokenizer = prompt_format.tokenizer
+    if corpus.kind == "files" and "bin" in corpus.formats and tokenizer.vocab_size > 2**16 + 1:
+        raise UserError(
+            f"A .bin file is uint16, which cannot hold {tokenizer.vocab_size:,} ids. Save {corpus.path} as .npy."
+        )
     options: list[Any] = [data.min_length, data.max_length, corpus.holdout and _divisible(data)]
     options += sorted(corpus.lines_left_out)
     if corpus.reading.prompt_column or holds_conversations(corpus):
