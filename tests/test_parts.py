@@ -22,7 +22,8 @@ import jumpflow
 from jumpflow import flow
 
 OWN = ROOT / "tests/own_parts.py"
-EXAMPLES = [file for file in sorted(ROOT.glob("examples/*.py")) if re.search(r"\npython \w+\.py ", file.read_text())]
+# The others are programs, or need outside data, and have tests of their own.
+EXAMPLES = [file for file in sorted(ROOT.glob("examples/*.py")) if re.match(r".*\n\npython \w+\.py ", file.read_text())]
 AWKWARD = [f"model.architecture={OWN}:Awkward", f"flow.loss_function={OWN}:TwoPasses", "optim.weight_decay=0.1"]
 TRUST = "trust_code=true"
 

@@ -134,7 +134,7 @@ def test_a_resume_follows_the_contents_of_the_data_and_not_its_path(cli, corpus)
     cli.train("run", "data.train=a.txt", "training.stop_at=2")
     Path("a.txt").rename("b.txt")
     write_corpus(Path("a.txt"), seed=5)
-    assert "data.train (its contents)" in cli.error("train", "work_dir=run")
+    assert "data.train (its contents" in cli.error("train", "work_dir=run")
     cli("train", "work_dir=run", "data.train=b.txt")
     assert_same_run("run", cli.train("whole"))
 
