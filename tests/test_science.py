@@ -109,7 +109,7 @@ def test_a_blank_or_a_name_never_becomes_an_atom(cli, name, contents):
     ("name", "contents"),
     [
         ("a.fasta", ">one\nth\ne\n>two\ncat\n"),
-        ("a.txt.gz", gzip.compress(b"THE\r\n\r\nCAT")),
+        ("a.txt.gz", gzip.compress(b"THE\r\n\r\nCAT", mtime=0)),
         ("a.csv", "A title\nid;prompt\n1;THE\n2;CAT\n"),
     ],
 )
