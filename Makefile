@@ -4,7 +4,7 @@ RUN := runs/quickstart
 PROSE := runs/docstrings.txt
 RECIPE := data.train=$(PROSE) data.vocab_size=2048 model.length=64 training.batch_size=32 optim.n_iters=3000
 
-.PHONY: quickstart test check benchmark gpu install
+.PHONY: quickstart quick test check benchmark gpu install
 .DELETE_ON_ERROR:
 
 quickstart: install $(PROSE)
@@ -15,6 +15,9 @@ quickstart: install $(PROSE)
 
 $(PROSE): tools/docstrings.py | install
 	$(BIN)/python tools/docstrings.py $@
+
+quick: .venv/dev-installed
+	$(BIN)/pytest -n 2 --dist worksteal tests/flow tests/model
 
 test: .venv/dev-installed
 	$(BIN)/pytest -n 2 --dist worksteal

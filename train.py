@@ -1,4 +1,13 @@
-"""The same as `jumpflow train`. Run it with --help for the keys."""
+"""Train a model. It is the same as `jumpflow train`, and --help lists the keys.
+
+To follow a training step, read these files in order:
+
+    jumpflow/training/learner.py    `Learner.step`: a batch, its loss, the gradient and the update
+    flow/objectives/objective.py    `PerPosition`: noise the batch, and average a loss over its scored positions
+    flow/paths/mixture.py           the noise, which is drawn from p_t(z | x)
+    flow/losses.py                  the losses, and their sum over a batch
+    model/transformer.py            the denoiser
+"""
 
 import sys
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jumpflow.parts.blueprint import Blueprint
-from jumpflow.system.hardware import autocast, compile_each
-from jumpflow.system.products import Linear
+from jumpflow.system.hardware import compile_each
+from jumpflow.system.kernels import Linear, autocast
 from jumpflow.training.optim import rate_factor
 
 # The example's recipe, but for its dropout, which only costs time and likelihood in runs this short.

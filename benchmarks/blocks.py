@@ -12,6 +12,7 @@ import torch
 from measuring import in_turn, print_table, seconds, seconds_a_call
 
 import jumpflow
+from jumpflow.batches.scoring import ScoredSequences
 from jumpflow.checkpoints.loading import load_checkpoint
 from jumpflow.cli import main as command
 from jumpflow.config.fields import build
@@ -23,7 +24,6 @@ from jumpflow.evaluation.quality import entropy, real_samples
 from jumpflow.flow import Sequences, estimate_bounds
 from jumpflow.parts.blueprint import Blueprint
 from jumpflow.parts.model import Model
-from jumpflow.rows.scoring import ScoredRows
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
 from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
@@ -82,7 +82,7 @@ def bounds(text: Path) -> None:
             checkpoint.ready(),
             find_data(EvalConfig(), checkpoint, PromptFormat(checkpoint.blueprint.tokenizer)),
         )
-        bound = measure(model, ScoredRows.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
+        bound = measure(model, ScoredSequences.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
         error = f" ± {bound['bits_per_byte_stderr']:.3f}" if bound["stderr"] else ", exact"
         table.append([str(block_size or "full"), f"{bound['bits_per_byte']:.3f}{error}"])
     print_table(["`flow.block_size`", "bits a character"], table)

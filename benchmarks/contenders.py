@@ -12,12 +12,12 @@ import torch
 from baseline import KEYS, Baseline
 from measuring import seconds, seconds_a_call
 
+from jumpflow.batches.examples import Examples
 from jumpflow.config.fields import build
 from jumpflow.config.inference import SampleOptions
 from jumpflow.config.train import TrainConfig
 from jumpflow.parts.blueprint import Blueprint
 from jumpflow.parts.model import Model
-from jumpflow.rows.examples import Examples
 from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
 from jumpflow.system.hardware import CPU, name_of
@@ -112,7 +112,7 @@ def our_sampling(case: Case, cuda_graph: bool = False) -> Contender:
             list(Sampling(timed.model, replace(timed.options, steps=1), [Prompt()]))
         return calls * seconds_a_call(lambda: list(timed), timed.model.network.embedding, case.calls)
 
-    flops = counted.cost.rows / case.rows * case.flops(0, 0)
+    flops = counted.cost.passes / case.rows * case.flops(0, 0)
 
     def whole() -> float:
         return seconds(lambda: list(timed))

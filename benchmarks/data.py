@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from jumpflow.batches.examples import Examples
+from jumpflow.batches.layout import Layout
 from jumpflow.config.data import DataConfig
 from jumpflow.data.documents import PIECE
-from jumpflow.rows.examples import Examples
-from jumpflow.rows.layout import Layout
 from jumpflow.system.console import print_table
 from jumpflow.tokens.pretrained import hub_tokenizer
 from jumpflow.tokens.store import Store
@@ -103,7 +103,7 @@ def late_start(scratch: Path) -> None:
             store = Store(np.asarray(np.memmap(file, np.uint16, "r")), np.empty(0), [], np.empty(0), {"longest": 0})
             examples = Examples([store], Layout("packed", 1024, Bytes()), DataConfig(), seed)
             for index in range(step * 512, (step + 1) * 512):
-                examples.row(index, np.random.default_rng([seed, index]))
+                examples.sequence(index, np.random.default_rng([seed, index]))
             taken.append(time.perf_counter() - started)
     print_table(
         ["first step", "ms to its batch (median of 9)"],

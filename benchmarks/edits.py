@@ -40,7 +40,7 @@ def names(file: Path, scratch: Path) -> None:
             ours, theirs = (np.bincount(each, minlength=17) / len(each) for each in (lengths, real))
             nats = f"{bound['nats_per_token']:.3f} ± {bound['stderr']:.3f}"
             table.append([kind, nats, str(steps), f"{np.mean(lengths):.2f}", f"{abs(ours - theirs).sum() / 2:.3f}"])
-    print_table(["path", "bound, nats a token", "steps", "mean length", "total variation of the lengths"], table)
+    print_table(["path", "bound, nats per token", "steps", "mean length", "total variation of the lengths"], table)
     print(f"The data's mean length is {np.mean(real):.2f}.")
 
 

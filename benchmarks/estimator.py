@@ -10,20 +10,21 @@ import numpy as np
 import torch
 
 from jumpflow import flow
+from jumpflow.batches.scoring import ScoredSequences
 from jumpflow.checkpoints.loading import load_checkpoint
 from jumpflow.config.inference import EvalConfig
 from jumpflow.evaluation.datasets import find_data
 from jumpflow.evaluation.likelihood import measure
 from jumpflow.flow.losses import block_losses
 from jumpflow.parts.model import Model
-from jumpflow.rows.scoring import ScoredRows
 from jumpflow.system.console import print_table
 from jumpflow.system.ranks import Ranks
+from jumpflow.tokens.prompt_format import PromptFormat
 
 TARGET = 0.005
 
 
-def plain_pass(model: Model, rows: ScoredRows, rng: np.random.Generator) -> np.ndarray:
+def plain_pass(model: Model, rows: ScoredSequences, rng: np.random.Generator) -> np.ndarray:
     """The usual estimator, for each row: t uniform below 0.999, independent masks, and a weight of 1/(1 − t)."""
     nats = []
     for first in range(0, len(rows), 32):
@@ -32,7 +33,7 @@ def plain_pass(model: Model, rows: ScoredRows, rng: np.random.Generator) -> np.n
         hit = (torch.from_numpy(rng.random(x_1.tokens.shape)) >= t[:, None]) & x_1.free
         x_t = flow.Sequences(x_1.tokens.masked_fill(hit, model.tokenizer.vocab_size), x_1.free, x_1.present)
         noised = flow.Noised(x_1.tokens, x_t, t, t, 1 - t, 1 / (1 - t), hit.flatten().nonzero()[:, 0], 0)
-        nats.append(block_losses(model.network, model.path.source, noised, ["elbo"])[0])
+        nats.append(block_losses(model.network, model.path, noised, ["elbo"])[0])
     return torch.cat(nats).numpy()
 
 
@@ -44,8 +45,8 @@ def main() -> None:
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.run)
     model = checkpoint.ready(dtype="float32")
-    store = find_data(EvalConfig(data=options.data), checkpoint)[0].store
-    rows = ScoredRows.of(store, model.layout, 250_000)
+    store = find_data(EvalConfig(data=options.data), checkpoint, PromptFormat(model.tokenizer))[0].store
+    rows = ScoredSequences.of(store, model.layout, 250_000)
     tokens = int(rows.counts.sum())
 
     ours = measure(model, rows, 16, 0, 32, Ranks()).summary()["elbo"]
@@ -57,14 +58,14 @@ def main() -> None:
         ("uniform t", plain.mean(0).sum() / tokens, plain_error),
     ]
     print_table(
-        [f"estimator, on {tokens:,} tokens", "nats a token", "error at 16 passes", f"passes for {TARGET}"],
+        [f"estimator, on {tokens:,} tokens", "nats per token", "error at 16 passes", f"passes for {TARGET}"],
         [
             [name, f"{mean:.4f}", f"{error:.4f}", str(math.ceil(16 * (error / TARGET) ** 2))]
             for name, mean, error in results
         ],
     )
 
-    few = ScoredRows.of(store, model.layout, 512)
+    few = ScoredSequences.of(store, model.layout, 512)
     repeats = [measure(model, few, 16, seed, 32, Ranks()).summary()["elbo"] for seed in range(options.seeds)]
     means, errors = np.array([(bound["nats_per_token"], bound["stderr"]) for bound in repeats]).T
     print(

@@ -12,7 +12,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGES = [  # each with the second by which it must end
-    ("the tests", ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-v", "tests/test_gpu.py"], 230),
+    (
+        "the tests",
+        ["-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-v", "tests/distributed/test_gpu.py"],
+        230,
+    ),
     ("the table", ["-u", "benchmarks/speed.py", "small", "mini"], 470),
 ]
 

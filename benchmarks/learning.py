@@ -18,22 +18,22 @@ import torch
 from baseline import KEYS, Baseline
 from measuring import mean_and_spread, print_table, seconds, side_by_side
 
+from jumpflow.batches.examples import Examples
+from jumpflow.batches.scoring import ScoredSequences
 from jumpflow.evaluation.likelihood import measure
-from jumpflow.model.scopes import Scope
+from jumpflow.flow.sequences import Sequences
+from jumpflow.model.mixing import Mixer
 from jumpflow.parts.model import Model
-from jumpflow.rows.examples import Examples
-from jumpflow.rows.layout import collate
-from jumpflow.rows.scoring import ScoredRows
 from jumpflow.system.hardware import keep_freed_memory
 from jumpflow.system.ranks import Ranks
 from jumpflow.training.learner import Learner
 from jumpflow.training.plan import Plan, make_plan
 
 CPU, SEEDS = torch.device("cpu"), (0, 1, 2)
-ATTEND = Scope.attend
+ATTEND = Mixer.self_attention
 REMOVED = {
-    "mix": patch.object(Scope, "neighbours", lambda self, h, weights: 0 * weights.sum()),
-    "norm": patch.object(Scope, "attend", lambda self, qkv, x, at, _: ATTEND(self, qkv, x, at, lambda x: x)),
+    "mix": patch.object(Mixer, "neighbours", lambda self, h, weights: 0 * weights.sum()),
+    "norm": patch.object(Mixer, "self_attention", lambda self, qkv, x, at, _: ATTEND(self, qkv, x, at, lambda x: x)),
 }
 
 
@@ -61,12 +61,12 @@ class Trial:
 
         def step(number: int) -> None:
             rows = range((number - 1) * training.batch_size, number * training.batch_size)
-            theirs.step(number, collate([examples.row(row, rng) for row in rows]).tokens)
+            theirs.step(number, Sequences.padded([examples.sequence(row, rng) for row in rows]).tokens)
 
         return step, lambda: Model(blueprint, theirs.network.state_dict(), CPU, torch.float32)
 
     def score(self, model: Model) -> float:
-        rows = ScoredRows.of(next(iter(self.plan().data.valid.values())), model.layout, 32768)
+        rows = ScoredSequences.of(next(iter(self.plan().data.valid.values())), model.layout, 32768)
         return measure(model, rows, 4, 0, 16, Ranks()).summary()["elbo"]["bits_per_byte"]
 
     def bound(self) -> float:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from jumpflow.system.hardware import bfloat16_pays
-from jumpflow.system.products import HAS_MKL, onednn_linear
+from jumpflow.system.kernels import HAS_MKL, onednn_linear
 
 T = TypeVar("T")
 

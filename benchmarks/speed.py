@@ -16,7 +16,7 @@ from contenders import HAS_PACKAGE, OURS, Case, contenders, our_training
 from measuring import in_turn, matmul_peak, peak_bytes, print_table, seconds
 
 from jumpflow.system.hardware import keep_freed_memory, name_of, pick_device, pick_dtype
-from jumpflow.system.products import USES_ONEDNN
+from jumpflow.system.kernels import USES_ONEDNN
 
 SIZES = {"mini": (4, 256, 256), "small": (12, 768, 1024)}
 WORK = ("training", "sampling")

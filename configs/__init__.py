@@ -1,1 +1,1 @@
-"""Bundles of config keys, as Hydra groups."""
+"""Presets of config keys, as Hydra groups."""

@@ -1,6 +1,6 @@
 # The keys of `jumpflow train`, with their defaults. They are declared, typed and checked in jumpflow/config/,
 # and a test holds this file equal to that. A value that you change here counts as if every command stated it.
-# A group is a bundle of keys, and later ones win.
+# Each group chooses a preset of keys, and later ones win.
 defaults:
   - _self_
   - unstated                            # sets the values below aside, as defaults must yield to a stored run's
@@ -30,7 +30,7 @@ data:
   max_tokens: null                      # Stop reading once this many tokens are stored.
   conversations: null                   # Read a table as chat data (default: if it is that, and has no text column).
   train: stdlib                         # A preset, file, folder, glob or hub id; or a [list] of them to mix.
-  weights: null                         # Each training corpus's share of the rows (default: by size).
+  weights: null                         # Each training corpus's share of the sequences (default: by size).
   valid: null                           # Validation data, or a [list] (default: hold out part of data.train).
   holdout: null                         # The share to hold out (default: 0.1), or N for the last N documents.
   corpora: {}                           # Named corpora: data.corpora.NAME.path=..., with reading keys of their own.
@@ -39,11 +39,11 @@ data:
   eos_id: null                          # The id that ends a document, for data.tokenizer=ids.
   allow_unknown: false                  # Let a tokenizer replace what it cannot represent by its unknown token.
   rows: null                            # Documents joined by EOS; that between BOS and EOS; or one per sequence (the default with conditions, conversations, proteins, molecules and the rows of a matrix).
-  score_frame: false                    # Noise and score the BOS and EOS of wrapped rows too, as MDLM does.
+  score_frame: false                    # Noise and score the BOS and EOS of wrapped sequences too, as MDLM does.
   crop: null                            # What is trained on of a document that outgrows model.length: all of it, in windows (the default); or one window per epoch, at its start or at random.
   min_length: null                      # Leave out documents of fewer tokens.
   max_length: null                      # Leave out documents of more tokens.
-  prefix_rate: 0.0                      # The share of training rows in which a random prefix is given.
+  prefix_rate: 0.0                      # The share of training sequences in which a random prefix is given.
   span_rate: 0.0                        # The share in which all but a few random spans is given, for infilling.
   condition_dropout: 0.1                # How often what is given is blanked, for guidance.
   cache_dir: null                       # Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).
@@ -55,7 +55,7 @@ data:
 
 model:
   architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).
-  length: 128                           # Tokens in a row. Unless it is set, a pretrained decoder takes what its longest document needs.
+  length: 128                           # Tokens in a sequence. Unless it is set, a pretrained decoder takes what its longest document needs.
   hidden_size: 128                      # The width.
   n_blocks: 2                           # The depth.
   n_heads: 4                            # Attention heads.
@@ -74,7 +74,7 @@ flow:
   scheduler_type: polynomial            # The schedule κ(t).
   exponent: 1.0                         # n in the polynomial schedule tⁿ.
   sampling_steps: null                  # The default for steps, in sampling.
-  block_size: null                      # Model a row left to right, in blocks of this many tokens.
+  block_size: null                      # Model a sequence left to right, in blocks of this many tokens.
   distillation_rounds: 0                # Distil init_from, halving its steps so often, to sampling_steps.
   path: mixture                         # The probability path.
   uniform_share: 0.2                    # The hybrid source's share of random tokens, half-way.
@@ -83,15 +83,15 @@ flow:
   ar_weight: 0.0                        # With blocks, also train the model to be autoregressive, at this weight.
 
 training:
-  batch_size: 16                        # Rows in a step, over all ranks.
-  micro_batch_size: null                # Rows on a device at once (default: its whole share).
+  batch_size: 16                        # Sequences in a step, over all ranks.
+  micro_batch_size: null                # Sequences on a device at once (default: its whole share).
   seed: 0                               # Fixes the initial weights, the data order and the noise.
   ema_decay: 0.9999                     # The limit that the EMA's decay warms up to.
   snapshot: 600                         # Steps between checkpoints.
   keep_checkpoints: 3                   # How many numbered checkpoints to keep, beside the best.
   eval_freq: 600                        # Steps between validations. 0 turns validation off.
   eval_tokens: 16384                    # Validate on about this many tokens of each set (null: all).
-  eval_draws: 4                         # Network passes over each validation row.
+  eval_draws: 4                         # Network passes over each validation sequence.
   num_samples: 2                        # Samples to write at each validation.
   perplexity_freq: 0                    # Steps between measures of generative perplexity. 0 turns them off.
   perplexity_samples: 16                # Samples for each of those measures.
@@ -104,7 +104,7 @@ training:
   metrics: null                         # A task metric for each validation, or a [list].
   metric_samples: 128                   # Samples for those metrics, and at most one for each prompt.
   sampling: {}                          # How samples are drawn in training: training.sampling.KEY=VALUE, as in sample.
-  best: valid/nats_per_token            # The logged figure that picks the best checkpoint. max: or min: before it sets the direction.
+  best: valid/nats_per_token            # The logged metric that picks the best checkpoint. max: or min: before it sets the direction.
 
 optim:
   optimizer: muon                       # Muon on the blocks' matrices and AdamW on the rest, or AdamW.

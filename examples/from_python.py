@@ -19,7 +19,7 @@ def smoothed(s: Scored, share: float = 0.0) -> Tensor:
 
 def show(line: dict[str, Any]) -> None:
     if "valid/bits_per_byte" in line:
-        print(f"step {line['step']}: {line['valid/bits_per_byte']:.2f} bits a byte")
+        print(f"step {line['step']}: {line['valid/bits_per_byte']:.2f} bits per byte")
 
 
 rng = random.Random(0)

@@ -1,4 +1,4 @@
-"""A loss of your own: cross-entropy that counts the nearly clean rows for more, and the easy tokens for less.
+"""A loss of your own: cross-entropy that counts the nearly clean sequences for more, and the easy tokens for less.
 
 python train.py flow.loss_function=examples/reweighted_loss.py:reweighted flow.options.focus=1
 """

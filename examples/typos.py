@@ -1,4 +1,4 @@
-"""An edit flow from data to data: it learns to mend typos in the lines of a text, and is tried on held-out lines.
+"""An edit flow from data to data: it learns to correct typos in the lines of a text, and is tried on held-out lines.
 
 python examples/typos.py shakespeare.txt
 """
@@ -31,7 +31,7 @@ def consensus(texts: list[str]) -> str:
     return min(texts, key=lambda text: sum(Levenshtein.distance(text, other) for other in texts))
 
 
-def mended(run: jumpflow.Run, typed: list[str], draws: int = 16) -> list[list[str]]:
+def corrected(run: jumpflow.Run, typed: list[str], draws: int = 16) -> list[list[str]]:
     """Several draws for each line."""
     samples = run.sample(prompt=typed, num_samples=draws, steps=8, temperature=0, batch_size=128)
     return [[sample.response for sample in samples[first : first + draws]] for first in range(0, len(samples), draws)]
@@ -52,7 +52,7 @@ def main(file: str, steps: int | str = 2400) -> None:
     held_out = lines[cut:][-300:]
     typed = [mistyped(line, rng) for line in held_out]
     print(f"character error rate before: {error_rate(typed, held_out):.2%}")
-    drawn = mended(run, typed)
+    drawn = corrected(run, typed)
     agreed = list(map(consensus, drawn))
     print(f"after one draw: {error_rate([texts[0] for texts in drawn], held_out):.2%}")
     print(f"after the consensus of all: {error_rate(agreed, held_out):.2%}")

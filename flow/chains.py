@@ -1,37 +1,35 @@
-"""What a sampler is: a generator over one row, a `Chain`.
+"""What a sampler is: a generator over one sequence, a `Chain`.
 
 It decides without the network which positions need the posterior, yields an `Ask` for those, and gets `Draws` back.
-With blocks, a chain is one block of a row.
+A causal sampler yields an `AskNext`, and gets `NextTokens` back. With blocks, a chain is one block of a sequence.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import Tensor
 
 from jumpflow.errors import UserError
 
-from .rows import ResizableRow
+from .sequences import TokenSequence
+
+if TYPE_CHECKING:
+    from .draw import Shaping
 
 
 @dataclass(frozen=True)
 class Chain:
-    """One row on its way from noise to data. A sampler writes to `tokens`, at the `free` indices only."""
+    """One sequence on its way from noise to data. A sampler writes to `tokens`, at the `free` indices only."""
 
     tokens: np.ndarray
     free: np.ndarray
-    source: Any
-    """The `Source` of a mixture, or None."""
     rng: np.random.Generator
-    path: Any = None
-    """The `Path`. By default it is the mixture of `source`."""
-    row: ResizableRow | None = None
-    """If the path `resizes`, the row is read and written here, and `free` says only how it began."""
-
-    def __post_init__(self) -> None:
-        if self.path is None:
-            object.__setattr__(self, "path", self.source.mixture())
+    path: Any
+    """The `Process`."""
+    sequence: TokenSequence
+    """The whole sequence. A process that changes its length works on this, and not on `tokens`."""
 
     def masked(self) -> np.ndarray:
         """The indices that are still to be revealed."""
@@ -40,13 +38,13 @@ class Chain:
         return self.free[self.tokens[self.free] == self.path.vocab_size]
 
     def revealed_share(self) -> float:
-        """The mean of κ over the rows that have this many masks, for a network that takes time."""
+        """The mean of κ over the sequences that have this many masks, for a network that takes time."""
         return 1 - len(self.masked()) / (len(self.free) + 1)
 
 
 @dataclass(frozen=True)
 class Ask:
-    """A request for one draw from p(x | x_t) at each of the rising indices `at`, with the row standing at `kappa`."""
+    """A request for one draw from p(x | x_t) at each of the rising indices `at`, with the chain standing at `kappa`."""
 
     at: np.ndarray
     kappa: float
@@ -62,20 +60,51 @@ class Ask:
     """A positive one, in place of the sampling's own."""
     top_two: bool = False
     """Also give each posterior's two largest probabilities."""
+    block: range | None = field(default=None, kw_only=True)
+    """The block that the sampler is at. The wrapper that runs it block by block sets this, and shifts `at`."""
 
 
 @dataclass(frozen=True)
 class Draws:
     """The answer to an `Ask`: a token for each index, its probability, and what else was asked for.
 
-    All figures are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
+    All numbers are those of the posterior before any `Shaping`, so they still rank positions at temperature 0.
     """
 
     tokens: np.ndarray
     probability: np.ndarray
     entropy: np.ndarray
-    top_two: np.ndarray = field(default_factory=lambda: np.zeros((0, 2)), kw_only=True)
+    top_two: np.ndarray
     """[n, 2], the larger first."""
+
+
+@dataclass(frozen=True)
+class AskNext:
+    """A request for the next token's distribution: at `position`, and after each of the `drafts` too."""
+
+    position: int
+    drafts: Sequence[int] = ()
+    drafting: bool = False
+    """Also let the flow draft what follows each of those tokens."""
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    """The answer to an `AskNext`. Its distributions are [V], in float64, after temperature, top-k and top-p."""
+
+    logits: Tensor
+    """[1 + drafts, V]."""
+    draft_logits: Tensor
+    """[1 + drafts, new drafts, V]."""
+    shaping: "Shaping"
+
+    def after(self, drafts: int) -> Tensor:
+        """The next token's distribution, once so many of the drafts are kept."""
+        return self.shaping.probabilities(self.logits[drafts : drafts + 1])[0]
+
+    def drafted_after(self, drafts: int) -> Tensor:
+        """The flow's distributions for the positions beyond that token, [new drafts, V]."""
+        return self.shaping.probabilities(self.draft_logits[drafts])
 
 
 Steps = Generator[Ask, Draws, None]

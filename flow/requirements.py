@@ -4,13 +4,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
-from .paths.path import Path
-
 Part = TypeVar("Part", bound=Callable[..., Any])
 
 
 def needs(*always: str, **if_given: str) -> Callable[[Part], Part]:
-    """Mark a function or a class, so that a run that lacks what it needs is refused before any work.
+    """Mark a function or a class, so that a run that lacks what it needs is rejected before any work.
 
     A need is the name of one of the path's bounds, or of an attribute of the path, or else of the network, that must
     be there and be true. `needs("flow_step", eta="corrector_step")` needs the second only if the option `eta` is given.
@@ -23,18 +21,9 @@ def needs(*always: str, **if_given: str) -> Callable[[Part], Part]:
     return mark
 
 
-def always_needs(part: object, need: str) -> bool:
+def needs_of(part: object, options: Collection[str] = ()) -> list[str]:
+    """What a part needs if it is given these options."""
     while isinstance(part, partial):
         part = part.func
-    return need in getattr(part, "_needs", ((), {}))[0]
-
-
-def unmet_needs(part: object, options: Collection[str], path: Path, network: object) -> list[str]:
     always, if_given = getattr(part, "_needs", ((), {}))
-    wanted = [*always, *(need for option, need in if_given.items() if option in options)]
-
-    def is_met(need: str) -> bool:
-        value = getattr(path if hasattr(path, need) else network, need, None)
-        return need in path.bounds or (value is not None and value is not False)
-
-    return [need for need in wanted if not is_met(need)]
+    return [*always, *(need for option, need in if_given.items() if option in options)]

@@ -1,3 +1,3 @@
-from .cli import main
+from jumpflow.cli import main
 
 main()

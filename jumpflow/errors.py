@@ -1,14 +1,14 @@
-"""The exceptions that are the user's to mend."""
+"""The exceptions that are the user's to fix."""
 
 import importlib
 from typing import Any
 
 
 class UserError(ValueError):
-    """Bad input or configuration. The message names the cause and the mend; commands print it without a traceback."""
+    """Bad input or configuration. The message names the cause and the fix; commands print it without a traceback."""
 
 
-class StepRefused(UserError):
+class StepRejected(UserError):
     """Raised on every rank, before a step of training has changed a weight. The run is saved as it was."""
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from .batches.scoring import ScoredSequences
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build, check
 from .config.inference import EvalConfig, SampleOptions
@@ -24,9 +25,8 @@ from .data.conversations import Conversation
 from .errors import UserError, extra
 from .evaluation.likelihood import DEFAULT_DRAWS, measure, require_bounds
 from .flow.causal import autoregressive_sums
-from .flow.terms import Scored, cross_entropy
-from .rows.layout import Row, collate
-from .rows.scoring import ScoredRows
+from .flow.losses import Scored, cross_entropy
+from .flow.sequences import Sequences, TokenSequence
 from .sampling.choice import samples_causally
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
@@ -79,8 +79,8 @@ class JumpflowLM(TemplateLM):
         device = None if device == "cuda:0" else device
         checkpoint = load_checkpoint(work_dir, block_size=block_size, row_length=row_length)
         self.model = model = checkpoint.ready(weights, device, dtype or "float32", trust_code=trust_code)
-        self.rows_at_once = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 16
-        check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": self.rows_at_once})
+        self.sequences_at_once = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 16
+        check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": self.sequences_at_once})
         self.draws, self.seed, self.label = draws, seed, None if label is None else str(label)
 
         options = build(SampleOptions, sampling)
@@ -157,7 +157,7 @@ class JumpflowLM(TemplateLM):
         return [(-nats, self._is_greedy(*pair)) for nats, pair in zip(self._bounds(pairs), pairs, strict=True)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        """A flow scores a long text in consecutive rows, none of which sees another."""
+        """A flow scores a long text in consecutive sequences, none of which sees another."""
         texts = [request.args[0] for request in requests]
         if not self.is_exact:
             return [-nats for nats in self._bounds([([], self.model.tokenizer.encode(text)) for text in texts])]
@@ -223,7 +223,7 @@ class JumpflowLM(TemplateLM):
         return self.model.tokenizer.decode(token for token in ids if token not in special)
 
     def _sampling(self, contexts: list[list[int]], options: dict[str, Any], seeds: Sequence[int] = ()) -> Sampling:
-        keys = {"num_samples": 1, "batch_size": self.rows_at_once, "stop_at_eos": bool(self.model.layout.eos)}
+        keys = {"num_samples": 1, "batch_size": self.sequences_at_once, "stop_at_eos": bool(self.model.layout.eos)}
         checked = build(SampleOptions, keys | options | {"chat": self.is_templated})
         return Sampling(
             self.model, checked, [Prompt(label=self.label, ids=tuple(ids)) for ids in contexts], seeds=seeds
@@ -232,20 +232,22 @@ class JumpflowLM(TemplateLM):
     # The two ways to score.
 
     def _exact(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        """By the causal side. The last token is only predicted, so a row may be one longer than the context."""
-        rows = []
+        """By the causal side. The last token is only predicted, so a sequence may be one longer than the context."""
+        sequences = []
         for given, ids in pairs:
             if len(ids) > self.max_length:
                 raise UserError(f"A continuation has {len(ids):,} tokens, and the model's context {self.max_length:,}.")
             given = self._cropped(given, self.max_length + 1 - len(ids)) or [self.prefix_token_id or 0]
-            rows.append(Row.join((given, False), (ids, True)))
-        waiting = sorted((n for n, row in enumerate(rows) if row.free.any()), key=lambda n: -len(rows[n].tokens))
-        model, results = self.model, [(0.0, True)] * len(rows)
+            sequences.append(TokenSequence.join((given, False), (ids, True)))
+        waiting = sorted(
+            (n for n, sequence in enumerate(sequences) if sequence.free.any()), key=lambda n: -len(sequences[n].tokens)
+        )
+        model, results = self.model, [(0.0, True)] * len(sequences)
         with model.running(), progress("Scoring", len(waiting), "requests") as bar:
             while waiting:
-                count = model.rows_at_once(self.rows_at_once, len(rows[waiting[0]].tokens))
+                count = model.sequences_at_once(self.sequences_at_once, len(sequences[waiting[0]].tokens))
                 batch, waiting = waiting[:count], waiting[count:]
-                x_1 = collate([rows[number] for number in batch])
+                x_1 = Sequences.padded([sequences[number] for number in batch])
                 sums = autoregressive_sums(model.network, model.path, x_1, [cross_entropy, _is_not_greedy])
                 for number, (nats, misses) in zip(batch, sums.T.tolist(), strict=True):
                     results[number] = (-nats, not misses)
@@ -260,8 +262,10 @@ class JumpflowLM(TemplateLM):
         layout, labels = self.model.layout, [self.label] * len(pairs)
         contexts = [self._cropped(given, self._room_beside(given, len(ids))) for given, ids in pairs]
         store = Store.in_memory([ids + layout.eos for _, ids in pairs], contexts, labels, chat=self.is_templated)
-        rows = ScoredRows.by_document(store, layout, ends=False)
-        likelihood = measure(self.model, rows, self.draws, self.seed, self.rows_at_once, Ranks(), each_alone=True)
+        sequences = ScoredSequences.by_document(store, layout, ends=False)
+        likelihood = measure(
+            self.model, sequences, self.draws, self.seed, self.sequences_at_once, Ranks(), each_alone=True
+        )
         return [score.nats for score in likelihood.scores()]
 
     def _is_greedy(self, given: list[int], ids: list[int]) -> bool:
@@ -273,8 +277,8 @@ class JumpflowLM(TemplateLM):
         context = self._cropped(given, self._room_beside(given, len(ids)))
         sampling = self._sampling([context], options | {"max_new_tokens": len(ids)})
 
-        def stop_if_wrong(numbers: Sequence[int], rows: Sequence[Row]) -> None:
-            drawn = rows[0].tokens[rows[0].free].tolist()
+        def stop_if_wrong(numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
+            drawn = sequences[0].tokens[sequences[0].free].tolist()
             if any(token not in (wanted, self.model.layout.blank) for token, wanted in zip(drawn, ids, strict=False)):
                 raise _Differs
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import flow
+from .batches.scoring import ScoredSequences
 from .checkpoints.loading import load_checkpoint
 from .config.fields import build, check, listed
 from .config.inference import EvalConfig, Loading, SampleOptions
@@ -20,7 +21,6 @@ from .evaluation import probes
 from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
 from .parts.code import Given
 from .parts.model import Model
-from .rows.scoring import ScoredRows
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
 from .sampling.streaming import pieces
@@ -126,8 +126,8 @@ class Run:
         """The path's bound for each text, given its prompt and its label if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
-        a document a row. A text's score depends on the text and the seed, and not on the other texts. With `chat`, each
-        text is the reply to its prompt, in the model's chat template. With `messages`, it is the reply to its
+        whole documents. A text's score depends on the text and the seed, and not on the other texts. With `chat`,
+        each text is the reply to its prompt, in the model's chat template. With `messages`, it is the reply to its
         conversation.
         """
         require_bounds(self._model)
@@ -160,8 +160,10 @@ class Run:
         responses = [[*ids, *listed(prompt_format.end)] for _, ids in pairs]
         sizes, is_chat = [self._text_bytes(text) for text in texts], prompt_format.style == "chat"
         store = Store.in_memory(responses, [given for given, _ in pairs], names, sizes, is_chat)
-        rows = ScoredRows.by_document(store, layout, ends=layout.rows == "document" if whole is None else whole)
-        return measure(model, rows, **keys, ranks=Ranks(), each_alone=True).scores()
+        sequences = ScoredSequences.by_document(
+            store, layout, ends=layout.rows == "document" if whole is None else whole
+        )
+        return measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores()
 
     def _text_bytes(self, text: str) -> int:
         has_bits_per_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text)
@@ -192,10 +194,10 @@ class Run:
         if tokens.ndim != 2 or not ((tokens >= 0) & (tokens < limit)).all():
             raise UserError(f"x_t must be [batch, length], with ids from 0 to {limit - 1}.")
         if len(times) not in (1, len(tokens)) or not ((times >= 0) & (times <= 1)).all():
-            raise UserError("t must be one time from 0 to 1, or one for each row.")
+            raise UserError("t must be one time from 0 to 1, or one for each sequence.")
         with self._model.running():
-            rows = flow.Sequences(tokens, tokens <= size)
-            return flow.log_posterior(self.network, self.path, rows, times.expand(len(tokens)))
+            sequences = flow.Sequences(tokens, tokens <= size)
+            return flow.log_posterior(self.network, self.path, sequences, times.expand(len(tokens)))
 
 
 def _conversation(turns: Any) -> Conversation:

@@ -1,7 +1,7 @@
-"""Denoising networks. Each has `encode`, from tokens and time to hidden states, and a linear `head` to logits."""
+"""Denoising networks. Each has `run`, from a view to hidden states, and a linear `head` to logits."""
 
+from .backbone import Shape
 from .dit import DiT
-from .network import Shape
 from .transformer import Transformer
 
 __all__ = ["DiT", "Shape", "Transformer"]

@@ -8,48 +8,39 @@ from functools import partial
 from typing import Any
 
 import torch
-from einops import repeat
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError, extra
-from jumpflow.system.products import Linear, WideningLinear
+from jumpflow.flow import Process, Sequences
+from jumpflow.flow.network import BlockDenoiser, hidden_states
+from jumpflow.flow.view import View, clean_view
+from jumpflow.system.kernels import Linear, WideningLinear, full_precision
 
-from .attention import attention
-from .causal import CausalCache, CausalPass
-from .decoder_caches import DecoderCache, DecoderWindow
+from .backbone import Backbone
 from .lora import add_adapter, linear_layers
-from .network import Network
-from .passes import Kept, Pass, sees_by_blocks
-from .scopes import picked
+from .mixing import Mixer, mixer_for, picked
 
 transformers = extra("pretrained", "transformers")
 NEVER = -1e30  # the logit of a token that is never drawn
 
 
 def _attend(
-    layer: Any, queries: Tensor, keys: Tensor, values: Tensor, _: Any, scaling: float, inputs: Pass, **unused: Any
+    layer: Any, queries: Tensor, keys: Tensor, values: Tensor, _: Any, scaling: float, mixer: Mixer, **unused: Any
 ) -> tuple[Tensor, None]:
-    """Queries that share their keys attend as one head. Axes are moved without einops, as in `Scope`."""
-    rows, heads, length, size = queries.shape
-    keys = inputs.with_kept((layer.layer_idx, "keys"), keys.to(values.dtype).transpose(1, 2)).transpose(1, 2)
-    values = inputs.with_kept((layer.layer_idx, "values"), values.transpose(1, 2)).transpose(1, 2)
-    group, visible = heads // keys.shape[1], inputs.visible
-    if visible is not None and visible.shape[2] > 1:
-        visible = visible.repeat(1, 1, group, 1)
-    if scaling != size**-0.5:
-        queries = queries * (scaling * size**0.5)
-    mixed = attention(queries.to(values.dtype).reshape(rows, -1, group * length, size), keys, values, visible)
-    return mixed.reshape(rows, heads, length, size).transpose(1, 2), None
+    if scaling != queries.shape[3] ** -0.5:
+        queries = queries * (scaling * queries.shape[3] ** 0.5)
+    mixed = mixer.layer(layer.layer_idx).attend(queries.to(values.dtype), keys.to(values.dtype), values)
+    return mixed.transpose(1, 2), None
 
 
 transformers.AttentionInterface.register("jumpflow", _attend)
 
 
-class Decoder(Network):
+class Decoder(Backbone, BlockDenoiser):
     """`pretrained` is the model's own config as JSON, with these further entries:
 
     shifts          the output at a position predicts the next, as in pretraining. The first also predicts itself.
-    starts_texts    the tokenizer puts a BOS before every text, and so every row has one
+    starts_texts    the tokenizer puts a BOS before every text, and so every sequence has one
     starts_chats    so does the chat template
     mask_token_id   of a published diffusion model. Without one, the mask gets an embedding of its own.
 
@@ -71,7 +62,7 @@ class Decoder(Network):
         super().__init__()
         config = _checked_config(pretrained, length, dropout)
         self.shifts, self.causal, self.frozen_causal = config.shifts, causal, frozen_causal
-        self.mask_token, self.longest_row = config.mask_token_id, config.max_position_embeddings
+        self.mask_token, self.context = config.mask_token_id, config.max_position_embeddings
         self.vocab_size, is_published = config.vocab_size, self.mask_token is not None
         if frozen_causal and (is_published or not causal or not lora_rank):
             raise UserError("model.options.frozen_causal needs a causal model, flow.ar_weight and model.lora_rank.")
@@ -111,97 +102,26 @@ class Decoder(Network):
     def head(self) -> nn.Linear:  # type: ignore[override]
         return self.body.lm_head
 
-    def run(self, inputs: Pass) -> Tensor:
-        """The output at every input, [B, T, D]."""
-        is_mask = inputs.tokens == self.vocab_size
-        h = self.embedding(inputs.tokens.masked_fill(is_mask, self.mask_token or 0))
+    def run(self, view: View) -> Tensor:
+        is_mask, mixer = view.tokens == self.vocab_size, mixer_for(view)
+        h = self.embedding(view.tokens.masked_fill(is_mask, self.mask_token or 0))
         if self.mask_token is None:
             h = torch.where(is_mask[..., None], self.mask, h)
         if self.body.config.model_type != "gpt2":  # on a CPU, its LayerNorm takes only the type of its own weights
-            h = h.to(torch.promote_types(h.dtype, torch.float32))
+            h = full_precision(h)
         if self.frozen_causal:
             self.at_masks = is_mask[..., None].to(h.dtype) if is_mask.any() else None
-        positions = inputs.positions.clamp_max(self.longest_row - 1)  # only drafts and padding lie beyond
+        positions = mixer.positions.clamp_max(self.context - 1)[None]  # only drafts and padding lie beyond
         unread = is_mask.new_ones(1, 1, 1, 1)  # transformers builds no mask if it is given one
         output = self.body.base_model(
-            inputs_embeds=h, position_ids=positions, attention_mask=unread, use_cache=False, inputs=inputs
+            inputs_embeds=h, position_ids=positions, attention_mask=unread, use_cache=False, mixer=mixer
         )
-        return output.last_hidden_state
+        return picked(output.last_hidden_state, view.at)
 
-    def predictors(self, at: Tensor, length: int) -> Tensor:
-        """Which outputs of whole rows predict the positions `at`."""
-        return at - (at % length > 0).long() if self.shifts else at
-
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        length = tokens.shape[1]
-        visible = None if present is None else present[:, None, None]
-        outputs = self.run(Pass(tokens, torch.arange(length, device=tokens.device)[None], visible))
-        return picked(outputs, self.predictors(at, length))
-
-    def own_states(self, block_size: int | None, tokens: Tensor, present: Tensor) -> Tensor:
-        """The output at each clean token, [B, L, D]. With the shift, those of `encode` are the token's before it."""
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        visible = self.sees(block_size or len(positions), tokens, positions, positions < 0, present)
-        return self.run(Pass(tokens, positions[None], visible))
-
-    def sees(self, size: int, tokens: Tensor, positions: Tensor, is_noisy: Tensor, present: Tensor | None) -> Tensor:
-        """[B, 1, T, T], for an input of clean and noisy blocks.
-
-        With the shift, a mask that ends a block predicts nothing in it. It is hidden, so that drafts need not have it.
-        """
-        is_seen = torch.ones_like(tokens, dtype=torch.bool) if present is None else present
-        if self.shifts:
-            is_seen = is_seen & ~(is_noisy & (positions % size == size - 1) & (tokens == self.vocab_size))
-        itself = torch.eye(len(positions), dtype=torch.bool, device=tokens.device)
-        by_blocks = sees_by_blocks(size, positions, is_noisy, self.causal, slice(None), slice(None))
-        return (by_blocks & is_seen[:, None, None]) | itself
-
-    def encode_blocks(
-        self,
-        block_size: int,
-        clean: Tensor,
-        tokens: Tensor,
-        t: Tensor,
-        at: Tensor,
-        free: Tensor,
-        present: Tensor | None,
-    ) -> Tensor:
-        return self.encode_both(block_size, clean, tokens, t, at, free, present, at[:0])
-
-    def encode_both(
-        self,
-        block_size: int,
-        clean: Tensor,
-        tokens: Tensor,
-        t: Tensor,
-        at: Tensor,
-        free: Tensor,
-        present: Tensor | None,
-        clean_at: Tensor,
-    ) -> Tensor:
-        """With the shift, a block's first token is predicted by the clean one before it."""
-        length, both = tokens.shape[1], torch.cat([clean, tokens], dim=1)
-        index = torch.arange(2 * length, device=tokens.device)
-        present = None if present is None else repeat(present, "b l -> b (2 l)")
-        visible = self.sees(block_size, both, index % length, index >= length, present)
-        outputs = self.run(Pass(both, (index % length)[None], visible))
-
-        predictors = self.predictors(at, length)
-        in_noisy_half = predictors % length // block_size == at % length // block_size
-        predictors = predictors + (at // length + in_noisy_half) * length
-        return picked(outputs, torch.cat([predictors, clean_at + clean_at // length * length]))
-
-    def cache(self, block_size: int, rows: int, length: int) -> DecoderCache:
-        return DecoderCache(self, block_size, Kept(rows, length))
-
-    def approximate_cache(self, window: range) -> DecoderWindow:
-        return DecoderWindow(self, window)
-
-    def causal_cache(self, block_size: int, rows: int, length: int) -> CausalCache:
-        return CausalCache(self, self.vocab_size, block_size, Kept(rows, length), self.head.weight.device)
-
-    def run_causally(self, inputs: CausalPass, at: Tensor) -> Tensor:
-        return picked(self.run(inputs), at)
+    def clean_states(self, x_1: Sequences, process: Process) -> Tensor:
+        """Each token's own output, and not the one before it that predicts it."""
+        clean_block = 1 if self.causal else process.block_size or x_1.tokens.shape[1]
+        return hidden_states(self, clean_view(x_1, torch.arange(x_1.tokens.numel()), clean_block))
 
 
 def _checked_config(pretrained: str | None, length: int, dropout: float) -> Any:

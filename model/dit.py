@@ -1,16 +1,16 @@
-"""The diffusion Transformer that published checkpoints use: time modulates every block through adaptive norms."""
-
-from collections.abc import Sequence
+"""The diffusion Transformer that published checkpoints use: time modulates every layer through adaptive norms."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jumpflow.system.products import Linear
+from jumpflow.flow.network import BlockDenoiser
+from jumpflow.flow.view import View
+from jumpflow.system.kernels import Linear, full_precision
 
+from .backbone import Backbone, Shape
 from .layers import TIME_FEATURES, normal, time_features, zeroed
-from .network import ScopedNetwork, Shape
-from .scopes import Scope, picked
+from .mixing import Mixer, mixer_for, picked
 
 
 def modulated_norm(h: Tensor, gain: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
@@ -19,11 +19,11 @@ def modulated_norm(h: Tensor, gain: Tensor, shift: Tensor, scale: Tensor) -> Ten
 
 
 def at_positions(x: Tensor, at: Tensor, length: int) -> Tensor:
-    """`picked`, for a tensor that `Scope.spread` may have left to broadcast."""
+    """`picked`, for a tensor that `Mixer.spread` may have left to broadcast."""
     return x.squeeze(1).index_select(0, at // length) if x.shape[1] == 1 else picked(x, at)
 
 
-class DiTBlock(nn.Module):
+class DiTLayer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         size = shape.hidden_size
@@ -36,10 +36,10 @@ class DiTBlock(nn.Module):
         self.down = Linear(4 * size, size)
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, h: Tensor, c: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
+    def forward(self, h: Tensor, c: Tensor, mixer: Mixer, at: Tensor | None) -> Tensor:
         """[B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
-        shift, scale, *later = scope.spread(self.modulation(c)).chunk(6, dim=-1)
-        mixed = scope.attend(self.qkv, modulated_norm(h, self.attention_gain, shift, scale), at, lambda x: x)
+        shift, scale, *later = mixer.spread(self.modulation(c)).chunk(6, dim=-1)
+        mixed = mixer.self_attention(self.qkv, modulated_norm(h, self.attention_gain, shift, scale), at, lambda x: x)
         if at is not None:
             h, later = picked(h, at), [at_positions(x, at, h.shape[1]) for x in later]
         gate, mlp_shift, mlp_scale, mlp_gate = later
@@ -49,8 +49,9 @@ class DiTBlock(nn.Module):
         return torch.addcmul(h, mlp_gate, self.dropout(self.down(wide)))
 
 
-class DiT(ScopedNetwork):
+class DiT(Backbone, BlockDenoiser):
     _only_weights = True
+    fits_a_graph = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -62,15 +63,16 @@ class DiT(ScopedNetwork):
         self.time = nn.Sequential(
             nn.Linear(TIME_FEATURES, shape.cond_dim), nn.SiLU(), nn.Linear(shape.cond_dim, shape.cond_dim), nn.SiLU()
         )
-        self.blocks = nn.ModuleList(DiTBlock(shape) for _ in range(shape.n_blocks))
+        self.blocks = nn.ModuleList(DiTLayer(shape) for _ in range(shape.n_blocks))
         self.gain = nn.Parameter(torch.ones(size))
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 2 * size))
         self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size))
 
-    def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
-        h = self.embedding(tokens).to(self._stream_dtype)
-        c = self.time(time_features(t.to(h.dtype) * self.time_conditioning))
-        for block, scope in zip(self.blocks, scopes, strict=True):
-            h = block(h, c, scope, at if block is self.blocks[-1] else None)
-        shift, scale = at_positions(scopes[0].spread(self.modulation(c)), at, tokens.shape[1]).chunk(2, dim=-1)
+    def run(self, view: View) -> Tensor:
+        h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
+        mixer = mixer_for(view, self.head_size, h.dtype)
+        c = self.time(time_features(view.t.to(h.dtype) * self.time_conditioning))
+        for number, layer in enumerate(self.blocks):
+            h = layer(h, c, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
+        shift, scale = at_positions(mixer.spread(self.modulation(c)), view.at, view.tokens.shape[1]).chunk(2, dim=-1)
         return modulated_norm(h, self.gain, shift, scale)

@@ -5,20 +5,22 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError, extra
+from jumpflow.flow import Process, Sequences
+from jumpflow.flow.view import View
 
+from .backbone import Backbone
 from .lora import add_adapter
-from .network import Network
+from .mixing import picked
 
 transformers = extra("pretrained", "transformers")
 
 ESM_BOS = 0
 
 
-class Encoder(Network):
+class Encoder(Backbone):
     """The model's last linear layer becomes the head, untied from the embedding; all before it is the first half."""
 
     def __init__(self, masked_lm: Any, vocab_size: int) -> None:
@@ -57,19 +59,23 @@ class Encoder(Network):
                 return network
         raise ValueError("its logits do not come from one last linear layer")
 
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
-        tokens = tokens.masked_fill(tokens == self.head.out_features, self.mask_token)
-        seen = torch.ones_like(tokens) if present is None else present.long()
+    def run(self, view: View) -> Tensor:
+        tokens = view.tokens.masked_fill(view.tokens == self.head.out_features, self.mask_token)
+        seen = torch.ones_like(tokens) if view.present is None else view.present.long()
         if getattr(self.body.config, "token_dropout", False):
-            # ESM divides by the share of tokens that are no masks. So a row of nothing else gets its BOS back.
+            # ESM divides by the share of tokens that are no masks. So a sequence of nothing else gets its BOS back.
             is_blank = ((tokens == self.mask_token) | (seen == 0)).all(1)
             tokens[:, 0].masked_fill_(is_blank, ESM_BOS)
-        hidden = self.body(input_ids=tokens, attention_mask=seen).logits  # its output layer is gone
-        return rearrange(hidden, "b l d -> (b l) d").index_select(0, at)
+        return picked(self.body(input_ids=tokens, attention_mask=seen).logits, view.at)  # its output layer is gone
 
-    def own_states(self, block_size: int | None, tokens: Tensor, present: Tensor) -> Tensor:
-        """transformers' `last_hidden_state`, [B, L, D]. Those of `encode` have been through a part of the head."""
-        return self.body.base_model(input_ids=tokens, attention_mask=present.long()).last_hidden_state
+    def clean_states(self, x_1: Sequences, process: Process) -> Tensor:
+        """transformers' `last_hidden_state`. The states of `run` have been through a part of the head."""
+        seen, device = (
+            torch.ones_like(x_1.tokens) if x_1.present is None else x_1.present.long(),
+            self.head.weight.device,
+        )
+        output = self.body.base_model(input_ids=x_1.tokens.to(device), attention_mask=seen.to(device))
+        return output.last_hidden_state.flatten(0, 1)
 
 
 def from_config(

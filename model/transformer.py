@@ -1,23 +1,23 @@
-"""The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every block."""
+"""The default denoiser: RMSNorm, rotary positions, QK-norm, a ReLU² MLP, and a mix of neighbours in every layer."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from jumpflow.system.products import Linear
+from jumpflow.flow.network import BlockDenoiser
+from jumpflow.flow.view import View
+from jumpflow.system.kernels import Linear, full_precision, norm, squared_relu
 
+from .backbone import Backbone, Shape
 from .layers import TIME_FEATURES, normal, time_features, zeroed
-from .network import ScopedNetwork, Shape
-from .pointwise import norm, squared_relu
-from .scopes import REACH, Scope, picked
+from .mixing import REACH, Mixer, mixer_for, picked
 
 TIME_SCALE = 30  # radians that the fastest feature turns from t = 0 to 1
 TIME_GAIN = 0.05  # unscaled, the time's vector soon drowns the tokens', and learning stalls
 
 
-class Block(nn.Module):
+class Layer(nn.Module):
     rate_factors: ClassVar = {"mix": 4}  # times optim.lr: these weights are far larger than a matrix's
 
     def __init__(self, shape: Shape) -> None:
@@ -30,10 +30,10 @@ class Block(nn.Module):
         self.down = zeroed(Linear(4 * size, size, bias=False))
         self.dropout = nn.Dropout(shape.dropout)
 
-    def forward(self, h: Tensor, scope: Scope, at: Tensor | None) -> Tensor:
+    def forward(self, h: Tensor, mixer: Mixer, at: Tensor | None) -> Tensor:
         """[B, T, D] to the same, or to [n, D] if only the positions `at` are wanted."""
-        h = h + scope.neighbours(h, self.mix)
-        mixed = scope.attend(self.qkv, norm(h), at, norm)
+        h = h + mixer.neighbours(h, self.mix)
+        mixed = mixer.self_attention(self.qkv, norm(h), at, norm)
         if at is not None:
             h = picked(h, at)
         h = h + self.dropout(self.out(mixed))
@@ -41,8 +41,9 @@ class Block(nn.Module):
         return h + self.dropout(self.down(wide))
 
 
-class Transformer(ScopedNetwork):
+class Transformer(Backbone, BlockDenoiser):
     _only_weights = True
+    fits_a_graph = True
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -59,14 +60,15 @@ class Transformer(ScopedNetwork):
             )
             # Time says how far to trust a free token. This marks the given ones, which are clean at any time.
             self.given = nn.Parameter(torch.zeros(size))
-        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.n_blocks))
+        self.blocks = nn.ModuleList(Layer(shape) for _ in range(shape.n_blocks))
         self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size, bias=False))
 
-    def _states(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, scopes: Sequence[Scope]) -> Tensor:
-        h = self.embedding(tokens).to(self._stream_dtype)
+    def run(self, view: View) -> Tensor:
+        h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
+        mixer = mixer_for(view, self.head_size, h.dtype)
         if self.time is not None:
-            time = TIME_GAIN * self.time(time_features(t.to(h.dtype) * TIME_SCALE))
-            h = h + scopes[0].spread(time) + ~free[..., None] * self.given
-        for block, scope in zip(self.blocks, scopes, strict=True):
-            h = block(h, scope, at if block is self.blocks[-1] else None)
+            time = TIME_GAIN * self.time(time_features(view.t.to(h.dtype) * TIME_SCALE))
+            h = h + mixer.spread(time) + ~view.free[..., None] * self.given
+        for number, layer in enumerate(self.blocks):
+            h = layer(h, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
         return norm(h)

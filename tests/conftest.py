@@ -1,6 +1,5 @@
 import gc
 import os
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,18 +7,13 @@ from support import Commands, write_corpus
 
 gc.set_threshold(50_000, 20, 20)
 torch.set_num_threads(1)  # the tests run in several processes, on tiny models
-os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "WANDB_MODE": "offline"}
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "WANDB_MODE": "offline",
+    "PYTHONFAULTHANDLER": "1",
+}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the processes that tests start compiles its imports anew
-
-
-@pytest.fixture(scope="session", autouse=True)
-def composed_once():
-    """Hydra composes a command twice, first only to read `hydra.mode`. That is a quarter of a tiny run's time.
-
-    The processes that tests start go through both.
-    """
-    with patch("hydra._internal.hydra.Hydra.get_mode", return_value=None):
-        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +25,12 @@ def cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
 
 
 @pytest.fixture(scope="session")

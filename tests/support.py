@@ -12,8 +12,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
+import yaml
+from forked_ranks import run_on_ranks
 
 from jumpflow.cli import main
 from jumpflow.system import console
@@ -25,6 +28,7 @@ SMALL = [
     *("data.tokenizer=char", "training.batch_size=8", "training.eval_tokens=128", "training.num_samples=1"),
     *("training.device=cpu", "training.precision=float32", "optim.n_iters=8", "logging.log_freq=2"),
 ]
+KEYS = {key: yaml.safe_load(value) for key, value in (word.split("=") for word in SMALL)}
 
 
 def write_corpus(path, lines=400, seed=0):
@@ -76,11 +80,11 @@ def causal_config(family, vocab_size):
     )
 
 
-def tiny_decoder(family, vocab_size, **options):
+def tiny_decoder(family, vocab_size, shifts=True, **options):
     from jumpflow.model.decoder import Decoder
 
     config = causal_config(family, vocab_size)
-    config.shifts, config.mask_token_id = True, None
+    config.shifts, config.mask_token_id = shifts, None
     return Decoder(config.to_json_string(use_diff=False), 16, 0.0, **options)
 
 
@@ -186,6 +190,17 @@ def randomised(network, scale=0.2):
     return network.eval()
 
 
+@torch.no_grad()
+def run_to_the_end(engine, requests, after_step=lambda: None):
+    """The tokens of the requests, or of those that have taken their places in the list."""
+    for request in requests:
+        engine.add(request)
+    while engine.slots:
+        engine.step()
+        after_step()
+    return np.array([request.sequence.tokens for request in requests])
+
+
 def played(film):
     """A replay's tokens at each of its frames."""
     tokens = []
@@ -271,6 +286,11 @@ class Commands:
             process.terminate()
         assert process.returncode == status, output.err
         return output
+
+    def on_ranks(self, ranks, *arguments, script=str(ROOT / "jumpflow/__main__.py"), status=0):
+        found, *output = run_on_ranks(script, arguments, ranks)
+        assert found == status, output[1]
+        return Output(*output)
 
     def spawn(self, *arguments, status=0, **options):
         return self.finish(self.start(*arguments, **options), status)

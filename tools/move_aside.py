@@ -1,4 +1,4 @@
-"""Rename a work directory that `train.py` would refuse to resume with these keys, so that a new run can take its place.
+"""Rename a work directory that `train.py` would reject to resume with these keys, so that a new run can take its place.
 
 python tools/move_aside.py data.train=my.txt work_dir=runs/quickstart
 """
@@ -12,7 +12,7 @@ from jumpflow.config.arguments import Request, for_each_job
 from jumpflow.config.train import TrainConfig
 from jumpflow.errors import UserError
 from jumpflow.training.plan import make_plan
-from jumpflow.training.settings import ResumeRefused
+from jumpflow.training.settings import ResumeRejected
 from jumpflow.training.workdir import WorkDir
 
 
@@ -20,7 +20,7 @@ def move_aside(request: Request) -> None:
     folder = WorkDir(Path(request.stated["work_dir"]).expanduser())
     try:
         make_plan(request.stated, folder)
-    except ResumeRefused:
+    except ResumeRejected:
         if not folder.is_held():
             names = (Path(f"{folder.path}.old{number}") for number in count(1))
             moved = folder.path.rename(next(name for name in names if not name.exists()))

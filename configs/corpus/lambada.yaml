@@ -1,5 +1,5 @@
 # @package data
-# It has a test split only, so this bundle sets no training data.
+# It has a test split only, so this preset sets no training data.
 valid: lambada
 corpora:
   lambada:

@@ -1,5 +1,5 @@
 # @package _global_
-# MDLM on One Billion Words: a sentence a row, and not wrapped.
+# MDLM on One Billion Words: a sentence a sequence, and not wrapped.
 defaults:
   - shared/papers
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# MDLM on OpenWebText: rows of BOS + 1,022 tokens + EOS, no time input, and a constant learning rate.
+# MDLM on OpenWebText: sequences of BOS + 1,022 tokens + EOS, no time input, and a constant learning rate.
 defaults:
   - shared/papers
   - _self_

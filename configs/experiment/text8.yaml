@@ -1,5 +1,5 @@
 # @package _global_
-# text8 by characters, in rows of 256.
+# text8 by characters, in sequences of 256.
 defaults:
   - shared/papers
   - _self_

@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.ancestral
+function: jumpflow.flow.samplers:ancestral

@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.autoregressive
+function: jumpflow.flow.samplers:autoregressive

@@ -1,2 +1,2 @@
-function: jumpflow.flow.samplers.confidence
+function: jumpflow.flow.samplers:confidence
 end_first: true

@@ -1,2 +1,2 @@
-function: jumpflow.flow.samplers.entropy_bounded
+function: jumpflow.flow.samplers:entropy_bounded
 end_first: true

@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.flow
+function: jumpflow.flow.samplers:flow

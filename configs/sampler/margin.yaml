@@ -1,2 +1,2 @@
-function: jumpflow.flow.samplers.margin
+function: jumpflow.flow.samplers:margin
 end_first: true

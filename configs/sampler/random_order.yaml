@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.random_order
+function: jumpflow.flow.samplers:random_order

@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.speculative
+function: jumpflow.flow.samplers:speculative

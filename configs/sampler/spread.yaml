@@ -1,1 +1,1 @@
-function: jumpflow.flow.samplers.spread
+function: jumpflow.flow.samplers:spread

@@ -1,2 +1,2 @@
-function: jumpflow.flow.samplers.threshold
+function: jumpflow.flow.samplers:threshold
 end_first: true

@@ -10,15 +10,14 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError
+from jumpflow.system.kernels import to_device
 
-from ..denoiser import DRAW_BYTES, Denoiser, chunks, head_logits, hidden_states, to_device
-from ..drawing import Shaping, inverted
-from ..losses import total_loss
+from ..draw import Shaping, inverted
+from ..losses import Scored, Term, total_loss
+from ..network import DRAW_BYTES, as_network, head_outputs, hidden_states, slices, training_view
 from ..paths.path import Path
-from ..plain import as_denoiser
 from ..requirements import needs
-from ..rows import Noised
-from ..terms import Scored, Term
+from ..sequences import Noised
 from .objective import Batch, Loss, Objective
 
 
@@ -62,7 +61,7 @@ class Distillation(Objective):
         if step > 1 and self.round(step) != self.round(step - 1):
             self.teacher.load_state_dict(ema().state_dict())
 
-    def forward(self, network: Denoiser, batch: Batch) -> Loss:
+    def forward(self, network: Any, batch: Batch) -> Loss:
         noised = batch.noise()
         teacher_steps = self.final_steps * 2 ** (self.rounds - self.round(batch.step))
         term = distillation_term(self.teacher, batch.path, noised, teacher_steps, batch.rngs)
@@ -70,7 +69,7 @@ class Distillation(Objective):
 
 
 @torch.no_grad()
-def distillation_term(teacher: Denoiser, path: Path, noised: Noised, steps: int, rngs: Sequence[Generator]) -> Term:
+def distillation_term(teacher: Any, path: Path, noised: Noised, steps: int, rngs: Sequence[Generator]) -> Term:
     """KL(student ‖ target) at the masked positions, as a loss for `total_loss`.
 
     The teacher takes two steps of the `flow` sampler, each 1/`steps` long. A position's target is the teacher's
@@ -78,9 +77,9 @@ def distillation_term(teacher: Denoiser, path: Path, noised: Noised, steps: int,
     """
     if not path.masks:
         raise ValueError("distillation needs the mask source")
-    teacher = as_denoiser(teacher, path)
-    masks_by_row = (noised.at // noised.x_1.shape[1]).bincount(minlength=len(rngs)).tolist()
-    uniforms = np.hstack([1 - rng.random((2, count)) for rng, count in zip(rngs, masks_by_row, strict=True)])
+    teacher, all_tokens = as_network(teacher, path), slice(0, path.vocab_size)
+    mask_counts = (noised.at // noised.x_1.shape[1]).bincount(minlength=len(rngs)).tolist()
+    uniforms = np.hstack([1 - rng.random((2, count)) for rng, count in zip(rngs, mask_counts, strict=True)])
     for_jumps, for_tokens = torch.from_numpy(uniforms)
 
     # The first step, from t to s.
@@ -88,22 +87,22 @@ def distillation_term(teacher: Denoiser, path: Path, noised: Noised, steps: int,
     kappa_s = torch.from_numpy(path.schedule.kappa(s.numpy()))
     is_revealed = for_jumps <= ((kappa_s - noised.kappa) / noised.rest)[noised.block]
     revealed, waiting = is_revealed.nonzero()[:, 0], (~is_revealed).nonzero()[:, 0]
-    targets = hidden_states(teacher, noised)
+    targets = hidden_states(teacher, training_view(teacher, path, noised))
     tokens = to_device(noised.x_t.tokens.flatten().clone(), targets.device)
-    for chunk in chunks(len(revealed), path.vocab_size, targets.device, DRAW_BYTES):
+    for chunk in slices(len(revealed), path.vocab_size, targets.device, DRAW_BYTES):
         positions = revealed[chunk]
-        logits = head_logits(teacher, targets[to_device(positions, targets.device)], path.vocab_size)
+        logits = head_outputs(teacher, path, targets[to_device(positions, targets.device)], all_tokens)
         drawn = inverted(Shaping().probabilities(logits), for_tokens[positions])[:, 0]
         tokens[to_device(noised.at[positions], tokens.device)] = drawn.to(tokens.device)
 
     # The second step gives the targets of the positions that still wait.
     x_s = replace(noised.x_t, tokens=tokens.view_as(noised.x_1))
     later = replace(noised, x_t=x_s, t=s, kappa=kappa_s, rest=1 - kappa_s, at=noised.at[waiting])
-    targets[to_device(waiting, targets.device)] = hidden_states(teacher, later)
+    targets[to_device(waiting, targets.device)] = hidden_states(teacher, training_view(teacher, path, later))
 
     def divergence(scored: Scored) -> Tensor:
         with torch.no_grad():
-            log_target = head_logits(teacher, targets[scored.chunk], path.vocab_size).log_softmax(-1)
+            log_target = head_outputs(teacher, path, targets[scored.chunk], all_tokens).log_softmax(-1)
         return (scored.log_u.exp() * (scored.log_u - log_target)).sum(-1)
 
     return divergence

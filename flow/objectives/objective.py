@@ -1,39 +1,51 @@
-"""What an objective is to the learner: clean rows in, and a summed loss with its count out."""
+"""What an objective is to the learner: clean sequences in, and a summed loss with its count out.
+
+The usual one is `PerPosition`, the mean of a loss over the scored positions.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from ..denoiser import Denoiser, check_shape
-from ..paths.path import EDGE, Path
-from ..rows import Noised, Sequences
+from jumpflow.errors import UserError
+
+from ..fused import other_leaves
+from ..losses import Scored, Term, elbo, generalized_kl, total_loss
+from ..network import check_shape
+from ..paths.path import EDGE
+from ..requirements import needs
+from ..sequences import Noised, Sequences
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch of clean rows, on the CPU, with all that it takes to noise them."""
+    """One micro-batch of clean sequences, on the CPU, with all that it takes to noise them."""
 
     x_1: Sequences
     levels: Sequence[float]
-    """A noise level for each row, uniform on (0, 1). They are stratified over the whole step."""
+    """A noise level for each sequence, uniform on (0, 1). They are stratified over the whole step."""
     rngs: Sequence[Generator]
-    """A generator for each row. What is drawn from it does not depend on the ranks or the micro-batches."""
-    path: Path
+    """A generator for each sequence. What is drawn from it does not depend on the ranks or the micro-batches."""
+    path: Any
+    """The `Process`."""
     step: int
     """Counted from 1."""
     examples: Sequence[int] = ()
-    """Each row's number among all that the run draws from its data."""
+    """Each sequence's number among all that the run draws from its data."""
 
     def noise(self, *, for_bound: bool = False) -> Noised:
-        """The rows with noise, for a cross-entropy or for a bound. A second call draws anew, at the same levels."""
+        """The sequences with noise, for a cross-entropy or for a bound.
+
+        A second call draws anew, at the same levels.
+        """
         return self.path.noise(self.x_1, self.levels, self.rngs, for_bound=for_bound)
 
     def noised_as(self, x_t: Tensor, kappa: Tensor) -> Noised:
-        """The rows with noise of your own, `x_t`, [B, L], for a cross-entropy. `kappa` is as in `Noised`."""
+        """The sequences with noise of your own, `x_t`, [B, L], for a cross-entropy. `kappa` is as in `Noised`."""
         kappa = kappa.double().clamp(EDGE, 1 - EDGE)
         is_scored = self.x_1.free & torch.from_numpy(self.path.uncertain(x_t.numpy()))
         return Noised(
@@ -60,9 +72,9 @@ class Loss:
 
     def __post_init__(self) -> None:
         check_shape(self.total, "flow.loss_function must give a Loss whose total is a scalar tensor,", {})
-        for name, figure in self.figures.items():
-            if not isinstance(figure, int | float):
-                check_shape(figure, f"flow.loss_function must give the figure {name} as a number, or a tensor", {})
+        for name, value in self.figures.items():
+            if not isinstance(value, int | float):
+                check_shape(value, f"flow.loss_function must give the metric {name} as a number, or a tensor", {})
 
 
 class Objective(nn.Module):
@@ -71,14 +83,57 @@ class Objective(nn.Module):
     inherits: ClassVar[Sequence[str]] = ()
     """Config keys that must be as the run of `init_from` had them."""
     steps_a_batch: int = 1
-    """So many steps in a row get the same examples, each time with new random numbers."""
+    """So many consecutive steps get the same examples, each time with new random numbers."""
+    needs_replies: ClassVar[bool] = True
+    """False if the data may be prompts alone."""
 
     def __init__(self) -> None:
         super().__init__()
 
-    def forward(self, network: Denoiser, batch: Batch) -> Loss:
+    def forward(self, network: Any, batch: Batch) -> Loss:
         """The loss of one micro-batch. It may run the network any number of times."""
         raise NotImplementedError
 
     def before_step(self, step: int, ema: Callable[[], nn.Module]) -> None:
         """Called once a step, before its micro-batches. `ema()` makes a frozen copy of the averaged network."""
+
+    def prepared_data(self, data: Any) -> Any:
+        """What to train on, given the run's `TrainingData`. It is called once, before the ranks join."""
+        return data.as_read
+
+
+class PerPosition(Objective):
+    """The mean of `term` over the scored positions, or with `for_bound` its integral over κ, per token.
+
+    A term that is an `nn.Module` has its parameters trained.
+    """
+
+    def __init__(self, term: Term, for_bound: bool = False) -> None:
+        super().__init__()
+        self.term, self.for_bound = term, for_bound
+
+    def forward(self, network: Any, batch: Batch) -> Loss:
+        noised = batch.noise(for_bound=self.for_bound)
+        term = self._checked_term if batch.step == 1 else self.term
+        return Loss(total_loss(network, batch.path, noised, term), noised.count)
+
+    def _checked_term(self, scored: Scored) -> Tensor:
+        values = self.term(scored)
+        if isinstance(values, Tensor) and set(other_leaves(values, scored)) - set(self.parameters()):
+            raise UserError(
+                "flow.loss_function uses a parameter that nothing would train or save. "
+                "Make the loss a class, with the parameter as its attribute."
+            )
+        return values
+
+
+@needs("elbo")
+class Elbo(PerPosition):
+    def __init__(self) -> None:
+        super().__init__(elbo, for_bound=True)
+
+
+@needs("flow_bound")
+class GeneralizedKL(PerPosition):
+    def __init__(self) -> None:
+        super().__init__(generalized_kl, for_bound=True)

@@ -9,7 +9,7 @@ length. With ρ = exp((E − E_old)/L), its loss is
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,17 +19,17 @@ from rapidfuzz.distance import Levenshtein
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError
+from jumpflow.system.kernels import to_device
 
-from ..denoiser import Denoiser, to_device
 from ..losses import row_losses
 from ..requirements import needs
-from ..rows import Noised, Sequences
+from ..sequences import Noised, Sequences
 from .objective import Batch, Loss, Objective
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A group of samples for each row of a batch, one group after the other."""
+    """A group of samples for each sequence of a batch, one group after the other."""
 
     rows: Sequences
     responses: Sequence[str]
@@ -73,18 +73,20 @@ class Reinforcement(Objective):
         if (step - 1) % self.steps_a_batch == 0:
             self.old, self.drawn = ema(), {}
 
-    def forward(self, network: Denoiser, batch: Batch) -> Loss:
+    def forward(self, network: Any, batch: Batch) -> Loss:
         if (key := tuple(batch.examples)) not in self.drawn:
             self.drawn[key] = self.rollouts(self.old, batch, self.group_size)
         samples, size = self.drawn[key], self.group_size
         noised = complementary_masks(replace(batch, x_1=samples.rows), [rng for rng in batch.rngs for _ in range(size)])
 
-        def negative_bounds(weights: Denoiser) -> Tensor:
-            return -reduce(row_losses(weights, batch.path, noised, "cross_entropy"), "(two row) -> row", "mean", two=2)
+        def negative_bounds(weights: Any) -> Tensor:
+            return -reduce(
+                row_losses(weights, batch.path, noised, "cross_entropy"), "(two sequence) -> sequence", "mean", two=2
+            )
 
         with torch.no_grad():
             old, reference = negative_bounds(self.old), negative_bounds(self.reference)
-        new = negative_bounds(cast(Any, network).eval())  # with dropout, ρ would not start at 1
+        new = negative_bounds(network.eval())  # with dropout, ρ would not start at 1
         rewards = rearrange(samples.rewards, "(group sample) -> group sample", sample=size)
         advantages = (rewards - rewards.mean(1, keepdims=True)) * size / (size - 1)
         advantage = to_device(torch.from_numpy(advantages.ravel()).to(new.dtype), new.device)
@@ -98,24 +100,24 @@ class Reinforcement(Objective):
 
 
 def complementary_masks(batch: Batch, rngs: Sequence[Generator]) -> Noised:
-    """The rows twice: with k of each block's n free positions masked, and then with the other n − k.
+    """The sequences twice: with k of each block's n free positions masked, and then with the other n − k.
 
     k is uniform on 0..n and the weight is (n + 1)/k, so each of the two gives an unbiased estimate of the bound.
     """
     x_1, path = batch.x_1, batch.path
-    rows, length = x_1.tokens.shape
+    count, length = x_1.tokens.shape
     starts = range(0, length, path.block_size or length)
-    is_masked = np.zeros((2, rows, length), bool)
-    kappa, weight = np.zeros((2, 2, rows, len(starts)))
-    for row, (free, rng) in enumerate(zip(x_1.free.numpy(), rngs, strict=True)):
+    is_masked = np.zeros((2, count, length), bool)
+    kappa, weight = np.zeros((2, 2, count, len(starts)))
+    for number, (free, rng) in enumerate(zip(x_1.free.numpy(), rngs, strict=True)):
         for block, start in enumerate(starts):
             if n := len(places := start + np.flatnonzero(free[start : start + starts.step])):
                 own_time, times = rng.random(), rng.random(n)
                 for side, masked in enumerate((times > own_time, times <= own_time)):
-                    is_masked[side, row, places[masked]] = True
-                    kappa[side, row, block] = rng.beta(n - masked.sum() + 1, max(1, masked.sum()))
-                    weight[side, row, block] = (n + 1) / max(1, masked.sum())
-    twice = x_1[[*range(rows)] * 2]
+                    is_masked[side, number, places[masked]] = True
+                    kappa[side, number, block] = rng.beta(n - masked.sum() + 1, max(1, masked.sum()))
+                    weight[side, number, block] = (n + 1) / max(1, masked.sum())
+    twice = x_1[[*range(count)] * 2]
     x_t = twice.tokens.masked_fill(torch.from_numpy(is_masked).flatten(0, 1), path.vocab_size)
     noised = replace(batch, x_1=twice).noised_as(x_t, torch.from_numpy(kappa.ravel()))
     return replace(noised, weight=torch.from_numpy(weight.ravel()))

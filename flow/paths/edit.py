@@ -4,11 +4,11 @@ A source and a target are aligned into columns. Each shows the target's entry wi
 Without the blanks, that is x_t. Each run of free tokens is a gap, and ends with the id V, which marks it as open. A
 token is inserted before a position, and so the mark is where a gap's last token comes in.
 
-The network gives n̂(e), the number of columns that it expects the edit e to mend. For each position and kind of edit,
-that is a total, (1 − κ)·exp(output), times a softmax over tokens. The rate of e is n̂(e)·κ'/(1 − κ).
+The network gives n̂(e), the number of columns that it expects the edit e to correct. For each position and kind of
+edit, that is a total, (1 − κ)·exp(output), times a softmax over tokens. The rate of e is n̂(e)·κ'/(1 − κ).
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, cast
@@ -20,22 +20,24 @@ from numpy.random import Generator
 from torch import Tensor
 
 from jumpflow.errors import UserError
+from jumpflow.system.kernels import to_device
 
 from ..chains import Ask, Chain, Draws, Steps
-from ..denoiser import to_device
-from ..drawing import Shaping, answer
-from ..rows import Noised, ResizableRow, Sequences, padded
+from ..draw import LazyOutputs, Shaping, draw_tokens
+from ..losses import Scored, Targets, cross_entropy
+from ..requirements import needs
 from ..schedules import Polynomial, Schedule
-from ..terms import Scored, cross_entropy
+from ..sequences import Noised, Sequences, TokenSequence
 from .alignment import BLANK, Columns, aligned
-from .path import EDGE, Corruption, Path
+from .path import EDGE
+from .process import Process
 
 INSERT, SUBSTITUTE, DELETE = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoisedEdits(Noised):
-    """`at` has every free position of `x_t`. `x_1` repeats `x_t`, as the clean rows have other lengths."""
+    """`at` has every free position of `x_t`. `x_1` repeats `x_t`, as the clean sequences have other lengths."""
 
     to_come: Tensor
     """[columns, 3], for each column that still differs: its place in `at`, rising; its kind of edit; and its token."""
@@ -51,7 +53,7 @@ class ScoredEdits:
     rest: Tensor
     log_p_x: Tensor
     """n − Σ_e n̂(e) + Σ log n̂(that edit), over the n edits that are to come at the position."""
-    path: Path
+    path: Process
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -67,10 +69,22 @@ class EditDraws(Draws):
     """[n, kinds]: exp(output), the rate of each kind of edit for a unit of κ."""
 
 
-class EditPath(Path):
-    """The free tokens of a clean row are a text and its EOS. If it `has_source`, the source and an EOS come first."""
+@dataclass
+class EditedSequence(TokenSequence):
+    """A sequence while it is sampled. Each step replaces its arrays."""
 
-    resizes = True
+    max_length: int = 0
+    has_been_full: bool = False
+    """If it has, some insertions may have been left out."""
+
+
+@needs("own head", "time", "any length", "whole documents")
+class EditPath(Process):
+    """The free tokens of a clean sequence are a text and its EOS.
+
+    If it `has_source`, the source and an EOS come first.
+    """
+
     loss_name = "edit_loss"
     why_no_bounds = "A flow from a source text has none."
 
@@ -80,8 +94,19 @@ class EditPath(Path):
         self.vocab_size, self.eos, self.has_source, self.schedule = vocab_size, end_token, has_source, schedule
         self.mark = vocab_size
         self.kinds, self.kinds_with_a_token = (3, 2) if has_source else (1, 1)
-        self.output_size = self.kinds_with_a_token * vocab_size + self.kinds
         self.bounds = {} if has_source else {"elbo": cross_entropy}
+
+    @staticmethod
+    def default_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
+        """It learns to continue and to fill gaps, unless the data has conditions of its own."""
+        has_conditions = any(
+            own and key.endswith(("prompt_column", "source_column", "block_size")) for key, own in stated.items()
+        )
+        return {"data.rows": "document"} | ({} if has_conditions else {"data.prefix_rate": 0.1, "data.span_rate": 0.1})
+
+    @property
+    def output_size(self) -> int:
+        return self.kinds_with_a_token * self.vocab_size + self.kinds
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The head's outputs, as logits of tokens, [n, kinds with a token, V], and totals, [n, kinds]."""
@@ -91,10 +116,10 @@ class EditPath(Path):
     def noise(self, x_1: Sequences, levels: Sequence[float], rngs: Sequence[Generator], *, for_bound: bool) -> Noised:
         """The loss is always the integral over dκ/(1 − κ). With 1 − κ = v², the weight is 2/v."""
         v = np.clip(levels, 1e-6, 1 - EDGE)
-        rows, to_come, scored, count = [], [], 0, 0
-        for (tokens, free), one_minus_kappa, rng in zip(x_1.unpadded(), v**2, rngs, strict=True):
+        noisy, to_come, scored, count = [], [], 0, 0
+        for sequence, one_minus_kappa, rng in zip(x_1.unpadded(), v**2, rngs, strict=True):
             parts = []
-            for run, is_free in _runs(tokens, free):
+            for run, is_free in _runs(sequence):
                 if is_free:
                     columns = self._columns(run)
                     run, edits = self._noisy_gap(columns, one_minus_kappa, rng)
@@ -102,8 +127,8 @@ class EditPath(Path):
                     to_come.append(edits)
                     scored, count = scored + len(run), count + int((columns.target != BLANK).sum()) + 1
                 parts.append((run, is_free))
-            rows.append(_joined(parts))
-        x_t, rest = padded(rows), torch.from_numpy(v**2)
+            noisy.append(replace(TokenSequence.join(*parts), inputs=sequence.inputs))
+        x_t, rest = Sequences.padded(noisy), torch.from_numpy(v**2)
         return NoisedEdits(
             x_1=x_t.tokens,
             x_t=x_t,
@@ -129,16 +154,12 @@ class EditPath(Path):
         kind = np.select([~is_token, columns.target == BLANK], [INSERT, DELETE], SUBSTITUTE)
         return np.append(shown[is_token], self.mark), np.stack([place, kind, columns.target], axis=1)[differs]
 
-    def scored(self, outputs: Tensor, noised: Noised, chunk: slice) -> Scored:
-        """A chunk of the scored positions, from the head's outputs there."""
-        device, to_come = outputs.device, cast(NoisedEdits, noised).to_come
+    def scored(self, outputs: Tensor, targets: Targets, index: slice | Tensor) -> Scored:
+        chunk, device, to_come = cast(slice, index), outputs.device, cast(NoisedEdits, targets.noised).to_come
         own = to_come[(to_come[:, 0] >= chunk.start) & (to_come[:, 0] < chunk.stop)]
         place, kind, token = to_device(own, device).unbind(1)
         place = place - chunk.start
-        z = to_device(noised.x_t.tokens.flatten()[noised.at[chunk]], device)
-        kappa, rest = (
-            to_device(each[noised.block[chunk]].to(outputs.dtype), device) for each in (noised.kappa, noised.rest)
-        )
+        z, kappa, rest = targets.z[chunk], targets.kappa[chunk], targets.rest[chunk]
 
         logits, log_rates = self._split(outputs)
         log_totals = log_rates + rest.log()[:, None]
@@ -148,48 +169,54 @@ class EditPath(Path):
         log_n = log_totals[place, kind] + log_p_token * (kind != DELETE)
         return cast(Scored, ScoredEdits(chunk, z, kappa, rest, (-expected).index_add(0, place, 1 + log_n), self))
 
-    def begin(self, start: Sequences, rngs: Sequence[Generator]) -> Sequences:
-        """In a gap of `start`, tokens are the source, and each V is room. One of them becomes the mark."""
-        state = Sequences(start.tokens.clone(), start.free.clone(), torch.ones_like(start.free))
-        for number, (tokens, free) in enumerate(start.unpadded()):
-            parts = [
-                (np.append(run[run != self.mark], self.mark) if is_free else run, is_free)
-                for run, is_free in _runs(tokens, free)
-            ]
-            row = _joined(parts)
-            if len(row[0]) > len(tokens):
-                raise ValueError("a gap must have the id V at least once, for its mark")
-            ResizableRow.of(state, number, len(tokens), self.mark).write(*row)
-        return state
+    def begin(self, start: TokenSequence, rng: Generator) -> EditedSequence:
+        """In a gap of `start`, the tokens are the source, and each V is space to grow.
 
-    def answer(
-        self, asks: Sequence[Ask], rngs: Sequence[Generator], chunks: Iterable[tuple[slice, Tensor]], shaping: Shaping
+        One of those becomes the mark.
+        """
+        parts = [
+            (np.append(run[run != self.mark], self.mark) if is_free else run, is_free) for run, is_free in _runs(start)
+        ]
+        joined = TokenSequence.join(*parts)
+        if len(joined) > len(start):
+            raise ValueError("a gap must have the id V at least once, for its mark")
+        return EditedSequence(joined.tokens, joined.free, inputs=start.inputs, max_length=len(start))
+
+    def draw(
+        self,
+        asks: Sequence[Ask],
+        sequences: Sequence[TokenSequence],
+        rngs: Sequence[Generator],
+        outputs: LazyOutputs,
+        shaping: Shaping,
     ) -> list[Draws]:
         """A token for each kind of edit at each position. Temperature acts on those, and not on the rates."""
         each, all_rates = self.kinds_with_a_token, []
 
         def of_tokens() -> Iterator[tuple[slice, Tensor]]:
-            for chunk, outputs in chunks:
-                logits, log_rates = self._split(outputs)
+            for chunk, own in outputs.in_chunks():
+                (logits, log_rates), index = self._split(own), cast(slice, chunk.positions)
                 all_rates.append(log_rates.exp())
-                yield slice(chunk.start * each, chunk.stop * each), rearrange(logits, "n kind v -> (n kind) v")
+                yield slice(index.start * each, index.stop * each), rearrange(logits, "n kind v -> (n kind) v")
 
-        draws = answer([replace(ask, at=ask.at.repeat(each)) for ask in asks], rngs, of_tokens(), shaping)
+        draws = draw_tokens([replace(ask, at=ask.at.repeat(each)) for ask in asks], rngs, of_tokens(), shaping)
         rates = torch.cat(all_rates).cpu().double().numpy()
         if np.isnan(rates).any():
             raise FloatingPointError("the denoiser's logits are not finite")
         by_ask = np.split(rates, np.cumsum([len(ask.at) for ask in asks])[:-1])
-        return [EditDraws(d.tokens, d.probability, d.entropy, own) for d, own in zip(draws, by_ask, strict=True)]
+        return [
+            EditDraws(d.tokens, d.probability, d.entropy, d.top_two, own) for d, own in zip(draws, by_ask, strict=True)
+        ]
 
     def flow_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
         """Before each position comes one insertion, with probability min(1, Δκ·rate). A token goes or changes likewise.
 
-        Insertions that the row has no room for are left out, at random.
+        Insertions that would make the sequence too long are left out, at random.
         """
         if kappa_s == kappa_t:  # a steep schedule can round neighbours together
             return
-        assert chain.row is not None
-        (tokens, free), rng = chain.row.read(), chain.rng
+        sequence, rng = cast(EditedSequence, chain.sequence), chain.rng
+        tokens, free = sequence.tokens.copy(), sequence.free
         positions = np.flatnonzero(free)
         draws = cast(EditDraws, (yield Ask(positions, kappa_t, greedy=greedy, banned=self.eos)))
         drawn, chances = draws.tokens.reshape(len(positions), -1), (kappa_s - kappa_t) * draws.rates.clip(max=1e30)
@@ -201,33 +228,16 @@ class EditPath(Path):
             is_changed, is_deleted = uniform < to_change, uniform < np.minimum(to_change, chances[:, DELETE])
             tokens[positions[is_changed]] = drawn[is_changed, SUBSTITUTE]
             is_kept[positions[is_deleted]] = False
-        if len(inserts) > (room := chain.row.room - np.count_nonzero(is_kept)):
-            inserts = np.sort(rng.choice(inserts, room, replace=False))
+        if len(inserts) > (space := sequence.max_length - np.count_nonzero(is_kept)):
+            inserts = np.sort(rng.choice(inserts, space, replace=False))
         places = positions[inserts]
         is_kept = np.insert(is_kept, places, True)
-        chain.row.write(
-            np.insert(tokens, places, drawn[inserts, INSERT])[is_kept], np.insert(free, places, True)[is_kept]
-        )
-
-    def add_log_likelihood(self, logits: Tensor, z: Tensor, kappa: Tensor, rest: Tensor, sign: int) -> None:
-        """The head's outputs are read as they are."""
-
-    def start(self, rng: Generator, count: int) -> np.ndarray:
-        raise UserError("With edits, a position has no noise of its own.")
-
-    def corrupt(
-        self, x: np.ndarray, block: np.ndarray, level: np.ndarray, rng: Generator, for_bound: bool
-    ) -> Corruption:
-        raise UserError("With edits, a position has no noise of its own.")
+        sequence.tokens = np.insert(tokens, places, drawn[inserts, INSERT])[is_kept]
+        sequence.free = np.insert(free, places, True)[is_kept]
+        sequence.has_been_full |= len(sequence) == sequence.max_length
 
 
-def _runs(tokens: np.ndarray, free: np.ndarray) -> Iterator[tuple[np.ndarray, bool]]:
-    """A row's runs of given and of free tokens."""
-    edges = [0, *(np.flatnonzero(np.diff(free)) + 1), len(free)]
-    return ((tokens[start:end], bool(free[start])) for start, end in pairwise(edges))
-
-
-def _joined(runs: Sequence[tuple[np.ndarray, bool]]) -> tuple[np.ndarray, np.ndarray]:
-    return np.concatenate([run for run, _ in runs]), np.repeat(
-        [free for _, free in runs], [len(run) for run, _ in runs]
-    )
+def _runs(sequence: TokenSequence) -> Iterator[tuple[np.ndarray, bool]]:
+    """A sequence's runs of given and of free tokens."""
+    edges = [0, *(np.flatnonzero(np.diff(sequence.free)) + 1), len(sequence)]
+    return ((sequence.tokens[start:end], bool(sequence.free[start])) for start, end in pairwise(edges))

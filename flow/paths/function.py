@@ -8,11 +8,13 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from jumpflow.system.kernels import to_device
+
 from ..chains import Ask, Chain, Steps
-from ..denoiser import chunks, to_device
-from ..drawing import inverted
+from ..draw import inverted
+from ..losses import Scored
+from ..network import slices
 from ..schedules import Polynomial, Schedule
-from ..terms import Scored
 from .kernel import Kernel
 from .path import EDGE, Corruption, Path
 
@@ -24,7 +26,8 @@ CPU = torch.device("cpu")
 
 
 def least_jump(now: Tensor, then: Tensor) -> tuple[Tensor, Tensor]:
-    """The step between two laws, given as logarithms, [n, Z]: the chance to stay at each z, and the law of a jump.
+    """The step between two distributions, given as logarithms, [n, Z]: the chance to stay at each z, and the
+    distribution of a jump.
 
     A state stays with probability min(1, p_s/p_t), and jumps go to max(p_s − p_t, 0). An impossible one always jumps.
     """
@@ -71,8 +74,8 @@ class FunctionPath(Path):
         path._set_steps(steps)
         return path
 
-    def _chunks(self, count: int) -> Iterator[slice]:
-        return chunks(count, self.vocab_size * COPIES, CPU)
+    def _chunks(self, count: int) -> list[slice]:
+        return slices(count, self.vocab_size * COPIES, CPU)
 
     def start(self, rng: Generator, count: int) -> np.ndarray:
         cumulative = self.kernel.start.cumsum(0).numpy()

@@ -1,4 +1,5 @@
-"""The hybrid source (GIDD, arXiv 2503.04482): masks, and on the way some wrong tokens, which the model learns to mend.
+"""The hybrid source (GIDD, arXiv 2503.04482): masks, and on the way some wrong tokens, which the model learns to
+correct.
 
 With m = 1 − κ, the share f of wrong tokens half-way, and c = 2f/(1 − f)·√(κ·m):
 
@@ -18,11 +19,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from jumpflow.errors import UserError
+from jumpflow.system.kernels import to_device
 
 from ..chains import Ask, Chain, Steps
-from ..denoiser import to_device
+from ..losses import Scored
 from ..schedules import Schedule
-from ..terms import Scored
 from .mixture import Source
 from .path import Corruption
 

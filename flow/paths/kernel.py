@@ -8,7 +8,7 @@ from torch import Tensor
 
 from jumpflow.errors import UserError
 
-from ..denoiser import check_shape
+from ..network import check_shape
 from .path import EDGE
 
 TIMES = (0.0, 0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99, 1.0)  # at which it is checked

@@ -1,4 +1,4 @@
-"""Mixtures whose source is a law over the real tokens, so that any token of a row may be noise.
+"""Mixtures whose source is a distribution over the real tokens, so that any token of a sequence may be noise.
 
 With m = 1 − κ, two quantities carry every formula. They are `Scored.c` and `Scored.g`:
 
@@ -14,16 +14,17 @@ import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor
 
+from jumpflow.system.kernels import to_device
+
 from ..chains import Ask, Chain, Steps
-from ..denoiser import to_device
+from ..losses import Scored
 from ..schedules import Schedule
-from ..terms import Scored
 from .mixture import Source
 from .path import Corruption
 
 
 def flow_bound(s: Scored) -> Tensor:
-    """The flow bound's integrand, [n] (arXiv 2412.03487).
+    """The generalized-KL bound's integrand, [n] (arXiv 2412.03487).
 
     ([z = x] − p(z | x_t) − [z ≠ x]·log p(x | x_t)) / m
     """
@@ -34,7 +35,7 @@ def flow_bound(s: Scored) -> Tensor:
 
 
 def reversal_bound(s: Scored) -> Tensor:
-    """The reversal bound's integrand, [n] (arXiv 2310.16834).
+    """The ELBO's integrand, [n] (arXiv 2310.16834).
 
         p0(z)/κ · Σ_y (s(y) − r(y) + r(y)·log(r(y)/s(y)))
 
@@ -52,7 +53,10 @@ def reversal_bound(s: Scored) -> Tensor:
 
 
 class TokenSource(Source):
-    """Any law over the real tokens that gives each of them some mass. `weights` is [V], and need not sum to 1."""
+    """Any distribution over the real tokens that gives each of them some mass.
+
+    `weights` is [V], and need not sum to 1.
+    """
 
     mends = True
 

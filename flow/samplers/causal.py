@@ -4,31 +4,30 @@ from collections.abc import Generator
 
 from torch import Tensor
 
-from ..causal import AskNext, NextLaws
-from ..chains import Chain
-from ..drawing import one_draw
+from ..chains import AskNext, Chain, NextTokens
+from ..draw import one_draw
 from ..requirements import needs
 
-CausalSteps = Generator[AskNext, NextLaws, None]
+CausalSteps = Generator[AskNext, NextTokens, None]
 
 
 def _happens(chain: Chain, probability: float) -> bool:
     return chain.rng.random() < probability
 
 
-@needs("causal", "block_size", "causal_cache")
+@needs("causal", "block_size")
 def autoregressive(chain: Chain) -> CausalSteps:
-    """One token a pass."""
+    """One token per pass."""
     for position in chain.free.tolist():
-        laws = yield AskNext(position)
-        chain.tokens[position] = one_draw(laws.after(0), chain.rng)
+        answer = yield AskNext(position)
+        chain.tokens[position] = one_draw(answer.after(0), chain.rng)
 
 
-@needs("causal", "block_size", "causal_cache")
+@needs("causal", "block_size")
 def speculative(chain: Chain) -> CausalSteps:
-    """The same law, in fewer passes: the flow drafts tokens from q, and the causal side, p, verifies them.
+    """The same distribution, in fewer passes: the flow drafts tokens from q, and the causal side, p, verifies them.
 
-    From the left, a draft is kept with probability min(1, p/q). At the first refusal a token is drawn from
+    From the left, a draft is kept with probability min(1, p/q). At the first rejection a token is drawn from
     max(p − q, 0), and if all are kept, one more from p. The same pass drafts anew for each of those outcomes.
     """
     position, end = int(chain.free[0]), int(chain.free[-1]) + 1
@@ -36,15 +35,15 @@ def speculative(chain: Chain) -> CausalSteps:
     while position < end:
         proposals = proposals[: end - position - 1]
         drafts = [one_draw(q, chain.rng) for q in proposals]
-        laws = yield AskNext(position, drafts, drafting=True)
+        answer = yield AskNext(position, drafts, drafting=True)
 
-        kept, p = 0, laws.after(0)
+        kept, p = 0, answer.after(0)
         for draft, q in zip(drafts, proposals, strict=True):
             if not _happens(chain, min(1, float(p[draft] / q[draft]))):
                 p = (p - q).clamp_min(0)
                 break
             kept += 1
-            p = laws.after(kept)
+            p = answer.after(kept)
         chain.tokens[position : position + kept + 1] = [*drafts[:kept], one_draw(p, chain.rng)]
         position += kept + 1
-        proposals = list(laws.drafted_after(kept))
+        proposals = list(answer.drafted_after(kept))

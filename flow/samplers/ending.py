@@ -1,6 +1,6 @@
-"""Drawing where a document ends, before a sampler that chooses its own order gets to the row.
+"""Drawing where a document ends, before a sampler that chooses its own order gets to the sequence.
 
-Such a sampler reveals the EOS that fills a row first, since it is the easiest, and so ends texts early.
+Such a sampler reveals the EOS that pads a sequence first, since it is the easiest, and so ends texts early.
 """
 
 from dataclasses import replace
@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from ..chains import Ask, Chain, Sampler, Steps
-from ..drawing import Shaping, one_draw
+from ..draw import Shaping, one_draw
 
 
 def end_first(chain: Chain, sampler: Sampler, eos: int, shaping: Shaping) -> Steps:
-    """As EOS fills the row, p(position i is EOS) = p(length ≤ i). So one pass gives the law of the length.
+    """As EOS pads the sequence, p(position i is EOS) = p(length ≤ i).
+
+    So one pass gives the distribution of the length.
 
     The last token is drawn next: only with it is the network told that the text goes on that far.
     """
@@ -23,8 +25,8 @@ def end_first(chain: Chain, sampler: Sampler, eos: int, shaping: Shaping) -> Ste
     if not ended_by[-1]:  # EOS is banned
         yield from sampler(chain)
         return
-    law = torch.from_numpy(np.diff(ended_by, prepend=0, append=1).clip(0))
-    length = one_draw(shaping.probabilities(law.log()[None]), chain.rng)
+    lengths = torch.from_numpy(np.diff(ended_by, prepend=0, append=1).clip(0))
+    length = one_draw(shaping.probabilities(lengths.log()[None]), chain.rng)
     chain.tokens[free[length:]] = eos
     if length:
         last = free[length - 1 : length]
@@ -35,7 +37,7 @@ def end_first(chain: Chain, sampler: Sampler, eos: int, shaping: Shaping) -> Ste
 
 
 def _without(token: int, steps: Steps, whole: Chain) -> Steps:
-    """The steps of a sampler that has a part of the row, with the whole row's time."""
+    """The steps of a sampler that has a part of the sequence, with the whole sequence's time."""
     try:
         ask = next(steps)
         while True:

@@ -13,7 +13,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 @needs("masks")
 def random_order(chain: Chain) -> Steps:
-    """One token a call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
+    """One token per call, in a random order. No two tokens are drawn at once, so there is no error from step size."""
     for position in chain.rng.permutation(chain.masked())[:, None]:
         draws = yield Ask(position, chain.revealed_share())
         chain.tokens[position] = draws.tokens
@@ -37,7 +37,10 @@ def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> 
 
 @needs("masks")
 def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
-    """Draw everywhere, and keep the most probable draws, as many as the schedule allows. This changes the law."""
+    """Draw everywhere, and keep the most probable draws, as many as the schedule allows.
+
+    This changes the distribution.
+    """
     yield from _best_first(chain, kappas, greedy_last, lambda draws: draws.probability)
 
 

@@ -24,7 +24,7 @@ from ..system.cache import digest
 from . import stock_export
 from .format import Checkpoint, Damaged, hash_of, migrated
 
-WEIGHTS, EMBEDDINGS, ADAPTER_FOLDER = "model.safetensors", "embeddings.safetensors", "adapter"
+WEIGHTS, TENSORS, ADAPTER_FOLDER = "model.safetensors", "tensors.safetensors", "adapter"
 
 
 def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, folder: Path) -> None:
@@ -44,11 +44,9 @@ def write_export(checkpoint: Checkpoint, which: str | None, dtype: torch.dtype, 
     contents["code"] = {key: list(files) for key, files in contents["code"].items()}
     contents |= {"weights": which, "weights_hash": _checksum(weights, contents)}
     contents["config"]["work_dir"] = contents["config"]["data"]["cache_dir"] = None
-    if contents["token_counts"] is not None:
-        contents["token_counts"] = contents["token_counts"].tolist()
-    if (embeddings := contents["embeddings"]) is not None:
-        (folder / EMBEDDINGS).write_bytes(safetensors.torch.save({"embeddings": embeddings}))
-        contents["embeddings"] = hash_of({"embeddings": embeddings})
+    if tensors := contents["tensors"]:
+        (folder / TENSORS).write_bytes(safetensors.torch.save(tensors))
+        contents["tensors"] = hash_of(tensors)
     contents["tokenizer"] = spec = dict(contents["tokenizer"])
     if "json" in spec:
         (folder / "tokenizer.json").write_text(spec["json"], encoding="utf-8")
@@ -94,13 +92,7 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path], is_stock:
         spec["json"] = need("tokenizer.json").read_text(encoding="utf-8-sig")
         if _vocabulary_hash(spec["json"]) != spec.pop("sha256"):
             raise UserError("This export's tokenizer.json does not match its weights: it is not the one it came with.")
-    if contents["token_counts"] is not None:
-        contents["token_counts"] = torch.tensor(contents["token_counts"])
-    if contents.get("embeddings"):
-        stored = read_weights(file := need(EMBEDDINGS))
-        if hash_of(stored) != contents["embeddings"]:
-            raise Damaged(f"{file} is damaged, or is not the one that this export came with. Copy it again.")
-        contents["embeddings"] = stored["embeddings"]
+    contents["tensors"] = _read_tensors(contents["tensors"], need)
     weights = read_weights(file := need(WEIGHTS))
     own = read_weights(need(stock_export.OWN_WEIGHTS)) if is_stock else {}
     if "weights_hash" in contents and contents["weights_hash"] != _checksum(
@@ -113,6 +105,22 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path], is_stock:
     return Checkpoint.from_contents(contents, _read_code(contents["code"], need), frozen={})
 
 
+def _read_tensors(described: str | dict[str, Any], need: Callable[[str], Path]) -> State:
+    """The description has their hash. Up to format 2, it had the counts themselves, and a hash of the embeddings."""
+
+    def checked(name: str, expected: str) -> State:
+        if hash_of(stored := read_weights(file := need(name))) != expected:
+            raise Damaged(f"{file} is damaged, or is not the one that this export came with. Copy it again.")
+        return stored
+
+    if isinstance(described, str):
+        return checked(TENSORS, described)
+    return {
+        name: checked("embeddings.safetensors", value)["embeddings"] if name == "metric" else torch.tensor(value)
+        for name, value in described.items()
+    }
+
+
 def _checksum(weights: State, contents: dict[str, Any]) -> str:
     """It also covers what says how to read the weights, and cannot be told from their shapes."""
     keys = flatten(contents["config"])
@@ -123,7 +131,7 @@ def _checksum(weights: State, contents: dict[str, Any]) -> str:
 def _read_code(names: dict[str, list[str]], need: Callable[[str], Path]) -> dict[str, code.Code]:
     parts = {}
     for key, files in names.items():
-        code.Code(dict.fromkeys(files, ""))  # it refuses names that lead out of the folder
+        code.Code(dict.fromkeys(files, ""))  # it rejects names that lead out of the folder
         paths = {name: need(f"{code.FOLDER}/{key}/{name}") for name in files}
         texts = {name: code.read_text(path) for name, path in paths.items()}
         parts[key] = code.Code(texts, code.common_folder(paths))

@@ -100,8 +100,7 @@ class Checkpoint:
             "config": asdict(blueprint.config),
             "tokenizer": blueprint.tokenizer.spec,
             "labels": list(blueprint.labels),
-            "token_counts": blueprint.token_counts,
-            "embeddings": blueprint.embeddings,
+            "tensors": dict(blueprint.tensors),
             "encoder": blueprint.pretrained,
             "code": {key: dict(own.files) for key, own in blueprint.code.items()},
             "seed": blueprint.seed,
@@ -121,11 +120,10 @@ class Checkpoint:
             config=build(TrainConfig, contents["config"]),
             tokenizer=from_spec(contents["tokenizer"]),
             labels=tuple(contents["labels"]),
-            token_counts=contents["token_counts"],
+            tensors=contents["tensors"],
             pretrained=contents["encoder"],
             code=code,
             first_seed=contents["seed"],
-            embeddings=contents.get("embeddings"),
         )
         return cls(
             blueprint,

@@ -13,7 +13,7 @@ Contents = dict[str, Any]
 
 
 def _from_format_1(contents: Contents) -> Contents:
-    """Distillation became an objective, whose state is its teacher. A step's figures got names.
+    """Distillation became an objective, whose state is its teacher. A step's metrics got names.
 
     Whole numbers now have limits.
     """
@@ -36,7 +36,10 @@ def _from_format_1(contents: Contents) -> Contents:
 
 
 def _from_format_2(contents: Contents) -> Contents:
-    """Some defaults now follow from the model or the data. A run keeps those that it has had."""
+    """Some defaults now follow from the model or the data. A run keeps those that it has had.
+
+    The tensors that parts are offered are kept by name.
+    """
     config = copy.deepcopy(contents["config"])
     config["data"].pop("reading_rules", None)
     if config["data"]["rows"] != "document":  # it had no effect, and is not to be carried into a fine-tuning
@@ -48,7 +51,8 @@ def _from_format_2(contents: Contents) -> Contents:
         sampling.setdefault("sampler", "flow")
     if config["model"]["architecture"] == "decoder" and config["data"]["rows"] != "document" and "prompt" in sampling:
         sampling.setdefault("stop_at_eos", bool(sampling.get("chat")))
-    return contents | {"config": config}
+    tensors = {"counts": contents.get("token_counts"), "metric": contents.get("embeddings")}
+    return contents | {"config": config, "tensors": {name: own for name, own in tensors.items() if own is not None}}
 
 
 MIGRATIONS: dict[int, Callable[[Contents], Contents]] = {1: _from_format_1, 2: _from_format_2}

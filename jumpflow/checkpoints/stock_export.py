@@ -52,7 +52,7 @@ def write_configs(blueprint: Blueprint, dtype: torch.dtype, folder: Path) -> Non
         "config.json": config | {"eos_token_id": tokenizer.eos, MARK: True},
         "generation_config.json": ids | {"eos_token_id": blueprint.layout.stop_tokens},
         "tokenizer_config.json": special
-        | {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": network.longest_row},
+        | {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": network.context},
     }
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values, indent=2) + "\n")

@@ -19,16 +19,13 @@ import yaml
 
 from ..errors import UserError, brief
 from ..system.atomic import is_stream
-from .composing import compose, group_overrides
+from .composing import compose
 from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, listed, nearest_key
 from .interpolation import ALWAYS_TEXT, TEXT_IN_TRAINING, resolved
 from .parts import is_users
 from .showing import shown
 
 log = logging.getLogger(__name__)
-FLAGS = ("--multirun", "-m", "--hydra-help")  # these and the next are passed on to Hydra
-CONFIG_NAME = ("--config-name", "-cn")
-FLAGS_WITH_VALUE = ("--config-dir", "-cd", *CONFIG_NAME, "--config-path", "-cp", "--info")
 SHOWING = {"--cfg": "cfg", "-c": "cfg", "--package": "package", "-p": "package"}
 
 
@@ -46,7 +43,8 @@ class Request:
 class Arguments:
     """A command line, sorted by who reads each part of it."""
 
-    flags: list[str] = field(default_factory=list)
+    multirun: bool = False
+    config_dir: str | None = None
     groups: dict[str, str] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
     """For Hydra's grammar."""
@@ -57,15 +55,10 @@ class Arguments:
     showing: dict[str, str] = field(default_factory=dict)
     """`cfg`, `package` and `resolve`, if the config is only to be printed."""
 
-    @property
-    def multirun(self) -> bool:
-        return "-m" in self.flags or "--multirun" in self.flags
-
 
 def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None], operand: str | None = None) -> None:
     """Call `run` once, or once for each point of a `--multirun`. Bare arguments are listed under the key `operand`."""
     arguments = _sorted(schema, argv, operand)
-    jobs: list[Callable[[], None]] = []  # they run once Hydra has returned, so their errors are not dressed as its own
     outputs: set[str] = set()
 
     def job(values: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -79,18 +72,11 @@ def for_each_job(schema: Any, argv: Sequence[str], run: Callable[[Request], None
         else:
             run(Request(stated, argv, {"hydra": settings}))
 
-    def use(values: dict[str, Any], settings: dict[str, Any]) -> None:
-        if settings["launcher"]["_target_"].endswith(".BasicLauncher"):
-            jobs.append(partial(job, values, settings))
-        else:  # a launcher of the user's has taken this call to another process
-            job(values, settings)
-
-    compose(schema, arguments.flags, [*group_overrides(arguments), *arguments.overrides], use)
+    jobs = compose(schema, arguments)
     if arguments.multirun:
-        _run_all(jobs)
+        _run_all([partial(job, *each) for each in jobs])
     else:
-        for only in jobs:
-            only()
+        job(*jobs[0])
 
 
 def stated_keys(schema: Any, composed: dict[str, Any], arguments: Arguments, hydra: dict[str, Any]) -> dict[str, Any]:
@@ -143,10 +129,10 @@ def _sorted(schema: Any, argv: Sequence[str], operand: str | None) -> Arguments:
     keys, bare = [], []
     for word in words:
         name, equals, value = word.partition("=")
-        if name in FLAGS:
-            arguments.flags.append(word)
-        elif name in FLAGS_WITH_VALUE:
-            arguments.flags += [name, *filter(None, [value if equals else next(words, "")])]
+        if name in ("--multirun", "-m"):
+            arguments.multirun = True
+        elif name in ("--config-dir", "-cd"):
+            arguments.config_dir = value if equals else next(words, "")
         elif name in SHOWING:
             arguments.showing[SHOWING[name]] = value if equals else next(words, "")
         elif name == "--resolve":
@@ -172,6 +158,8 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
         raise UserError(f"Expected KEY=VALUE, not {word!r}. --help lists the keys. {advice}")
     if name == "hydra.run.dir":
         raise UserError("hydra.run.dir is not a key here: use work_dir.")
+    if name == "hydra/launcher":
+        raise UserError("A multirun's points run here, one after the other. For Slurm, use jumpflow sweep.")
     if name.startswith(("hydra.", "hydra/")):
         arguments.overrides.append(word)
         return

@@ -1,15 +1,15 @@
-"""The keys that say what to read, and how it becomes rows of tokens."""
+"""The keys that say what to read, and how it becomes sequences of tokens."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import UserError
-from .fields import UNLIMITED, Binds, key, listed
+from .fields import UNLIMITED, Binds, key, listed, settle
 
 MOST_BINS = 1000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Reading:
     """How a corpus is read. None leaves a choice to the level below: a named corpus, then `data`, then the default."""
 
@@ -40,13 +40,13 @@ class Reading:
             raise UserError(f"encoding={self.encoding} is no known encoding. Try utf-16 or cp1252.") from None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Corpus(Reading):
     path: str | None = key(None, "A file, folder, glob or hub id.", binds=Binds.RESULT)
     holdout: float | None = key(None, "As data.holdout.", above=0, at_most=UNLIMITED)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig(Reading):
     """A resume can change the paths to data, as it compares the files' contents instead."""
 
@@ -54,7 +54,7 @@ class DataConfig(Reading):
         "stdlib", "A preset, file, folder, glob or hub id; or a [list] of them to mix.", binds=Binds.RESULT
     )
     weights: list[float] | None = key(
-        None, "Each training corpus's share of the rows (default: by size).", above=0, at_most=UNLIMITED
+        None, "Each training corpus's share of the sequences (default: by size).", above=0, at_most=UNLIMITED
     )
     valid: str | list[str] | None = key(
         None, "Validation data, or a [list] (default: hold out part of data.train).", binds=Binds.RESULT
@@ -84,7 +84,7 @@ class DataConfig(Reading):
         "Documents joined by EOS; that between BOS and EOS; or one per sequence (the default with conditions, "
         "conversations, proteins, molecules and the rows of a matrix).",
     )
-    score_frame: bool = key(False, "Noise and score the BOS and EOS of wrapped rows too, as MDLM does.")
+    score_frame: bool = key(False, "Noise and score the BOS and EOS of wrapped sequences too, as MDLM does.")
     crop: Literal["windows", "start", "random"] | None = key(
         None,
         "What is trained on of a document that outgrows model.length: all of it, in windows (the default); or one "
@@ -93,7 +93,7 @@ class DataConfig(Reading):
     min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1, at_most=UNLIMITED)
     max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1, at_most=UNLIMITED)
     prefix_rate: float = key(
-        0.0, "The share of training rows in which a random prefix is given.", at_least=0, at_most=1
+        0.0, "The share of training sequences in which a random prefix is given.", at_least=0, at_most=1
     )
     span_rate: float = key(
         0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0, at_most=1
@@ -128,9 +128,9 @@ class DataConfig(Reading):
         if self.prompt_format not in (None, "chat") and not self.paired:  # conversations have no prompt column
             raise UserError("data.prompt_format has no effect without data.prompt_column.")
         if self.paired:
-            self.prompt_format = self.prompt_format or "separator"
+            settle(self, "prompt_format", "separator")
         conditional = self.paired or any(part.label_column for part in (self, *self.corpora.values()))
-        self.rows = self.rows or ("document" if conditional else "packed")
+        settle(self, "rows", "document" if conditional else "packed")
         if conditional and self.rows != "document":
             raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
         if self.score_frame and self.rows != "wrapped":
@@ -143,7 +143,7 @@ class DataConfig(Reading):
             if holdout is not None and (holdout <= 0 or (holdout >= 1 and holdout % 1)):
                 raise UserError(f"data.holdout is a share below 1 or a whole number of documents, not {holdout}.")
         if self.prefix_rate + self.span_rate > 1:
-            raise UserError("data.prefix_rate and data.span_rate are shares of the rows: their sum is at most 1.")
+            raise UserError("data.prefix_rate and data.span_rate are shares of the sequences: their sum is at most 1.")
         self._check_vocabulary()
 
     @property

@@ -246,6 +246,17 @@ def _instance(kind: Any, value: Any) -> Any:
     return value
 
 
+def changed(config: T, values: Mapping[str, Any]) -> T:
+    """A checked copy of a config, with these dotted keys. No config is changed in place."""
+    return build(type(config), as_flat(config) | dict(values)) if values else config
+
+
+def settle(config: Any, name: str, default: Any) -> None:
+    """While a config is made, give a key that is not set the default that follows from the other keys."""
+    if getattr(config, name) is None:
+        object.__setattr__(config, name, default)
+
+
 def subset(schema: type[T], config: Any) -> T:
     """The keys of `schema`, from a config that has those and more."""
     return schema(**{name: getattr(config, name) for name, _, _ in leaves(schema)})

@@ -16,7 +16,7 @@ SAMPLER_KEYS = (*GRID_KEYS, "eta", "gamma", "greedy_last", "threshold")  # only 
 MEASURES = ("elbo", "generative", "mauve")  # what `metrics` takes beside task metrics
 
 
-@dataclass
+@dataclass(frozen=True)
 class Loading:
     work_dir: str | None = key(None, "A run's folder, a checkpoint file, an export, an https URL or hf://owner/name.")
     weights: Weights | None = key(None, "Which weights to load (default: ema, where there are both).")
@@ -41,11 +41,11 @@ class Loading:
         return self.work_dir
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleOptions:
     num_samples: int = key(4, "Samples to draw, for each prompt.", at_least=1, at_most=10**9)
     length: int | None = key(
-        None, "Tokens in a sample, prompt included (default: one row's worth).", at_least=1, at_most=10**7
+        None, "Tokens in a sample, prompt included (default: one sequence's worth).", at_least=1, at_most=10**7
     )
     stop_at_eos: bool | None = key(
         None, "End a sample at its first EOS or other stop token (default: unless it is running text)."
@@ -53,7 +53,7 @@ class SampleOptions:
     seed: int = key(
         0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0, at_most=MOST_SEED
     )
-    batch_size: int = key(16, "Rows on a device at once.", at_least=1, at_most=2**22)
+    batch_size: int = key(16, "Sequences on a device at once.", at_least=1, at_most=2**22)
     prompt: str | None = key(
         None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens, or <mask:?>."
     )
@@ -70,7 +70,7 @@ class SampleOptions:
         "speculative, or FILE.py:NAME (default: speculative if the model is causal, and else flow).",
     )
     steps: int | None = key(
-        None, "Steps for a row or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
+        None, "Steps for a sequence or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
     )
     scheduler_type: str | None = key(None, "The schedule of those steps (default: the training one).", parts=SCHEDULES)
     exponent: float | None = key(None, "n in the polynomial schedule tⁿ.", above=0, at_most=1000)
@@ -83,7 +83,10 @@ class SampleOptions:
     top_p: float = key(1.0, "Draw from the fewest tokens that hold this much mass.", above=0, at_most=1)
     corrections: int = key(0, "Let the model revise up to this many tokens of a sample.", at_least=0, at_most=10**7)
     approximate_cache: int | None = key(
-        None, "Draw a full-sequence model in blocks of this size: faster, but another law.", at_least=1, at_most=2**20
+        None,
+        "Draw a full-sequence model in blocks of this size: faster, but another distribution.",
+        at_least=1,
+        at_most=2**20,
     )
     cuda_graph: bool = key(False, "Replay the network's calls as CUDA graphs.")
     threshold: float | None = key(
@@ -99,7 +102,7 @@ class SampleOptions:
     reward: str | None = key(None, "FILE.py:NAME of a function r: samples tend to p(x)·exp(reward_weight·r(x)).")
     reward_weight: float | None = key(None, "That weight (default: 1).", at_least=-(10**9), at_most=10**9)
     particles: int | None = key(
-        None, "Rows that compete for each sample (default: 8 with a reward, and else 1).", at_least=1, at_most=2**16
+        None, "Sequences that compete for each sample (default: 8 with a reward, and else 1).", at_least=1, at_most=4096
     )
     resamplings: int | None = key(
         None, "How often particles are weighed on the way (default: 4).", at_least=0, at_most=10**6
@@ -114,7 +117,7 @@ class SampleOptions:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleConfig(SampleOptions, Loading):
     prompt_file: str | None = key(None, "Prompts: the lines of a text file, or a table's prompt and label columns.")
     prompt_column: str | None = key(None, "That table's column of prompts (default: prompt).")
@@ -133,7 +136,7 @@ class SampleConfig(SampleOptions, Loading):
             raise UserError(f"{idle[0]} says how prompt_file is read, and there is none.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ChatConfig(SampleOptions, Loading):
     length: int | None = key(
         None, "As max_new_tokens, whose default here is 256, or half the model's context.", at_least=1, at_most=10**7
@@ -145,7 +148,7 @@ class ChatConfig(SampleOptions, Loading):
                 raise UserError(f"{name} has no place in a conversation. Use jumpflow sample, with chat=true.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Judging(SampleOptions, Reading, Loading):
     num_samples: int = key(64, "Samples to draw and judge.", at_least=1, at_most=10**6)
     data: str | list[str] | None = key(None, "The data to use, or a [list] (default: the run's validation data).")
@@ -154,7 +157,7 @@ class Judging(SampleOptions, Reading, Loading):
     judge_batch_size: int = key(4, "Texts that the judge reads at once.", at_least=1, at_most=2**22)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig(Judging):
     score_frame: bool | None = key(None, "As data.score_frame (default: as in training).")
     num_samples: int = key(
@@ -165,8 +168,8 @@ class EvalConfig(Judging):
         "What to measure, or a [list]: the bounds, sample quality, MAUVE, or a task metric.",
         parts=dict.fromkeys(MEASURES, "") | METRICS,
     )
-    draws: int | None = key(None, "Network passes over each row (default: 16).", at_least=2, at_most=10**5)
-    target_stderr: float | None = key(None, "Instead, add passes until the error is this many nats a token.", above=0)
+    draws: int | None = key(None, "Network passes over each sequence (default: 16).", at_least=2, at_most=10**5)
+    target_stderr: float | None = key(None, "Instead, add passes until the error is this many nats per token.", above=0)
     output: str | None = key(None, "A .json file for the results (default: a new one under the run's evals/).")
     scores: str | None = key(None, "A .jsonl file that gets each document's own bound, or each sample's scores.")
 
@@ -184,19 +187,18 @@ class EvalConfig(Judging):
         return [name for name in dict.fromkeys(listed(self.metrics)) if name not in MEASURES]
 
 
-@dataclass
+@dataclass(frozen=True)
 class FrontierConfig(Judging):
     work_dir: str | list[str] | None = key(None, "The model, or a [list] of them. They can also be given bare.")  # type: ignore[assignment]
     sampler: str | list[str] = key("flow", "The samplers to compare.")  # type: ignore[assignment]
     steps: int | list[int] = key([8, 32, 128], "The numbers of steps to try.", at_least=1, at_most=10**7)  # type: ignore[assignment]
     temperature: float | list[float] = key([0.7, 0.85, 1.0], "The temperatures.", at_least=0)  # type: ignore[assignment]
-    output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The figures go to NAME.points.json.")
+    output: str = key("frontier.png", "The plot, as .png, .svg or .pdf. The results go to NAME.points.json.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExportConfig:
     work_dir: str | None = key(None, "The run or checkpoint to export.")
     output: str | None = key(None, "The new folder to write.")
     weights: Weights | None = key(None, "Which weights to export (default: ema, where there are both).")
     dtype: DType = key("float32", "The type to store them in.")
-    trust_code: bool = key(False, "Allowed, but never needed: exporting copies stored code, and runs none.")

@@ -3,15 +3,13 @@
 Each stands for `package.module:NAME`, which is resolved just as a user's is. Samplers are named in configs/sampler/.
 """
 
-from typing import Any
-
 PATHS = {
     "mixture": "jumpflow.flow.paths.mixture:MixturePath",
     "metric": "jumpflow.flow.paths.metric:metric_path",
     "edit": "jumpflow.flow.paths.edit:EditPath",
 }
 SOURCES = {
-    "mask": "jumpflow.flow.paths.mask:MaskSource",
+    "mask": "jumpflow.flow.paths.mixture:MaskSource",
     "uniform": "jumpflow.flow.paths.tokens:TokenSource.uniform",
     "unigram": "jumpflow.flow.paths.tokens:TokenSource.unigram",
     "hybrid": "jumpflow.flow.paths.hybrid:HybridSource",
@@ -22,9 +20,9 @@ SCHEDULES = {
     "sine_squared": "jumpflow.flow.schedules:SineSquared",
 }
 OBJECTIVES = {
-    "cross_entropy": "jumpflow.flow.terms:cross_entropy",
-    "generalized_kl": "jumpflow.flow.objectives.per_position:FlowBound",
-    "elbo": "jumpflow.flow.objectives.per_position:ReversalBound",
+    "cross_entropy": "jumpflow.flow.losses:cross_entropy",
+    "generalized_kl": "jumpflow.flow.objectives.objective:GeneralizedKL",
+    "elbo": "jumpflow.flow.objectives.objective:Elbo",
     "distillation": "jumpflow.flow.objectives.distillation:Distillation",
     "drafting": "jumpflow.flow.objectives.drafting:Drafting",
     "rl": "jumpflow.flow.objectives.reinforcement:Reinforcement",
@@ -41,16 +39,6 @@ IMPLIED = {
     "flow.distillation_rounds": ("flow.loss_function", "distillation"),
     "rl.reward": ("flow.loss_function", "rl"),
 }
-# The defaults that a path changes.
-PATH_DEFAULTS = {"edit": {"data.rows": "document", "data.prefix_rate": 0.1, "data.span_rate": 0.1}}
-
-
-def with_path_defaults(keys: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys, and their path's defaults. No conditions are made up beside the data's own, or beside blocks."""
-    defaults = PATH_DEFAULTS.get(keys.get("flow.path", ""), {})
-    if any(value and name.endswith(("prompt_column", "source_column", "block_size")) for name, value in keys.items()):
-        defaults = {name: value for name, value in defaults.items() if not name.endswith("_rate")}
-    return keys | {name: value for name, value in defaults.items() if keys.get(name) is None}
 
 
 def is_users(name: str) -> bool:
@@ -60,5 +48,5 @@ def is_users(name: str) -> bool:
 
 
 def bare_name(name: str) -> str:
-    """A part's name without its file or module. A metric's figures go by it."""
+    """A part's name without its file or module. A metric's results go by it."""
     return name.rpartition(":")[2]

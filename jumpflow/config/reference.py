@@ -13,7 +13,7 @@ def entries(schema: Any) -> Iterator[tuple[str, str, str]]:
     """(key, default, meaning) for each group and each key."""
     for group in getattr(schema, "GROUPS", ()):
         names = sorted(file.stem for file in (CONFIGS / group).glob("*.yaml"))
-        yield group, "", f"A bundle of keys. One of: {', '.join(names)}."
+        yield group, "", f"A preset of keys. One of: {', '.join(names)}."
     for name, kind, field in leaves(schema):
         choices = [word for option in alternatives(kind) if get_origin(option) is Literal for word in get_args(option)]
         if parts := field.metadata["parts"]:

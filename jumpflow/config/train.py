@@ -7,7 +7,7 @@ from ..errors import UserError
 from . import parts
 from .criterion import BOUND, Criterion
 from .data import DataConfig
-from .fields import MOST_SEED, UNLIMITED, Binds, key
+from .fields import MOST_SEED, UNLIMITED, Binds, key, settle
 
 DEFAULT_JUDGE = "openai-community/gpt2-large"
 # Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
@@ -15,7 +15,7 @@ STEPS_A_TOKEN_IN_BLOCKS = 8
 TRUST_CODE = "Run the Python code that is stored with the model. Read it first."
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     BINDS: ClassVar = Binds.WEIGHTS
 
@@ -26,7 +26,7 @@ class ModelConfig:
     )
     length: int = key(
         128,
-        "Tokens in a row. Unless it is set, a pretrained decoder takes what its longest document needs.",
+        "Tokens in a sequence. Unless it is set, a pretrained decoder takes what its longest document needs.",
         at_least=2,
         at_most=2**20,
         binds=Binds.MODEL,
@@ -62,7 +62,7 @@ class ModelConfig:
         return device_type == "cuda" if self.compile is None else self.compile
 
 
-@dataclass
+@dataclass(frozen=True)
 class FlowConfig:
     BINDS: ClassVar = Binds.MODEL
 
@@ -76,7 +76,7 @@ class FlowConfig:
         None, "The default for steps, in sampling.", at_least=1, at_most=10**7, binds=Binds.RESULT
     )
     block_size: int | None = key(
-        None, "Model a row left to right, in blocks of this many tokens.", at_least=1, at_most=2**20
+        None, "Model a sequence left to right, in blocks of this many tokens.", at_least=1, at_most=2**20
     )
     distillation_rounds: int = key(
         0, "Distil init_from, halving its steps so often, to sampling_steps.", at_least=0, at_most=30, binds=Binds.RUN
@@ -94,17 +94,21 @@ class FlowConfig:
     )
 
     def default_steps(self, length: int, block_size: int | None = None) -> int:
-        """Of sampling: for a row, or for a block."""
+        """Of sampling: for a sequence, or for a block."""
         return self.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (self.block_size or block_size or 0) or length
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainingConfig:
     BINDS: ClassVar = Binds.RESULT
 
-    batch_size: int = key(16, "Rows in a step, over all ranks.", at_least=1, at_most=2**20, binds=Binds.RUN)
+    batch_size: int = key(16, "Sequences in a step, over all ranks.", at_least=1, at_most=2**20, binds=Binds.RUN)
     micro_batch_size: int | None = key(
-        None, "Rows on a device at once (default: its whole share).", at_least=1, at_most=UNLIMITED, binds=Binds.NOTHING
+        None,
+        "Sequences on a device at once (default: its whole share).",
+        at_least=1,
+        at_most=UNLIMITED,
+        binds=Binds.NOTHING,
     )
     seed: int = key(
         0, "Fixes the initial weights, the data order and the noise.", at_least=0, at_most=MOST_SEED, binds=Binds.RUN
@@ -118,7 +122,7 @@ class TrainingConfig:
     eval_tokens: int | None = key(
         16384, "Validate on about this many tokens of each set (null: all).", at_least=1, at_most=UNLIMITED
     )
-    eval_draws: int = key(4, "Network passes over each validation row.", at_least=2, at_most=10**5)
+    eval_draws: int = key(4, "Network passes over each validation sequence.", at_least=2, at_most=10**5)
     num_samples: int = key(2, "Samples to write at each validation.", at_least=0, at_most=10**6)
     perplexity_freq: int = key(
         0, "Steps between measures of generative perplexity. 0 turns them off.", at_least=0, at_most=UNLIMITED
@@ -146,7 +150,7 @@ class TrainingConfig:
     )
     sampling: dict[str, Any] = key({}, "How samples are drawn in training: training.sampling.KEY=VALUE, as in sample.")
     best: str = key(
-        BOUND, "The logged figure that picks the best checkpoint. max: or min: before it sets the direction."
+        BOUND, "The logged metric that picks the best checkpoint. max: or min: before it sets the direction."
     )
 
     def __post_init__(self) -> None:
@@ -160,14 +164,14 @@ class TrainingConfig:
         return Criterion.of(self.best, self.metrics)
 
 
-@dataclass
+@dataclass(frozen=True)
 class RlConfig:
     BINDS: ClassVar = Binds.RESULT
 
     reward: str | None = key(None, "The function that reinforcement learning raises.", parts=parts.METRICS)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
     BINDS: ClassVar = Binds.RESULT
 
@@ -191,14 +195,19 @@ class OptimConfig:
     eps: float = key(1e-8, "AdamW's ε.", above=0)
     grad_clip: float = key(1.0, "The largest gradient norm. 0 turns clipping off.", at_least=0)
 
+    def __post_init__(self) -> None:
+        """Fill in the defaults that follow from other keys, so that a stored config is complete."""
+        settle(self, "lr", 0.008 if self.optimizer == "muon" else 0.001)
+        settle(self, "embedding_lr", 0.05 if self.optimizer == "muon" else self.lr)
+        settle(self, "warmup", min(200, self.n_iters // 20))
+
     def rates(self) -> dict[str, float]:
         """The peak learning rate of each group of parameters."""
-        muon = self.optimizer == "muon"
-        lr = self.lr or (0.008 if muon else 0.001)
-        return {"matrices": self.muon_lr, "embedding": self.embedding_lr or (0.05 if muon else lr), "rest": lr}
+        assert self.lr and self.embedding_lr
+        return {"matrices": self.muon_lr, "embedding": self.embedding_lr, "rest": self.lr}
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoggingConfig:
     BINDS: ClassVar = Binds.NOTHING
 
@@ -209,7 +218,7 @@ class LoggingConfig:
     group: str | None = key(None, "The wandb group.")
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainConfig:
     work_dir: str | None = key(
         None, "The run's folder (default: a new one under runs/). An existing run resumes.", binds=Binds.NOTHING
@@ -240,12 +249,6 @@ class TrainConfig:
     }
 
     def __post_init__(self) -> None:
-        """Fill in the defaults that follow from other keys, so that a stored config is complete."""
-        optim = self.optim
-        rates = optim.rates()
-        optim.lr, optim.embedding_lr = rates["rest"], rates["embedding"]
-        if optim.warmup is None:
-            optim.warmup = min(200, optim.n_iters // 20)
         if self.data.rows == "wrapped" and self.model.length < 3:
             raise UserError("data.rows=wrapped needs a model.length of at least 3.")
         if self.flow.block_size:

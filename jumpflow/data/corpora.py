@@ -124,7 +124,7 @@ def locate(
         return next((value for level in levels if (value := getattr(level, key, None)) is not None), None)
 
     reading = Reading(**{each.name: setting(each.name) for each in fields(Reading)})
-    reading.prompt_column = reading.prompt_column or data.source_column
+    reading = replace(reading, prompt_column=reading.prompt_column or data.source_column)
     path = os.path.expanduser(setting("path") or name)
     kind, files = _find(path, reading)
     split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
@@ -141,8 +141,8 @@ def locate(
             raise UserError(f"{path} is plain files, which have no splits. Name the files of each use by their paths.")
         reading = replace(reading, config=None, revision=None, split=None)
     elif role == "valid" and not holdout:
-        reading.split = split or reading.valid_split or "validation"
-    reading.valid_split = None
+        reading = replace(reading, split=split or reading.valid_split or "validation")
+    reading = replace(reading, valid_split=None)
     if holdout and holdout >= 1 and reading.max_tokens:
         raise UserError(f"The last {holdout:,.0f} documents of {name} lie beyond max_tokens. Hold out a share instead.")
     named = preset or name in data.corpora or kind == "hub"

@@ -1,6 +1,7 @@
 """The keys whose default follows from the kind of data."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -39,6 +40,18 @@ def with_data_defaults(keys: dict[str, Any], origin: DataConfig | None = None) -
         elif any(_holds_examples(corpus, data) for corpus in corpora):
             defaults["data.rows"] = "document"
     return keys | {name: value for name, value in defaults.items() if not keys.get(name)}
+
+
+def conversation_keys(data: DataConfig, corpora: list[Located], stated: Mapping[str, Any]) -> dict[str, Any]:
+    """A model that is trained on conversations alone replies in its chat template."""
+    are_conversations = [holds_conversations(corpus) for corpus in corpora]
+    if not any(are_conversations):
+        if data.prompt_format and not data.paired:
+            raise UserError("data.prompt_format has no effect without data.prompt_column, or conversations.")
+        return {}
+    if stated.get("data.rows") not in (None, "document") or data.paired:
+        raise UserError("Each reply of a conversation is a sequence. Leave out data.rows and data.prompt_column.")
+    return {"data.rows": "document"} | ({"data.prompt_format": "chat"} if all(are_conversations) else {})
 
 
 def _holds_examples(corpus: Located, data: DataConfig) -> bool:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, islice, repeat, takewhile
+from io import BytesIO
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -16,9 +17,9 @@ from ..system.logs import quiet
 from .cleaning import clean, clean_line
 from .conversations import Conversation, is_chat_record, read_conversation
 from .corpora import Located
-from .files import SEQUENCE_FORMATS, explained, open_bytes, open_text
+from .files import DECOMPRESSORS, SEQUENCE_FORMATS, explained, open_bytes, open_text
 from .labels import label_of
-from .sequences import molecule_in, read_fasta, read_smi
+from .scientific import molecule_in, read_fasta, read_smi
 from .tables import READERS, Columns, MissingColumn, Record, read_dataset
 
 PIECE = 16384  # characters or ids
@@ -178,7 +179,7 @@ def _cut(whole: Piece) -> Iterable[Piece]:
         return (whole,)
     if isinstance(whole, str):
         return _pieces(whole[start : start + PIECE] for start in range(0, len(whole), PIECE))
-    return np.split(whole, range(PIECE, len(whole), PIECE))
+    return (whole[start : start + PIECE] for start in range(0, len(whole), PIECE))
 
 
 def _from_table(
@@ -250,33 +251,22 @@ def content_of(cell: Any, where: str) -> Piece:
 
 def _from_array(path: Path, form: str) -> Iterator[Document]:
     """A flat array is one document, and each row of a matrix is one. `.bin` is nanoGPT's flat uint16."""
-    with open_bytes(path) as stream:
-        shape, dtype = _array_header(stream, path) if form == "npy" else ((-1,), np.dtype("<u2"))
-
-        def read(count: int) -> np.ndarray:
-            with explained(path):
-                data = stream.read(count * dtype.itemsize)
-            if len(data) % dtype.itemsize or (form == "npy" and len(data) < count * dtype.itemsize):
-                raise UserError(f"{path} is cut short, or does not hold {dtype.name} values.")
-            return np.frombuffer(data, dtype)
-
-        if len(shape) == 2:
-            yield from (Document(f"{path}, row {i + 1}", _cut(read(shape[1]))) for i in range(shape[0]))
-        elif form == "npy":
-            yield Document(str(path), (read(min(PIECE, shape[0] - start)) for start in range(0, shape[0], PIECE)))
-        else:
-            yield Document(str(path), takewhile(len, map(read, repeat(PIECE))))
-
-
-def _array_header(stream: Any, path: Path) -> tuple[tuple[int, ...], np.dtype]:
-    npy = np.lib.format
+    is_compressed = path.suffix.lower() in DECOMPRESSORS  # it is then read whole, and otherwise mapped
     try:
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, by_columns, dtype = header(stream)
+        with open_bytes(path) as stream:
+            if form == "npy":
+                array = np.load(BytesIO(stream.read())) if is_compressed else np.load(path, mmap_mode="r")
+            else:
+                array = np.frombuffer(stream.read(), "<u2") if is_compressed else np.memmap(path, "<u2", "r")
+    except UserError:
+        raise
     except ValueError as error:
-        raise UserError(f"Cannot read {path} as a NumPy array: {brief(error)}") from None
-    if dtype.kind not in "iu" or len(shape) not in (1, 2):
-        raise UserError(f"{path} holds {dtype.name} of shape {shape}. Token ids are integers, in 1 or 2 dimensions.")
-    if by_columns:
-        raise UserError(f"{path} is stored by columns. Save np.ascontiguousarray(array) instead.")
-    return shape, dtype
+        raise UserError(f"Cannot read {path} as a NumPy array. It may be cut short: {brief(error)}") from None
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
+        raise UserError(
+            f"{path} holds {array.dtype.name} of shape {array.shape}. Token ids are integers, in 1 or 2 dimensions."
+        )
+    if array.ndim == 1:
+        yield Document(str(path), _cut(np.asarray(array)))
+    else:
+        yield from (Document(f"{path}, row {number}", _cut(row)) for number, row in enumerate(np.asarray(array), 1))

@@ -8,6 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from ..batches.layout import Layout
+from ..batches.scoring import ScoredSequences
 from ..checkpoints.outputs import named_files
 from ..checkpoints.records import run_folder
 from ..config.fields import subset
@@ -15,9 +17,7 @@ from ..config.inference import EvalConfig, SampleOptions
 from ..config.parts import is_users
 from ..errors import UserError, extra
 from ..parts.code import Code
-from ..reports.tables import bounds_in, result_tables
-from ..rows.layout import Layout
-from ..rows.scoring import ScoredRows
+from ..reports.results import bounds_in, result_tables
 from ..system.atomic import write_text
 from ..system.cache import digest, file_hash
 from ..system.console import print_table
@@ -37,7 +37,7 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
         extra("mauve", "mauve")
     task_metrics = distinct([_metric(name) for name in config.task_metrics])
     with evaluating_each([config], {"output": config.output, "scores": config.scores}) as (job,):
-        # Whatever can be refused is set up before the long work starts.
+        # Whatever can be rejected is set up before the long work starts.
         if config.scores and "elbo" in metrics:
             require_bounds(job.model)
         if "elbo" in metrics and not job.model.path.bounds:
@@ -59,7 +59,7 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
                     log.info(
                         "This model was not trained on whole responses, so the token that ends each is not scored."
                     )
-                likelihood = _bounds(job, config, ScoredRows.of(data.store, _layout(job, config)), data.name)
+                likelihood = _bounds(job, config, ScoredSequences.of(data.store, _layout(job, config)), data.name)
                 result["datasets"][data.name] |= likelihood.summary() | {"loss_by_noise": likelihood.loss_by_noise()}
             first = result["datasets"][job.sets[0].name]
             result = dict(bounds_in(first)) | result
@@ -98,15 +98,17 @@ def _layout(job: Evaluation, config: EvalConfig) -> Layout:
     if config.score_frame is None:
         return job.model.layout
     if job.model.layout.rows != "wrapped":
-        raise UserError("score_frame has no effect unless the model's rows are wrapped.")
+        raise UserError("score_frame has no effect unless the model's sequences are wrapped.")
     return replace(job.model.layout, score_frame=config.score_frame)
 
 
-def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, each_alone: bool = False) -> Likelihood:
+def _bounds(
+    job: Evaluation, config: EvalConfig, sequences: ScoredSequences, name: str, each_alone: bool = False
+) -> Likelihood:
     def turn(draws: int, number: int) -> Likelihood:
         return measure(
             job.model,
-            rows,
+            sequences,
             draws,
             config.seed,
             config.batch_size,
@@ -129,15 +131,15 @@ def _bounds(job: Evaluation, config: EvalConfig, rows: ScoredRows, name: str, ea
 def _write_scores(job: Evaluation, config: EvalConfig, outcomes: dict[str, Outcome], path: Path) -> None:
     """A line for each sample, with the bound of the document that it answers; then one for each other document.
 
-    A document is scored in rows of its own, as `Run.score` does.
+    A document is scored in sequences of its own, as `Run.score` does.
     """
     layout = _layout(job, config)
     lines: list[str] = []
     for data in job.sets:
         bounds: dict[Any, dict[str, Any]] = {}
         if "elbo" in config.wanted:
-            rows = ScoredRows.by_document(data.store, layout, ends=layout.rows == "document")
-            scores = _bounds(job, config, rows, f"the documents of {data.name}", each_alone=True).scores()
+            sequences = ScoredSequences.by_document(data.store, layout, ends=layout.rows == "document")
+            scores = _bounds(job, config, sequences, f"the documents of {data.name}", each_alone=True).scores()
             bounds = {number: asdict(score) for number, score in enumerate(scores)}
         records = list(outcomes[data.name].records()) if outcomes else []
         answered = {record.get("document") for record in records}

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from ..config.fields import listed
 from ..config.inference import SAMPLER_KEYS, FrontierConfig
 from ..errors import UserError
-from ..reports.tables import QUALITY_HEADER, quality_cells
+from ..reports.results import QUALITY_HEADER, quality_cells
 from ..sampling.choice import takes
 from ..system.atomic import write_bytes, write_text
 from ..system.cache import digest
@@ -50,7 +50,7 @@ def frontier(config: FrontierConfig) -> None:
     names = names if len(set(names)) == len(names) else locations
 
     with evaluating_each([replace(config, work_dir=location) for location in locations], outputs) as jobs:
-        samplings = [[job.sampling(**point) for point in points] for job in jobs]  # every refusal comes first
+        samplings = [[job.sampling(**point) for point in points] for job in jobs]  # every rejection comes first
         judge, results = Judge(config.judge, config.judge_batch_size), []
         for name, job, own in zip(names, jobs, samplings, strict=True):
             for point, sampling in zip(points, own, strict=True):
@@ -118,7 +118,7 @@ def _plot(results: list[dict[str, Any]], real: dict[str, Any], judge: str, notes
     by_calls.axhline(real["generative_perplexity"] or float("nan"), color="k", linestyle=":", label="real text")
     by_entropy.set(xlabel="sample entropy (nats); temperature varies along a line", yscale="log")
     by_entropy.set_ylabel(f"generative perplexity\n({judge})", parse_math=False)
-    by_calls.set_xlabel("network calls a sample")
+    by_calls.set_xlabel("network calls per sample")
     by_calls.set_xscale("log", base=2)
     by_calls.xaxis.set_major_formatter("{x:g}")
     for axes in (by_entropy, by_calls):

@@ -66,7 +66,7 @@ class Evaluation:
     def task(self, metrics: Sequence[Metric], store: Store, every_prompt: bool) -> Task:
         options = subset(SampleOptions, self.config)
         if every_prompt and has_prompts(store, options):
-            options.num_samples = len(store.documents)
+            options = replace(options, num_samples=len(store.documents))
         task = Task(metrics, self.model, options, store, self.ranks)
         task.warn_of_long_documents()
         return task
@@ -78,13 +78,12 @@ class Evaluation:
             for sample in sampling:
                 samples.append(sample.generated)
                 bar.advance()
-        calls = {"network_calls": sampling.total_cost().rows / len(samples), "sampler": sampling.sampler_name}
+        calls = {"network_calls": sampling.total_cost().passes / len(samples), "sampler": sampling.sampler_name}
         return samples, quality(samples, self.model, judge, self.ranks) | calls
 
     def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
         """The same for real text, from the first set, in runs as long as what is drawn."""
-        length = max(int(canvas.row.free.sum()) for canvas in sampling.canvases)
-        real = real_samples(self.sets[0].store, self.model, len(sampling), length)
+        real = real_samples(self.sets[0].store, self.model, len(sampling), sampling.most_drawn)
         return real, quality(real, self.model, judge, self.ranks)
 
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..batches.scoring import ScoredSequences
 from ..errors import UserError
-from ..flow import Path, estimate_bounds, mean_and_stderr
+from ..flow import Process, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
-from ..flow.causal import autoregressive_nats
+from ..flow.causal import autoregressive_sums
 from ..parts.model import Model
-from ..rows.scoring import ScoredRows
 from ..system.console import progress
 from ..system.ranks import Ranks
 
-AUTOREGRESSIVE = "autoregressive"  # no bound, but the exact figure of a model's causal side
+AUTOREGRESSIVE = "autoregressive"  # no bound, but the exact likelihood of a model's causal side
 DEFAULT_DRAWS = 16
 MOST_DRAWS = 4096  # where the pursuit of a target error ends
 
@@ -34,17 +34,17 @@ class Score:
     nats_per_token: float
     bits_per_byte: float | None
     bound: str = "elbo"
-    """Which one it is: `elbo`, the reversal bound, unless the path has only another."""
+    """Which one it is: `elbo`, unless the path has only another."""
 
 
 @dataclass(frozen=True)
 class Likelihood:
-    rows: ScoredRows
+    sequences: ScoredSequences
     bounds: dict[str, Tensor]
-    """By name, [replicates, rows] in nats. The first is the one that is reported."""
+    """By name, [replicates, sequences] in nats. The first is the one that is reported."""
     by_noise: Tensor
     draws: int
-    path: Path
+    path: Process
 
     @property
     def first(self) -> str:
@@ -55,8 +55,8 @@ class Likelihood:
         return self.summary()[self.first]["stderr"]
 
     def summary(self) -> dict[str, dict[str, Any]]:
-        text_tokens = int(self.rows.counts.sum())
-        tokens, text_bytes = text_tokens + self.rows.frame_tokens, text_tokens * self.rows.bytes_per_token
+        text_tokens = int(self.sequences.counts.sum())
+        tokens, text_bytes = text_tokens + self.sequences.frame_tokens, text_tokens * self.sequences.bytes_per_token
         to_bits = tokens / text_bytes / math.log(2) if text_bytes and self.path.bounds else None
         result = {}
         for name, nats in self.bounds.items():
@@ -83,13 +83,15 @@ class Likelihood:
         }
 
     def scores(self) -> list[Score]:
-        """One for each document, if the rows are by document."""
-        documents, owner = self.rows.store.documents, self.rows.spans["document"]
+        """One for each document, if the sequences are by document."""
+        documents, owner = self.sequences.store.documents, self.sequences.spans["document"]
         nats = self.bounds[self.first]
         totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)
-        counts = np.bincount(owner, self.rows.counts, len(documents)).astype(int).tolist()
+        counts = np.bincount(owner, self.sequences.counts, len(documents)).astype(int).tolist()
         scores = []
-        for replicates, tokens, text_bytes in zip(totals.T, counts, self.rows.store.text_bytes().tolist(), strict=True):
+        for replicates, tokens, text_bytes in zip(
+            totals.T, counts, self.sequences.store.text_bytes().tolist(), strict=True
+        ):
             mean, stderr = mean_and_stderr(replicates)
             bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
             scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first))
@@ -102,14 +104,14 @@ def require_bounds(model: Model) -> None:
         raise UserError(f"flow.path={model.config.flow.path} has no bounds on the likelihood. {reason}".strip())
 
 
-def distinct_bounds(path: Path) -> list[str]:
+def distinct_bounds(path: Process) -> list[str]:
     """One bound may stand under two names, and is reported under the first."""
     return list({integrand: name for name, integrand in reversed(list(path.bounds.items()))}.values())
 
 
 def measure(
     model: Model,
-    rows: ScoredRows,
+    sequences: ScoredSequences,
     draws: int,
     seed: int,
     batch_size: int,
@@ -121,57 +123,57 @@ def measure(
     steps: int | None = None,
     causal: bool = False,
 ) -> Likelihood:
-    """`draws` network passes over each row. Each `turn` of one seed is independent of the others.
+    """`draws` network passes over each sequence. Each `turn` of one seed is independent of the others.
 
-    With `each_alone`, a row's noise follows from its own tokens and the seed, and not from its place among the others.
-    `steps` is for a bound that depends on them. A path without bounds gives its loss. With `causal`, a model
-    that is autoregressive too also gives that figure.
+    With `each_alone`, a sequence's noise follows from its own tokens and the seed, and not from its place among the
+    others. `steps` is for a bound that depends on them. A path without bounds gives its loss. With `causal`, a model
+    that is autoregressive too also gives its exact likelihood.
     """
     path: Any = model.path
     if steps and path.bound_steps:
         path = path.with_bound_steps(steps)
-    exact, batch_size = model.blueprint.is_exact, model.rows_at_once(batch_size, rows.longest)
+    exact, batch_size = model.blueprint.is_exact, model.sequences_at_once(batch_size, sequences.longest)
     draws = 1 if exact else draws
     with (
-        progress(title or "", math.ceil(len(rows) * draws / ranks.size), "passes", shown=bool(title)) as bar,
+        progress(title or "", math.ceil(len(sequences) * draws / ranks.size), "passes", shown=bool(title)) as bar,
         model.running(),
     ):
         mine = estimate_bounds(
             model.network,
             path,
-            rows,
+            sequences,
             draws=draws,
             seed=(seed, 2, turn),
             batch_size=batch_size,
             share=(ranks.rank, ranks.size),
             on_batch=bar.advance,
-            row_seeds=rows.seeds() if each_alone else None,
+            own_seeds=sequences.seeds() if each_alone else None,
         )
     second_names = set(path.bounds) - set(distinct_bounds(path))
     bounds = {name: ranks.summed(nats) for name, nats in mine.by_name.items() if name not in second_names}
     if causal and model.config.flow.ar_weight:
-        bounds[AUTOREGRESSIVE] = _autoregressive(model, rows, batch_size, ranks).expand(len(mine.elbo), -1)
+        bounds[AUTOREGRESSIVE] = _autoregressive(model, sequences, batch_size, ranks).expand(len(mine.elbo), -1)
     if not next(iter(bounds.values())).isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
     if exact:  # every replicate would be the same, and there are no levels of noise
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
-        return Likelihood(rows, twice, torch.zeros_like(mine.by_noise), draws, path)
-    return Likelihood(rows, bounds, ranks.summed(mine.by_noise), draws, path)
+        return Likelihood(sequences, twice, torch.zeros_like(mine.by_noise), draws, path)
+    return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path)
 
 
-def _autoregressive(model: Model, rows: ScoredRows, batch_size: int, ranks: Ranks) -> Tensor:
-    """Each row's nats. A text ends with its first EOS, so there is no fill."""
-    nats, unfilled = torch.zeros(len(rows), dtype=torch.float64), replace(rows, fill=False)
-    mine = range(ranks.rank, len(rows), ranks.size)
+def _autoregressive(model: Model, sequences: ScoredSequences, batch_size: int, ranks: Ranks) -> Tensor:
+    """Each sequence's nats. A text ends with its first EOS, so no EOS padding is scored."""
+    nats, unpadded = torch.zeros(len(sequences), dtype=torch.float64), replace(sequences, pad_with_eos=False)
+    mine = range(ranks.rank, len(sequences), ranks.size)
     with model.running():
         for first in range(0, len(mine), batch_size):
             batch = list(mine[first : first + batch_size])
-            nats[batch] = autoregressive_nats(model.network, model.path, unfilled[batch])
+            nats[batch] = autoregressive_sums(model.network, model.path, unpadded[batch])[0]
     return ranks.summed(nats)
 
 
 def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood]) -> Likelihood:
-    """Add replicates until the error is at most `target` nats a token. `measure_turn` takes draws and a turn."""
+    """Add replicates until the error is at most `target` nats per token. `measure_turn` takes draws and a turn."""
     result = measure_turn(REPLICATES, 0)
     # The error is itself an estimate. Stopping at its first dip would understate it, so it must pass with a margin.
     while result.draws < MOST_DRAWS:
@@ -187,7 +189,7 @@ def measure_until(target: float, measure_turn: Callable[[int, int], Likelihood])
 
 
 def summary_line(bound: dict[str, Any]) -> str:
-    line = f"{bound['nats_per_token']:.3f} ± {bound['stderr']:.3f} nats a token"
+    line = f"{bound['nats_per_token']:.3f} ± {bound['stderr']:.3f} nats per token"
     if bound["bits_per_byte"] is not None:
-        line += f", {bound['bits_per_byte']:.3f} ± {bound['bits_per_byte_stderr']:.3f} bits a byte"
+        line += f", {bound['bits_per_byte']:.3f} ± {bound['bits_per_byte_stderr']:.3f} bits per byte"
     return line

@@ -27,11 +27,11 @@ class Metric(Scorer):
     def __init__(self, key: str, name: str, code: Code | None) -> None:
         super().__init__(key, name, code)
         if self.name in TAKEN:
-            raise UserError(f"{self.part}: results have another figure called {self.name}. Rename the function.")
+            raise UserError(f"{self.part}: the results already have an entry called {self.name}. Rename the function.")
 
 
 def distinct(metrics: list[Metric]) -> list[Metric]:
     names = [metric.name for metric in metrics]
     if twice := next((metric for metric in metrics if names.count(metric.name) > 1), None):
-        raise UserError(f"{twice.part.key} has two functions called {twice.name}, and figures go by that. Rename one.")
+        raise UserError(f"{twice.part.key} has two functions called {twice.name}, and results go by that. Rename one.")
     return metrics

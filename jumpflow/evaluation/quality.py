@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..batches.scoring import evenly
 from ..checkpoints.foreign.stock import load_stock
 from ..errors import UserError, brief, extra
 from ..parts.model import Model
-from ..rows.scoring import evenly
 from ..system.ranks import Ranks
-from ..tokens.pretrained import refuse_if_empty
+from ..tokens.pretrained import reject_if_empty
 from ..tokens.store import Store
 
 NGRAM = 4
@@ -30,7 +30,7 @@ class Judge:
         self.name, self.batch_size = name, batch_size
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            refuse_if_empty(self.tokenizer)
+            reject_if_empty(self.tokenizer)
             self.model = load_stock("AutoModelForCausalLM", name, len(self.tokenizer))
             with torch.no_grad():
                 before_a, before_b = self.model(torch.tensor([[2, 3], [2, 4]])).logits[:, 0]
@@ -68,11 +68,13 @@ class Judge:
             output = self.model(
                 tokens, attention_mask=torch.ones_like(tokens), use_cache=False, output_hidden_states=features
             )
-            for row, (number, ids) in enumerate(batch):
-                nats = F.cross_entropy(output.logits[row, : len(ids) - 1], tokens[row, 1 : len(ids)], reduction="sum")
+            for place, (number, ids) in enumerate(batch):
+                nats = F.cross_entropy(
+                    output.logits[place, : len(ids) - 1], tokens[place, 1 : len(ids)], reduction="sum"
+                )
                 totals[number] += torch.tensor([nats.item(), len(ids) - 1], dtype=torch.float64)
                 if features:
-                    states[number] = output.hidden_states[-1][row, len(ids) - 1].cpu()
+                    states[number] = output.hidden_states[-1][place, len(ids) - 1].cpu()
         self.model.cpu()
         return totals, torch.stack(list(states.values())) if states else torch.empty(0)
 

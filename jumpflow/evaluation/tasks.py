@@ -85,9 +85,9 @@ def _text_of(ids: np.ndarray, sampling: Sampling) -> str:
 def require_references(scorer: Scorer, store: Store, options: SampleOptions) -> None:
     """Reject data that lacks the references which a scorer compares the responses with."""
     if not has_prompts(store, options):
-        scorer.refuse_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
+        scorer.reject_if_it_needs_references("Give data with a prompt_column, and no prompt of your own.")
     elif count := store.summary.get("unanswered"):
-        scorer.refuse_if_it_needs_references(f"{count:,} conversation(s) of the data end without a reply.")
+        scorer.reject_if_it_needs_references(f"{count:,} conversation(s) of the data end without a reply.")
 
 
 class Task:
@@ -109,8 +109,8 @@ class Task:
         sizes = self.store.lengths[self.documents or []] - len(layout.eos)
         if count := int((sizes > layout.width).sum()):
             log.warning(
-                f"{count:,} of {len(sizes):,} prompts outgrow a row of {layout.width:,} tokens with their "
-                "references. They may lose their start, or leave too little room for the response."
+                f"{count:,} of {len(sizes):,} prompts outgrow a sequence of {layout.width:,} tokens with their "
+                "references. They may lose their start, or leave too few positions for the response."
             )
 
     def run(self, title: str | None = None) -> Outcome:

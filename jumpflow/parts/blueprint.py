@@ -6,21 +6,23 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..config.fields import listed
+from ..batches.edits import EditLayout
+from ..batches.layout import Layout
+from ..config.fields import changed, listed
 from ..config.train import TrainConfig
 from ..errors import UserError
-from ..flow import FunctionPath, Objective, Path, Schedule, Source
-from ..flow.objectives.next_token import with_next_tokens
-from ..flow.objectives.per_position import PerPosition
+from ..flow import FunctionPath, Objective, Process, Schedule, Source
+from ..flow.objectives.next_token import WithNextTokens
+from ..flow.objectives.objective import PerPosition
+from ..flow.paths.edit import EditPath
 from ..model import Shape
-from ..rows.layout import Layout
 from ..system.hardware import CPU
 from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.tokenizers import Tokenizer
@@ -36,21 +38,26 @@ class Blueprint:
     config: TrainConfig
     tokenizer: Tokenizer
     labels: tuple[str, ...] = ()
-    token_counts: Tensor | None = None
-    """The training data's, if a part takes them."""
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    """What parts are offered that comes from the data or from a file, by the argument's name.
+
+    It is saved with the model.
+    """
     pretrained: str | None = None
     """A pretrained network's own config, as JSON."""
     code: Mapping[str, Code] = field(default_factory=dict)
     first_seed: int | None = None
     """That of the run that first made the network, if it was another: a part may draw what it does not save."""
-    embeddings: Tensor | None = None
-    """What the file of `flow.metric` held, [V, D]."""
 
     def __post_init__(self) -> None:
         """Settle the one default that follows from the parts. A flow whose network has no say in it gets the time."""
         if self.config.model.time_conditioning is None:
             can_do_without = self.network_takes("time_conditioning") or self.config.flow.ar_weight
-            self.config.model.time_conditioning = not (can_do_without and self.path.masks)
+            is_timed = not (can_do_without and self.path.masks)
+            object.__setattr__(self, "config", changed(self.config, {"model.time_conditioning": is_timed}))
+
+    def with_keys(self, values: Mapping[str, Any]) -> "Blueprint":
+        return replace(self, config=changed(self.config, values)) if values else self
 
     @cached_property
     def parts(self) -> Selection:
@@ -58,9 +65,11 @@ class Blueprint:
 
     @cached_property
     def layout(self) -> Layout:
-        flow, has_source = self.config.flow, bool(self.config.data.source_column)
-        fill_to = flow.block_size if flow.ar_weight or self.pretrained else None
-        return replace(self._frame, resizes=self.path.resizes, has_source=has_source, fill_to=fill_to)
+        flow = self.config.flow
+        pad_to = flow.block_size if flow.ar_weight or self.pretrained else None
+        if isinstance(self.path, EditPath):
+            return EditLayout(**vars(self._frame), has_source=self.path.has_source)
+        return replace(self._frame, pad_to=pad_to)
 
     @property
     def _frame(self) -> Layout:
@@ -102,7 +111,7 @@ class Blueprint:
         return bool(self.context) and self.theirs["mask_token_id"] is None
 
     @cached_property
-    def path(self) -> Path:
+    def path(self) -> Process:
         part, options = self.parts[PATH], self.config.flow.options
         made: dict[str, Any] = dict.fromkeys(["source", "schedule"])
         with self._seeded():
@@ -117,14 +126,14 @@ class Blueprint:
             offers = self._offers(part, FLOW_KEYS) | made
             of_the_data = {"end_token": self.tokenizer.eos, "has_source": bool(self.config.data.source_column)}
             offers |= {name: value for name, value in of_the_data.items() if name not in options}
-            path: Path = (
-                part.make(Path, offers, options) if inspect.isclass(part.target) else self._path_of(part, offers)
+            path: Process = (
+                part.make(Process, offers, options) if inspect.isclass(part.target) else self._path_of(part, offers)
             )
         kept = {"vocab_size": self.tokenizer.vocab_size, "block_size": self.config.flow.block_size}
         check_attributes(part, path, kept | ({"schedule": made["schedule"]} if made["schedule"] else {}))
         return path
 
-    def _path_of(self, function: Part, offers: Mapping[str, Any]) -> Path:
+    def _path_of(self, function: Part, offers: Mapping[str, Any]) -> Process:
         if not (function.declares("x") and function.declares("t")):
             raise UserError(f"{function} must be a function of x and t, or a class derived from jumpflow.flow.Path.")
         flow, size = self.config.flow, self.tokenizer.vocab_size
@@ -133,8 +142,12 @@ class Blueprint:
         return FunctionPath(log_p, size, steps, offers["schedule"], flow.block_size, str(function))
 
     def _offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
-        offers = self.parts.offers(part, keys) | {"vocab_size": self.tokenizer.vocab_size, "counts": self.token_counts}
-        return offers if self.embeddings is None else offers | {"metric": self.embeddings}
+        return {
+            **self.parts.offers(part, keys),
+            "vocab_size": self.tokenizer.vocab_size,
+            "counts": None,
+            **self.tensors,
+        }
 
     @property
     def seed(self) -> int:
@@ -145,12 +158,16 @@ class Blueprint:
         """Whether the bound is the chain rule's exact likelihood, which no noise changes."""
         return self.path.masks and self.path.block_size == 1 and not self.config.model.time_conditioning
 
-    def objective(self, reference: Callable[[], nn.Module], rollouts: Callable[[], Any] = lambda: None) -> Objective:
-        """For an objective that takes them, these make a frozen copy of the network, and what draws its samples."""
+    def objective(self, reference: Callable[[], nn.Module], **made_on_demand: Callable[[], Any]) -> Objective:
+        """For an objective that takes it, `reference` makes a frozen copy of the network.
+
+        Other offers are made so too.
+        """
         part, options = self.parts[OBJECTIVE], self.config.flow.options
         offers = self._offers(part, OBJECTIVE_KEYS) | {"path": self.path}
-        if part.takes("rollouts") and "rollouts" not in options and not part.has_default("rollouts"):
-            offers["rollouts"] = rollouts()
+        for name, make in made_on_demand.items():
+            if part.takes(name) and name not in options and not part.has_default(name):
+                offers[name] = make()
         copy = reference() if part.takes("reference") else None
         bound = part.bind(offers | {"reference": copy}, options)
         with self._seeded(self.config.training.seed):
@@ -160,8 +177,12 @@ class Blueprint:
         objective = made if isinstance(made, Objective) else PerPosition(made)
         if copy is not None and copy not in objective.modules():
             raise UserError(f"{part} must be a module that keeps `reference` as an attribute, so that it is saved.")
-        if self.config.flow.ar_weight and not part.takes("ar_weight"):
-            objective.forward = partial(with_next_tokens, objective.forward, self.config.flow.ar_weight)  # type: ignore[method-assign]
+        return objective
+
+    def with_further_terms(self, objective: Objective) -> Objective:
+        """What a step minimises. The further terms have no state, so it is `objective` that is saved."""
+        if self.config.flow.ar_weight and not self.parts[OBJECTIVE].takes("ar_weight"):
+            return WithNextTokens(objective, self.config.flow.ar_weight)
         return objective
 
     def network_takes(self, argument: str) -> bool:
@@ -207,7 +228,7 @@ class Blueprint:
         if not hasattr(network, "predicts_posterior"):
             network.predicts_posterior = model.predicts_posterior
         if part.takes("length"):
-            network.row_length = model.length
+            network.fixed_length = model.length
         return network
 
     @property
@@ -223,7 +244,7 @@ class Blueprint:
             n_labels=len(self.labels),
             time_conditioning=bool(model.time_conditioning),
             predicts_posterior=model.predicts_posterior,
-            output_size=self.path.output_size,
+            output_size=None if self.path.output_size == self.path.vocab_size else self.path.output_size,
             causal=bool(self.config.flow.ar_weight),
         )
 
@@ -244,6 +265,6 @@ class Blueprint:
 
     def _why_unfit(self, odd: list[str], state: State) -> str:
         ours, theirs = self.tokenizer.vocab_size, len(state.get("head.weight", ()))
-        if "head.weight" in odd and theirs not in (0, ours) and not self.path.output_size:
+        if "head.weight" in odd and theirs not in (0, ours) and self.path.output_size == ours:
             return f"The tokenizer does not match the weights: it has {ours:,} tokens, and they have {theirs:,}."
         return f"The weights do not fit {self.parts[NETWORK]}: {len(odd)} differ, such as {', '.join(odd[:3])}."

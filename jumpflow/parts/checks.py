@@ -1,17 +1,15 @@
-"""Whether a part is what its key asks for, and whether the others have what it needs."""
+"""Whether a part is what its key asks for."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from ..errors import UserError
-from ..flow import Path, Schedule
-from ..flow.plain import can_take, has_two_halves
-from ..flow.requirements import unmet_needs
+from ..flow import Schedule
+from ..flow.network import can_take, has_two_halves
 from .resolver import Part
-from .selection import PATH, Selection
 
 TOLERANCE = 1e-6
 
@@ -58,34 +56,16 @@ def check_network(part: Part, network: Any) -> None:
     if has_two_halves(network):
         if not isinstance(network.head, nn.Module):
             raise UserError(f"{part} must have an nn.Module as its head.")
-        latest = next(each for each in type(network).__mro__ if vars(each).keys() & {"forward", "encode"})
-        if has_forward and "encode" not in vars(latest):
+        latest = next(each for each in type(network).__mro__ if vars(each).keys() & {"forward", "encode", "run"})
+        if has_forward and not vars(latest).keys() & {"encode", "run"}:
             raise UserError(f"{part} inherits an encode, so its forward would never run. Override encode instead.")
     if next(network.parameters(), None) is None:
         raise UserError(f"{part} has no parameters.")
 
 
-def check_needs(part: Part, options: Collection[str], path: Path, network: object, parts: Selection) -> None:
-    """Refuse a sampler or an objective that was marked with `needs`, if the path and the network lack one of them."""
-    if not (unmet := unmet_needs(part.target, options, path, network)):
-        return
-    path_name = f"the {parts.source_name} source" if parts.source_name else parts[PATH]
-    if unmet[0] == "masks":
-        raise UserError(f"{part} needs the mask source; this model has {parts.source_name or parts[PATH]}.")
-    if unmet[0] == "causal":
-        raise UserError(f"{part} needs a model that is autoregressive too: one trained with flow.ar_weight.")
-    raise UserError(f"{part} needs {unmet[0]}, which neither {path_name} nor the network has.")
-
-
-def blocks_of(network: nn.Module) -> list[nn.Module]:
+def layers_of(network: nn.Module) -> list[nn.Module]:
     """The layers in a network's `blocks`, if it has any. They are compiled, checkpointed and sharded one by one."""
     blocks = getattr(network, "blocks", None)
     if not isinstance(blocks, nn.ModuleList | nn.Sequential):
         return []
     return [block for block in dict.fromkeys(blocks) if type(block).forward is not nn.Module.forward]
-
-
-def require_blocks(network: nn.Module, key: str) -> list[nn.Module]:
-    if not (blocks := blocks_of(network)):
-        raise UserError(f"{key} acts on a network's `blocks`, an nn.ModuleList, and this model.architecture has none.")
-    return blocks

@@ -9,13 +9,15 @@ import torch
 
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..system.hardware import attention_kernels, autocast, compile_each
+from ..system.hardware import compile_each
+from ..system.kernels import attention_kernels, autocast
 from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
-from .checks import require_blocks
+from .checks import layers_of
+from .needs import check_keys
 from .weights import State
 
-LONG_ROW = 1024  # tokens
+LONG_SEQUENCE = 1024  # tokens
 
 
 class Model:
@@ -49,14 +51,15 @@ class Model:
         context = self.blueprint.longest_history(self.config.model.length)
         return PromptFormat(self.tokenizer, style, options.system, options.template_options, context)
 
-    def rows_at_once(self, batch_size: int, longest: int) -> int:
-        """Rows that have outgrown the model's length go in smaller batches, so that memory stays about the same."""
-        usual = max(self.layout.length, LONG_ROW)
+    def sequences_at_once(self, batch_size: int, longest: int) -> int:
+        """Sequences that are longer than the model's length go in smaller batches, to take about the same memory."""
+        usual = max(self.layout.length, LONG_SEQUENCE)
         return max(1, batch_size * usual // max(usual, longest))
 
     def compile(self) -> None:
-        """The last block is left out. It serves a few positions, and every way to pick them would need a graph."""
-        compile_each(require_blocks(self.network, "compile")[:-1], self.device)
+        """The last layer is left out. It serves a few positions, and every way to pick them would need a graph."""
+        check_keys({"compile": True}, self.blueprint, self.network)
+        compile_each(layers_of(self.network)[:-1], self.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -60,6 +60,10 @@ class Part:
         """`**options` takes every option of the user's, but nothing else that is on offer."""
         return self.declares(option) or any(each.kind is each.VAR_KEYWORD for each in self._parameters)
 
+    def default_keys(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """The defaults of config keys that it changes, given the keys that are stated."""
+        return dict(self.target.default_keys(stated)) if hasattr(self.target, "default_keys") else {}
+
     def nearest_argument(self, name: str) -> str | None:
         return next(iter(difflib.get_close_matches(name, self._declared, n=1, cutoff=0.7)), None)
 

@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from ..config.fields import as_flat, listed
 from ..config.parts import METRICS, bare_name
 from ..errors import UserError, brief
-from ..flow.requirements import always_needs
+from ..flow.requirements import needs_of
 from .code import Code
 from .resolver import Part, resolve
 from .selection import Selection
 
 LISTS = ("texts", "responses", "prompts", "references")
-Verdict = np.ndarray | dict[str, float]  # a score for each sample, or figures of the whole set
+Verdict = np.ndarray | dict[str, float]  # a score for each sample, or results of the whole set
 
 
 class Scorer:
@@ -32,8 +33,8 @@ class Scorer:
         names = listed(as_flat(selection.config)[key])
         return [cls(key, name, selection.code.get(f"{key}.{bare_name(name)}")) for name in names]
 
-    def refuse_if_it_needs_references(self, advice: str) -> None:
-        if always_needs(self.part.target, "prompts"):
+    def reject_if_it_needs_references(self, advice: str) -> None:
+        if "prompts" in needs_of(self.part.target):
             raise UserError(f"{self.part} compares a response with its prompt's reference. {advice}")
 
     def each(self, lists: Mapping[str, Sequence[Any]]) -> np.ndarray:
@@ -44,8 +45,9 @@ class Scorer:
     def __call__(self, lists: Mapping[str, Sequence[Any]]) -> Verdict:
         function = self.part.bind({name: list(values) for name, values in lists.items()}, {})
         try:
-            given = function()
-            given = list(given) if isinstance(given, Iterator) else given
+            with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # it may run a model
+                given = function()
+                given = list(given) if isinstance(given, Iterator) else given
         except Exception as error:
             frames = "".join(traceback.format_tb(error.__traceback__)[1:]).rstrip()
             raise UserError(f"{self.part} raised {type(error).__name__}: {brief(error)}\n{frames}") from error

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..config.fields import as_flat, leaves, listed
+from ..config.fields import as_flat, changed, leaves, listed
 from ..config.parts import bare_name, is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
@@ -59,6 +59,9 @@ class Selection:
         wrapper_takes = ("schedule", "block_size") if key == PATH and not inspect.isclass(target) else ()
         return Part(key, name, target, f"{group}.options", leading=int(is_term), wrapper_takes=wrapper_takes)
 
+    def with_keys(self, values: Mapping[str, Any]) -> "Selection":
+        return replace(self, config=changed(self.config, values))
+
     def offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
         """A key under `flow` that is not set leaves the part its own default, or its option of that name."""
         values, defaults = as_flat(self.config), as_flat(TrainConfig())
@@ -74,7 +77,7 @@ class Selection:
     @property
     def needs_replies(self) -> bool:
         """False if the objective has the model write its own replies, so that the data may be prompts alone."""
-        return not (self[OBJECTIVE].takes("rollouts") or hasattr(self[OBJECTIVE].target, "own_replies"))
+        return getattr(self[OBJECTIVE].target, "needs_replies", True) and not self[OBJECTIVE].takes("rollouts")
 
     def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
@@ -115,9 +118,7 @@ class Selection:
             idle += [f"{group}.options.{name}" for name in options if not any(p.takes_option(name) for p in takers)]
         return idle
 
-    def refuse_idle(self, keys: Sequence[str]) -> None:
-        if "flow.block_size" in keys and getattr(self[PATH].target, "resizes", False):
-            raise UserError(f"flow.block_size needs positions that stay in place, and {self[PATH]} moves them.")
+    def reject_idle(self, keys: Sequence[str]) -> None:
         if keys:
             takers = [self[NETWORK]] if keys[0].startswith("model.") else self.flow_parts()
             group, _, option = keys[0].partition(".options.")

@@ -15,7 +15,7 @@ from ..config.train import FlowConfig, TrainConfig
 from ..data.corpora import HUB_ID
 from ..parts.code import FOLDER
 from ..parts.selection import FOR_INFERENCE
-from .tables import as_markdown, bound_name, figure, markdown_text, result_tables
+from .results import as_markdown, bound_name, formatted, markdown_text, result_tables
 
 CARD = """---
 library_name: {library}
@@ -150,6 +150,6 @@ def _results(folder: Path | None, checkpoint: Checkpoint, weights: str) -> list[
     wrote_this_log = its_best is not None and its_best in map(criterion.cost, metrics)
     if wrote_this_log and weights == "ema" and (line := validations.get(checkpoint.step)):
         name = bound_name(checkpoint.blueprint.config.flow.path, [line])
-        bound = figure(line["valid/nats_per_token"], 3, line["valid/stderr"])
+        bound = formatted(line["valid/nats_per_token"], 3, line["valid/stderr"])
         parts.append(f"In training, on a sample of the validation data, the {name} was {bound} nats per token.")
     return parts

@@ -40,8 +40,8 @@ STYLE = {
 
 
 def curves(study: Study, suffix: str) -> bytes:
-    in_bytes = all(Column("bits a byte") in run.figures for run in study.runs if run.figures)
-    bound, unit = ("valid/bits_per_byte", "bits a byte") if in_bytes else ("valid/nats_per_token", "nats a token")
+    in_bytes = all(Column("bits per byte") in run.results for run in study.runs if run.results)
+    bound, unit = ("valid/bits_per_byte", "bits per byte") if in_bytes else ("valid/nats_per_token", "nats per token")
     name = " or ".join(dict.fromkeys(run.bound_name for run in study.runs))
     has_one_loss = not any(key.startswith("flow.") for key in study.keys)
     loss = "training loss" if has_one_loss else "training loss\n(each method's own)"

@@ -13,8 +13,8 @@ from matplotlib.figure import Figure
 from ..checkpoints.records import best_validation, metric_names, read_lines, read_results
 from ..system.logs import printable
 from .paper import study_table
+from .results import Table, bound_name, formatted, result_tables
 from .study import Study
-from .tables import Table, bound_name, figure, result_tables
 
 MOST_POINTS = 500  # on a curve; more are averaged
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
@@ -91,11 +91,11 @@ def _overview(runs: Sequence[_Run]) -> Table:
     rows = []
     for run in runs:
         best, step = best_validation(run.metrics, run.config), run.metrics[-1]["step"] if run.metrics else 0
-        bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
+        bound = formatted(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
         steps = f"{step:,} of {run.config['optim.n_iters']:,}"
-        bits, at_step = figure(best.get("valid/bits_per_byte"), 3), figure(best.get("step"), 0)
+        bits, at_step = formatted(best.get("valid/bits_per_byte"), 3), formatted(best.get("step"), 0)
         rows.append([run.name, steps, _bound_names([run]), bound, bits, at_step])
-    return ["run", "step", "validated by", "best (nats a token)", "bits a byte", "at step"], rows
+    return ["run", "step", "validated by", "best (nats per token)", "bits per byte", "at step"], rows
 
 
 def _differences(runs: Sequence[_Run]) -> Table:
@@ -106,7 +106,7 @@ def _differences(runs: Sequence[_Run]) -> Table:
 
 def _plots(runs: Sequence[_Run]) -> str:
     in_bytes = all(run.curve("valid/bits_per_byte")[0] for run in runs)
-    bound, unit = ("valid/bits_per_byte", "bits a byte") if in_bytes else ("valid/nats_per_token", "nats a token")
+    bound, unit = ("valid/bits_per_byte", "bits per byte") if in_bytes else ("valid/nats_per_token", "nats per token")
     plots = [
         ("Training loss", "step", [run.curve("train/loss") for run in runs]),
         (f"Validation {_bound_names(runs)} ({unit})", "step", [run.curve(bound) for run in runs]),

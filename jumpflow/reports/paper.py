@@ -5,8 +5,8 @@ import io
 import re
 
 from ..system.logs import printable
+from .results import Table, as_markdown, formatted, markdown_text
 from .study import Study
-from .tables import Table, as_markdown, figure, markdown_text
 
 DIGITS = 3
 LATEX = {
@@ -21,10 +21,10 @@ def study_table(study: Study) -> Table:
     rows = []
     for group in study.groups:
         count = f"{len(group.runs)}" if group.runs[0].is_finished else f"{len(group.runs)} (unfinished)"
-        pairs = [group.figure(name) or (None, None) for name in study.figures]
-        cells = [figure(mean, DIGITS, deviation) for mean, deviation in pairs]
+        pairs = [group.result(name) or (None, None) for name in study.results]
+        cells = [formatted(mean, DIGITS, deviation) for mean, deviation in pairs]
         rows.append([*([group.name] if group.name else (study.cell(group, key) for key in study.keys)), count, *cells])
-    return [*(["name"] if study.is_named else study.keys), "seeds", *study.figures.values()], rows
+    return [*(["name"] if study.is_named else study.keys), "seeds", *study.results.values()], rows
 
 
 def as_md(study: Study) -> str:
@@ -39,7 +39,7 @@ def as_tex(study: Study) -> str:
 
     header, rows = study_table(study)
     meaning, *warnings = study.notes()
-    columns = "l" * (len(header) - len(study.figures) - 1) + "r" * (len(study.figures) + 1)
+    columns = "l" * (len(header) - len(study.results) - 1) + "r" * (len(study.results) + 1)
     lines = [
         f"% Needs \\usepackage{{booktabs}}. {meaning}",
         rf"\begin{{tabular}}{{{columns}}}",
@@ -56,13 +56,13 @@ def _latex(text: str) -> str:
 
 
 def as_csv(study: Study) -> str:
-    """Each figure is two columns of numbers. The warnings are in a last column."""
+    """Each result is two columns of numbers. The warnings are in a last column."""
     file, warnings = io.StringIO(), " ".join(study.warnings())
     writer = csv.writer(file, lineterminator="\n")
-    figures = [f"{name}, {part}" for name in study.figures.values() for part in ("mean", "standard deviation")]
-    writer.writerow(map(_inert, [*["name"] * study.is_named, *study.keys, "seeds", "finished", *figures, "notes"]))
+    results = [f"{name}, {part}" for name in study.results.values() for part in ("mean", "standard deviation")]
+    writer.writerow(map(_inert, [*["name"] * study.is_named, *study.keys, "seeds", "finished", *results, "notes"]))
     for group in study.groups:
-        numbers = [number for name in study.figures for number in group.figure(name) or (None, None)]
+        numbers = [number for name in study.results for number in group.result(name) or (None, None)]
         keys = [_inert(group.name)] if group.name else []
         keys += [_inert(study.cell(group, key)) for key in study.keys]
         writer.writerow([*keys, len(group.runs), group.runs[0].is_finished, *numbers, _inert(warnings)])

@@ -16,7 +16,7 @@ from ..config.parts import bare_name, is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..system.cache import digest
-from .tables import OF_THE_LOADING, bound_name, bounds_in, name_of_bound, sampling_settings, task_figures
+from .results import OF_THE_LOADING, bound_name, bounds_in, name_of_bound, sampling_settings, task_values
 
 SEED = "training.seed"
 CONTENTS = " (contents)"
@@ -48,8 +48,8 @@ class Record:
             raise UserError(f"{folder} is another program's run.")
         contents = migrated(read_file(folder / LATEST)) if (folder / LATEST).exists() else {}
         saved: dict[str, Any] = {key: contents[key] for key in ("step", "data", "tokenizer", "code") if key in contents}
-        if contents.get("embeddings") is not None:
-            saved["embeddings"] = hash_of({"embeddings": contents["embeddings"]})
+        if "metric" in contents.get("tensors", {}):
+            saved["metric"] = hash_of({"metric": contents["tensors"]["metric"]})
         saved["history"] = (contents.get("training") or {}).get("history", {})
         return cls(folder, as_flat(build(TrainConfig, stored_keys(tree))), read_metrics(folder), saved)
 
@@ -77,7 +77,7 @@ class Record:
             keys["before a resume"] = earlier
         data = self.saved.get("data") or {}
         files = {f"data.{role}": data.get(role) for role in ("train", "valid")} | self.saved.get("code", {})
-        files |= {"init_from": data.get("init_from"), "flow.metric": self.saved.get("embeddings")}
+        files |= {"init_from": data.get("init_from"), "flow.metric": self.saved.get("metric")}
         files |= {"data.tokenizer": self.saved.get("tokenizer"), "training tokens": data.get("tokens")}
         contents = {key + CONTENTS: digest(own)[:6] for key, own in files.items() if own}
         return {key.removeprefix(f"{ADDED}."): value for key, value in keys.items()} | contents
@@ -96,7 +96,7 @@ class Record:
         data = self.saved.get("data") or {}
         return {
             "validation data": digest(data.get("valid") or data.get("train")),
-            "tokenizer (only bits a byte then compare)": digest(self.saved.get("tokenizer")),
+            "tokenizer (only bits per byte then compare)": digest(self.saved.get("tokenizer")),
             "bound": self.bound_name,
             "choice of the best checkpoint": self.config["training.best"],
             "rows that are validated on": [
@@ -108,7 +108,7 @@ class Record:
     def evaluations(self) -> list[tuple[str, str, dict[str, Any], dict[str, Any]]]:
         """Those of the last step, oldest first: each data set's contents, its name, its part and the whole result."""
         found = []
-        for result in filter(self.is_of_last_step, self.results):
+        for result in filter(self.is_of_last_step, self.records):
             if result["config"].get("chat") == (self.config["data.prompt_format"] == "chat"):
                 result["config"]["chat"] = None  # it states the default
             for name, data in result["datasets"].items():
@@ -116,20 +116,20 @@ class Record:
         return found
 
     @cached_property
-    def results(self) -> list[dict[str, Any]]:
+    def records(self) -> list[dict[str, Any]]:
         return read_results(self.folder)
 
     def is_of_last_step(self, result: dict[str, Any]) -> bool:
         return (result["model"]["step"], result["model"]["weights"]) == (self.step, "ema")
 
     @cached_property
-    def figures(self) -> dict[Column, float]:
+    def results(self) -> dict[Column, float]:
         """The best validation, and the latest evaluation of each data set at the last step."""
         best = best_validation(self.metrics, self.config)
         is_usual = self.bound_name == name_of_bound("elbo")
         found = {
-            Column(f"{'bound' if is_usual else self.bound_name} (nats a token)"): best.get("valid/nats_per_token"),
-            Column("bits a byte"): best.get("valid/bits_per_byte"),
+            Column(f"{'bound' if is_usual else self.bound_name} (nats per token)"): best.get("valid/nats_per_token"),
+            Column("bits per byte"): best.get("valid/bits_per_byte"),
         }
         found |= {Column(name.removeprefix("valid/")): best[name] for name in metric_names([best], self.config)}
         for contents, _, data, result in self.evaluations:
@@ -138,8 +138,8 @@ class Record:
                 which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
                 stated = {name: result["config"].get(name) for name in OF_THE_BOUND}
                 which += "".join(f", {name}={value}" for name, value in stated.items() if value not in (None, {}))
-                found[Column(f"{bound['tokens']:,} tokens{which} (nats a token)", contents)] = bound["nats_per_token"]
-            for metric, value, _ in task_figures(data):
+                found[Column(f"{bound['tokens']:,} tokens{which} (nats per token)", contents)] = bound["nats_per_token"]
+            for metric, value, _ in task_values(data):
                 samples = f"{data['task']['samples']:,} samples{sampling_settings(result)}"
                 code = data["task"].get("code", {}).get(metric.partition("/")[0])
                 found[Column(f"{metric}, {samples}", contents, code)] = value
@@ -156,11 +156,11 @@ class Group:
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
 
-    def figure(self, column: Column) -> tuple[float, float | None] | None:
-        """The mean over the runs and its sample standard deviation, if all of them have that figure."""
-        if not all(column in run.figures for run in self.runs):
+    def result(self, column: Column) -> tuple[float, float | None] | None:
+        """The mean over the runs and its sample standard deviation, if all of them have that result."""
+        if not all(column in run.results for run in self.runs):
             return None
-        values = [run.figures[column] for run in self.runs]
+        values = [run.results[column] for run in self.runs]
         return statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
@@ -218,9 +218,9 @@ class Study:
         return _short(value) if len(set(short.values())) == len(short) else str(value)
 
     @cached_property
-    def figures(self) -> dict[Column, str]:
+    def results(self) -> dict[Column, str]:
         """Each column of results, with its title."""
-        columns = list(dict.fromkeys(column for run in self.runs for column in run.figures))
+        columns = list(dict.fromkeys(column for run in self.runs for column in run.results))
         versions, names, titles = Counter(column[:2] for column in columns), self._data_names(), {}
         for column in columns:
             title = f"eval, {names[column.data]}, {column.what}" if column.data else column.what
@@ -237,9 +237,9 @@ class Study:
         return {contents: min(own, key=uses.__getitem__) for contents, own in spellings.items()}
 
     def notes(self) -> Iterator[str]:
-        """What the figures are, and whatever a reader must know before comparing them."""
+        """What the results are, and whatever a reader must know before comparing them."""
         bounds = " or the ".join(dict.fromkeys(run.bound_name for run in self.runs))
-        yield f"Mean ± standard deviation over seeds. The figure is the {bounds}, at each run's best validation."
+        yield f"Mean ± standard deviation over seeds. The result is the {bounds}, at each run's best validation."
         if any(run.evaluations for run in self.runs):
             yield "The columns of eval are for each run's last step, with its averaged weights."
         yield from self.warnings()
@@ -248,16 +248,16 @@ class Study:
         saved = [run for run in self.runs if run.saved.get("data")]
         for what in saved[0].measure if saved else ():
             if len({repr(run.measure[what]) for run in saved}) > 1:
-                yield f"These figures cannot all be compared: the runs differ in their {what}."
+                yield f"These results cannot all be compared: the runs differ in their {what}."
         for run in self.runs:
             if not run.is_finished:
                 yield f"{run.folder.name} is unfinished, at step {run.step:,} of {run.config['optim.n_iters']:,}."
-            if others := sum(not run.is_of_last_step(result) for result in run.results):
+            if others := sum(not run.is_of_last_step(result) for result in run.records):
                 yield f"{run.folder.name} has {others} result(s) of other steps or raw weights, which are left out."
         for folder in self.unstarted:
             yield f"{folder.name} failed before it started, and is left out."
         for group in self.groups:
-            if len({frozenset(run.figures) for run in group.runs}) > 1:
+            if len({frozenset(run.results) for run in group.runs}) > 1:
                 names = ", ".join(run.folder.name for run in group.runs)
                 yield f"{names} were not all evaluated alike. A result that only some of them have is left out."
             if len({run.config[SEED] for run in group.runs}) < len(group.runs):

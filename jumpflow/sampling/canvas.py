@@ -2,12 +2,14 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..batches.layout import Layout
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..rows.layout import Layout, Row
+from ..flow.sequences import TokenSequence
 from ..tokens.prompt_format import PromptFormat
 from ..tokens.tokenizers import shared_start
 from .prompts import Prompt
@@ -15,14 +17,14 @@ from .prompts import Prompt
 log = logging.getLogger(__name__)
 GAP = re.compile(r"<mask:([^<>]*)>")
 ALMOST_A_GAP = re.compile(r"< ?mask(?: ?[:=_ ]? ?\d+)? ?/?>|\[mask(?::\d+)?\]", re.IGNORECASE)
-REPLY_TOKENS = 256  # a pretrained decoder has at least this room by default, however long the prompt is
+REPLY_TOKENS = 256  # a pretrained decoder may draw at least so many by default, however long the prompt is
 
 
 @dataclass(frozen=True)
 class Canvas:
     """A sample's tokens before any is drawn: given texts, each followed by a gap, which may be empty at the end."""
 
-    row: Row
+    sequence: TokenSequence
     texts: Sequence[str]
     """As they were typed."""
     sizes: Sequence[tuple[int, int]]
@@ -30,7 +32,7 @@ class Canvas:
     has_gaps: bool
     """The prompt said how long they are. One that did not is continued, as far as the model likes."""
     layout: Layout
-    """That of the rows in which it is drawn."""
+    """That of the sequences in which it is drawn."""
 
     def written_out(self, tokens: list[int]) -> tuple[str, str]:
         """The whole text of a sample that may have ended early, and its drawn parts alone.
@@ -53,25 +55,40 @@ class Canvas:
         return text, response
 
 
-def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, stops: bool) -> Canvas:
-    """A prompt with gaps has its own length. One without is continued, up to a stop token if the sample `stops`."""
+class Given(NamedTuple):
+    """A prompt's texts as a sample shows them, their ids, and the sizes of the gaps between them."""
+
+    texts: list[str]
+    ids: list[list[int]]
+    gaps: list[int]
+    layout: Layout
+    shown: str
+    """The start of the prompt, for messages."""
+
+
+def given_by(
+    prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, gap_size: Callable[[str], int]
+) -> Given:
+    """`gap_size` reads what stands after the colon of a gap."""
     shown = repr((prompt.text or "")[:40])
     if prompt.conversation or prompt_format.style == "chat":
         layout = layout.in_chat
     try:
-        texts, given, gaps = _parts(prompt, prompt_format, layout)
+        texts, given, gaps = _parts(prompt, prompt_format, layout, gap_size)
     except (UserError, UnicodeError) as error:
         raise UserError(f"In the prompt {shown}: {error}") from None
     if gaps and (options.max_new_tokens or options.stop is not None):
         raise UserError(f"The prompt {shown} has gaps, which say how much is drawn. Leave out max_new_tokens and stop.")
-    if layout.starts_texts and given[0][:1] == layout.head(None):  # the row starts with it already
+    if layout.starts_texts and given[0][:1] == layout.head(None):  # the sequence starts with it already
         del given[0][0]
     given[0] = given[0] or ([] if gaps else list(layout.opening))
+    return Given(texts, given, gaps, layout, shown)
 
-    if layout.resizes:
-        length = _length(len(given[0]) * (not layout.has_source), layout, options, stops)
-        return _resizing_canvas(texts, given, bool(gaps), layout, length, shown)
-    length = options.length or layout.widest.width if gaps else _length(len(given[0]), layout, options, stops)
+
+def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, stops: bool) -> Canvas:
+    """A prompt with gaps has its own length. One without is continued, up to a stop token if the sample `stops`."""
+    texts, given, gaps, layout, shown = given_by(prompt, prompt_format, layout, options, _gap_size)
+    length = options.length or layout.widest.width if gaps else sample_length(len(given[0]), layout, options, stops)
     lengths = [*gaps, 0] if gaps else [max(1, length - len(given[0]))]
     if (size := sum(map(len, given)) + sum(lengths)) > length:
         raise UserError(
@@ -82,13 +99,15 @@ def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options:
     for ids, gap in zip(given, lengths, strict=True):
         parts += [(ids, False), ([layout.blank] * gap, True)]
     sizes = list(zip(map(len, given), lengths, strict=True))
-    return Canvas(Row.join(*parts), texts, sizes, bool(gaps), layout.holding(size))
+    return Canvas(TokenSequence.join(*parts), texts, sizes, bool(gaps), layout.holding(size))
 
 
-def _parts(prompt: Prompt, prompt_format: PromptFormat, layout: Layout) -> tuple[list[str], list[list[int]], list[int]]:
-    """The given texts as a sample shows them, their ids, and the sizes of the gaps between them.
+def _parts(
+    prompt: Prompt, prompt_format: PromptFormat, layout: Layout, gap_size: Callable[[str], int]
+) -> tuple[list[str], list[list[int]], list[int]]:
+    """The text before the first gap is the prompt proper.
 
-    The text before the first gap is the prompt proper. A line break stands for its separator, or for the chat template.
+    A line break stands for its separator, or for the template.
     """
     is_chat = bool(prompt.conversation) or prompt_format.style == "chat"
     line_break = "\n" if is_chat else layout.tokenizer.decode(prompt_format.separator)
@@ -104,13 +123,18 @@ def _parts(prompt: Prompt, prompt_format: PromptFormat, layout: Layout) -> tuple
         raise UserError(f"{who}. Give one, with prompt= or prompt_file=.")
     if is_chat:  # a user's message has no gaps
         return [f"{prompt.text}{line_break}"], [prompt_format.prompt(prompt.conversation or prompt.text or "")], []
-    (first, *later), gaps = _split(prompt.text or "", layout)
+    parts = GAP.split(prompt.text or "")
+    (first, *later), gaps = parts[::2], [gap_size(size) for size in parts[1::2]]
+    if almost := ALMOST_A_GAP.search("\n".join(parts[::2])):
+        log.warning(
+            f"{almost[0]} in a prompt is taken as text. A gap is written <mask:N>, or for an edit flow <mask:?>."
+        )
     "".join(later).encode()  # the library's own error for a lone surrogate does not say what is wrong
     later_ids = [list(map(int, ids)) for ids in layout.tokenizer.continue_batch(later)]
     return [first + line_break, *later], [prompt_format.prompt(first), *later_ids], gaps
 
 
-def _length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> int:
+def sample_length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> int:
     """The most tokens that a sample may have, with the `given` ones of its prompt."""
     if options.length:
         return options.length
@@ -119,49 +143,14 @@ def _length(given: int, layout: Layout, options: SampleOptions, stops: bool) -> 
         # Only running text slides through a window. A response must see all of its prompt.
         is_response = layout.holds_whole_documents or (stops and layout.context)
         return min(length, layout.widest.width) if is_response else length
-    # With blocks, room that a reply does not use costs nothing.
-    needs_room = given >= layout.width or (stops and layout.fill_to)
+    # With blocks, positions that a reply does not use cost nothing.
+    needs_room = given >= layout.width or (stops and layout.pad_to)
     return min(max(layout.width, given + REPLY_TOKENS), layout.widest.width) if needs_room else layout.width
 
 
-def _resizing_canvas(
-    texts: list[str], given: list[list[int]], has_gaps: bool, layout: Layout, length: int, shown: str
-) -> Canvas:
-    """Each gap has a blank for its mark, and the first also has all the room. A source is in it from the start.
-
-    `length` is that of the whole text, or with a source that of the edited one.
-    """
-    source = given[0][:-1] if layout.has_source else []
-    taken = len(source) if layout.has_source else sum(map(len, given))
-    if taken >= length:
-        raise UserError(
-            f"The prompt {shown} has {taken:,} tokens, and leaves no room in a length of {length:,}. "
-            "Shorten it, or set a larger length."
-        )
-    gaps = [[layout.blank]] * (len(given) - 1) + [[] if has_gaps else [layout.blank]]
-    gaps[0] = source + gaps[0] + [layout.blank] * (length - taken)
-    for number in range(1, len(given) - 1):
-        if not given[number]:  # two gaps that touch are one
-            gaps[number] = []
-    row = Row.join(*(part for ids, gap in zip(given, gaps, strict=True) for part in ((ids, False), (gap, True))))
-    return Canvas(row, texts, [(len(ids), len(gap)) for ids, gap in zip(given, gaps, strict=True)], has_gaps, layout)
-
-
-def _split(text: str, layout: Layout) -> tuple[list[str], list[int]]:
-    """The texts around the gaps, and the gaps' sizes. One of any length has the size 0."""
-    parts = GAP.split(text)
-    texts, sizes = parts[::2], parts[1::2]
-    if bad := [size for size in sizes if not re.fullmatch(r"[1-9]\d{0,8}|\?", size)]:
-        form = "<mask:?>" if layout.resizes else "<mask:N>, with N a whole number of tokens from 1 up"
-        raise UserError(f"<mask:{bad[0]}> is no gap. Write {form}.")
-    if sizes and layout.has_source:
-        raise UserError("This model edits its whole prompt, and takes no gap in it.")
-    if layout.resizes and set(sizes) - {"?"}:
-        raise UserError("This model chooses the length of a gap itself. Write <mask:?>.")
-    if not layout.resizes and "?" in sizes:
+def _gap_size(size: str) -> int:
+    if size == "?":
         raise UserError("<mask:?> needs a model with flow.path=edit. For this one write <mask:N>, a gap of N tokens.")
-    if almost := ALMOST_A_GAP.search("\n".join(texts)):
-        log.warning(
-            f"{almost[0]} in a prompt is taken as text. A gap is written <mask:{'?' if layout.resizes else 'N'}>."
-        )
-    return texts, [0 if size == "?" else int(size) for size in sizes]
+    if not re.fullmatch(r"[1-9]\d{0,8}", size):
+        raise UserError(f"<mask:{size}> is no gap. Write <mask:N>, with N a whole number of tokens from 1 up.")
+    return int(size)

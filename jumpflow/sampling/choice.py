@@ -14,12 +14,13 @@ from ..config.inference import GRID_KEYS, SAMPLER_KEYS, SampleOptions
 from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError, brief
 from ..flow import Sampler, Schedule, Shaping
-from ..flow.requirements import always_needs
+from ..flow.requirements import needs_of
 from ..flow.samplers.correcting import corrected
 from ..flow.samplers.ending import end_first
-from ..parts.checks import check_needs, check_schedule
+from ..parts.checks import check_schedule
 from ..parts.code import Code
 from ..parts.model import Model
+from ..parts.needs import check_part
 from ..parts.resolver import Part, resolve
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class _Entry:
     sources: list[str] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     end_first: bool = False
-    """In a document's row, draw its end before the sampler starts."""
+    """In a document's sequence, draw its end before the sampler starts."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,9 +61,7 @@ def _entry(name: str) -> _Entry:
         function = entry["function"]
         if unknown := set(entry) - {each.name for each in fields(_Entry)}:
             log.warning(f"{file} has {', '.join(sorted(map(str, unknown)))}, which no sampler entry uses.")
-        if ":" not in function:  # as package.module.NAME
-            function = ":".join(function.rsplit(".", 1))
-        elif function.rpartition(":")[0].endswith(".py"):
+        if function.rpartition(":")[0].endswith(".py"):
             function = str(file.parent / function)
         if not is_users(function):
             raise ValueError(f"it has {function}")
@@ -104,9 +103,7 @@ def sampler_name(options: SampleOptions, model: Model) -> str:
     the flow can use, such as `steps`, asks for the flow.
     """
     config = model.config
-    is_causal = (
-        config.flow.ar_weight and getattr(model.network, "causal", False) and hasattr(model.network, "causal_cache")
-    )
+    is_causal = bool(config.flow.ar_weight)
     asks_for_the_flow = any(getattr(options, key) is not None for key in SAMPLER_KEYS)
     if options.sampler or not is_causal or config.flow.sampling_steps or config.rl.reward or asks_for_the_flow:
         return options.sampler or "flow"
@@ -115,7 +112,7 @@ def sampler_name(options: SampleOptions, model: Model) -> str:
 
 def samples_causally(options: SampleOptions, model: Model) -> bool:
     name = sampler_name(options, model)
-    return always_needs(_sampler(name, _entry(name)).target, "causal")
+    return "causal" in needs_of(_sampler(name, _entry(name)).target)
 
 
 def bind_sampler(options: SampleOptions, model: Model, length: int, particles: int = 1) -> Sampler:
@@ -136,7 +133,7 @@ def bind_sampler(options: SampleOptions, model: Model, length: int, particles: i
     if unused:
         raise UserError(f"{sampler} has no use for {', '.join(unused)}. Leave it out, or change sampler.")
     arguments = entry.options | {key: value for key, value in stated.items() if key not in GRID_KEYS} | options.options
-    check_needs(sampler, [name for name, value in arguments.items() if value], model.path, model.network, parts)
+    check_part(sampler, [name for name, value in arguments.items() if value], model.blueprint, model.network)
 
     offers = {}
     if sampler.takes("kappas"):
@@ -153,10 +150,5 @@ def bind_sampler(options: SampleOptions, model: Model, length: int, particles: i
         shaping = Shaping(options.temperature, options.top_k, options.top_p)
         bound = partial(end_first, sampler=bound, eos=model.tokenizer.eos, shaping=shaping)
     if options.corrections:
-        if not model.path.mends:
-            raise UserError(
-                "corrections needs a model that was trained on wrong tokens in all but clean text, "
-                "as with flow.source_distribution=hybrid or uniform."
-            )
         bound = partial(corrected, sampler=bound, rounds=options.corrections)
     return bound

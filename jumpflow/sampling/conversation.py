@@ -10,8 +10,8 @@ from ..config.fields import subset
 from ..config.inference import ChatConfig, SampleOptions
 from ..data.conversations import Conversation, Message
 from ..errors import UserError
+from ..flow.sequences import TokenSequence
 from ..parts.model import Model
-from ..rows.layout import Row
 from ..system.console import stderr
 from ..system.hardware import keep_freed_memory
 from ..system.logs import printable
@@ -60,8 +60,7 @@ class Session:
             raise UserError("In a conversation, length is max_new_tokens. Give one of them.")
         self.model, self.width = model, model.layout.in_chat.widest.width
         self.reply_length = config.max_new_tokens or config.length or min(REPLY_TOKENS, self.width // 2)
-        self.options = replace(subset(SampleOptions, config), num_samples=1, length=None)
-        self.options.chat = config.chat is not False
+        self.options = replace(subset(SampleOptions, config), num_samples=1, length=None, chat=config.chat is not False)
         self.format = model.prompt_format(self.options)
         self.turns: list[Message] = []
         self.forgotten = 0
@@ -71,8 +70,11 @@ class Session:
         turns = self._visible([*self.turns, *Conversation.of(text).messages])
         sampling, view = self._sampling(turns), LiveView(self.model.layout, titled=False)
 
-        def show_reply(numbers: Sequence[int], rows: Sequence[Row]) -> None:
-            view(numbers, [Row(row.tokens[row.free], row.free[row.free]) for row in rows])
+        def show_reply(numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
+            view(
+                numbers,
+                [TokenSequence(sequence.tokens[sequence.free], sequence.free[sequence.free]) for sequence in sequences],
+            )
 
         if stderr.is_terminal:
             sampling.watchers.append(show_reply)
@@ -86,16 +88,16 @@ class Session:
             self.forgotten += forgotten
             log.warning(f"The context is full, so the model no longer sees the first {self.forgotten} exchange(s).")
         self.turns = [*turns, {"role": "assistant", "content": sample.response}]
-        self.options.seed += 1
+        self.options = replace(self.options, seed=self.options.seed + 1)
         return sample.response
 
     def _visible(self, turns: list[Message]) -> list[Message]:
-        """The oldest exchanges are left out where the context has no room for them and a whole reply."""
+        """The oldest exchanges are left out where the context cannot hold both them and a whole reply."""
         while len(turns) > 1 and len(self.format.prompt(Conversation(turns))) + self.reply_length > self.width:
             turns = turns[2:]
         return turns
 
     def _sampling(self, turns: list[Message]) -> Sampling:
-        room = max(1, self.width - len(self.format.prompt(Conversation(turns))))
-        options = replace(self.options, max_new_tokens=min(self.reply_length, room))
+        space = max(1, self.width - len(self.format.prompt(Conversation(turns))))
+        options = replace(self.options, max_new_tokens=min(self.reply_length, space))
         return Sampling(self.model, options, [Prompt.of(Conversation(turns), None)])

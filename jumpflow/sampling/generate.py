@@ -1,42 +1,44 @@
-"""Drawing many samples, in batches and over the ranks."""
+"""Drawing many samples: from options and prompts to the engine's requests, and from those back to text."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from itertools import chain, islice, zip_longest
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from .. import flow
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..flow.graphs import Replayed
-from ..flow.particles import Population
-from ..flow.requirements import always_needs
-from ..flow.sampling import Filling, check_approximate_cache
+from ..flow import Path, Shaping
+from ..flow.cuda_graphs import Replayed
+from ..flow.decoding import LeftToRight, decoding_for
+from ..flow.engine import Engine, Filter, Request
+from ..flow.network import as_network
+from ..flow.sequences import TokenSequence
+from ..flow.steering.particles import ParticleGroup
+from ..flow.steering.regex import MatchesAnywhere, MatchesFromTheLeft
 from ..parts.model import Model
-from ..rows.layout import Row, collate
-from ..system.products import PackedWeights, fixed_weights
+from ..parts.needs import check_keys
+from ..system.kernels import PackedWeights, fixed_weights
 from ..system.ranks import Ranks
 from ..tokens.bans import banned_ids
 from ..tokens.tokenizers import Identity
-from .canvas import canvas
 from .choice import bind_sampler, sampler_name
-from .conditions import check_conditions, check_resizing
-from .drafts import Draft, ResizingDraft
-from .matching import Matching
+from .conditions import check_conditions
+from .edits import PartialEdit
+from .matching import Gaps, Matching
+from .partial import PartialSample
 from .prompts import Prompt
-from .steering import Contest, Steering
-from .windows import check_order
+from .steering import Steering
 
 log = logging.getLogger(__name__)
-# Gets the numbers of a batch's samples, and their tokens and free positions as they stand, after every network call.
-Watcher = Callable[[Sequence[int], Sequence[Row]], None]
+Watcher = Callable[[Sequence[int], Sequence[TokenSequence]], None]
+"""Gets the numbers of the running samples, and their tokens and free positions as they stand, after every step."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Sample:
     effective_size: float | None = None
     """Of its particles, at its least."""
     finish_reason: str = "stop"
-    """`stop` if it ended by itself, at a stop string or with its last gap, and `length` if it ran out of room."""
+    """`stop` if it ended by itself, at a stop string or with its last gap, and `length` if it reached its maximum
+    length.
+    """
     stop_token: int | None = field(default=None, repr=False)
     """The one that it ended at, which is not among its `tokens`."""
 
@@ -67,10 +71,13 @@ class Sample:
 
 @dataclass
 class Cost:
-    """`calls` counts calls of the network, each on a batch, and `rows` the rows in them. `tokens` were drawn."""
+    """`calls` counts calls of the network, each on a batch, and `tokens` those that were drawn.
+
+    `passes` counts the sequences in the calls. It is the sum of every `Sample.calls`.
+    """
 
     calls: int = 0
-    rows: int = 0
+    passes: int = 0
     tokens: int = 0
     seconds: float = 0.0
 
@@ -78,7 +85,8 @@ class Cost:
 class Sampling:
     """Iterate over it for `num_samples` samples of each prompt, in order. Making it checks all options and prompts.
 
-    With `seeds`, a prompt's samples follow from its own one, wherever it stands.
+    A sample joins the engine as another one ends, so memory does not grow with their number. With `seeds`, a prompt's
+    samples follow from its own one, wherever it stands.
     """
 
     def __init__(
@@ -89,34 +97,37 @@ class Sampling:
         ranks: Ranks = Ranks(),
         seeds: Sequence[int] = (),
     ) -> None:
-        self.seeds, self.steering = seeds, Steering(options, model.path)
         self.model, self.options, self.prompts, self.ranks, self.layout = model, options, prompts, ranks, model.layout
+        self.seeds = seeds
         self.watchers: list[Watcher] = []
         self.cost, self.cut_off = Cost(), 0
         self.format, self.stop = model.prompt_format(options), listed(options.stop)
         self.is_chat = self.format.style == "chat" or any(prompt.conversation for prompt in prompts)
+        check_keys(vars(options), model.blueprint, model.network)
         self._check_options()
-        self.ends = self._ends()
-        self.canvases = [canvas(prompt, self.format, self.layout, options, bool(self.ends)) for prompt in prompts]
+        self.steering = Steering(options, model.path)
+
+        # A reply is a response, as is what follows a prompt of the data, or any prompt of a pretrained decoder.
+        responds = any(prompt.ids or (prompt.text and model.blueprint.context) for prompt in prompts)
+        kind = PartialSample if self.layout.keeps_places else PartialEdit
+        self.ends = kind.stop_tokens(model, options, is_response=self.is_chat or responds)
+        of_prompt = partial(kind.of, prompt_format=self.format, model=model, options=options, ends=self.ends)
+        self.unstarted = lru_cache(maxsize=256)(lambda number: of_prompt(prompts[number]))
+        """The sample of a prompt, by its number, before anything is drawn."""
+
         self.sampler_name = sampler_name(options, model)
         length = min(options.length or options.max_new_tokens or self.layout.width, self.layout.widest.width)
         self.sampler = bind_sampler(options, model, length, self.steering.particles)
-        banned = banned_ids(options.ban, model.tokenizer)
-        needs_text = self.layout.resizes or any(own.has_gaps for own in self.canvases)
-        if needs_text and len({*banned, *self.layout.eos}) == model.tokenizer.vocab_size:
-            raise UserError("ban leaves only the EOS, which is not drawn in a gap or by an edit flow.")
-        self.shaping = flow.Shaping(options.temperature, options.top_k, options.top_p, banned)
-        check_conditions(model, options, prompts, self.canvases, self.is_chat)
-        if options.approximate_cache:
-            check_approximate_cache(model.network, model.path)
-        self.network = self._replayed() if options.cuda_graph else model.network
-        self._check_order()
-        if self.layout.resizes:
-            check_resizing(model, options, self.canvases)
-        self.matching = None
-        if options.regex is not None:
-            open_ended = self.layout.rows != "document"
-            self.matching = Matching(options.regex, model.tokenizer, self.canvases, banned, self.ends, open_ended)
+        self.shaping = Shaping(
+            options.temperature, options.top_k, options.top_p, banned_ids(options.ban, model.tokenizer)
+        )
+        self.network = as_network(model.network, model.path)
+        self.decoding = decoding_for(model.path, self.sampler, options.approximate_cache)
+        if self.network.frozen_causal and not isinstance(self.decoding, LeftToRight):
+            log.warning("This model was trained to draft, and not to sample as a flow. Use sampler=speculative.")
+        if options.cuda_graph:
+            self.network = self._replayed()
+        self._check_prompts()
 
     def _check_options(self) -> None:
         options, widest = self.options, self.layout.widest.width
@@ -133,200 +144,186 @@ class Sampling:
         if any("\\n" in stop for stop in self.stop):
             log.warning("In stop, \\n is a backslash and an n. In bash, a line break is written stop=$'\\n'.")
 
-    def _check_order(self) -> None:
-        is_causal = always_needs(self.sampler, "causal")
-        if block_size := self.model.path.block_size:
-            for own, prompt in zip(self.canvases, self.prompts, strict=True):
-                check_order(own.row, own.layout.head(prompt.label), own.layout, block_size, is_causal)
-        if getattr(self.model.network, "frozen_causal", False) and not is_causal:
-            log.warning("This model was trained to draft, and not to sample as a flow. Use sampler=speculative.")
-
-    def _ends(self) -> list[int]:
-        """The tokens at which a sample stops. A match ends at one, whatever `stop_at_eos` says.
-
-        By default, all but running text stops: a document, a reply, the response to a prompt of the data, and whatever
-        a pretrained decoder writes after a prompt.
-        """
-        stops = self.options.stop_at_eos
-        if stops is None:
-            responds = any(prompt.ids or (prompt.text and self.model.blueprint.context) for prompt in self.prompts)
-            stops = bool(self.layout.eos) and (self.layout.rows == "document" or self.is_chat or responds)
-        if stops and not self.layout.eos:
-            raise UserError("stop_at_eos needs an EOS, and this model was trained without data.eos_id.")
-        if (not stops and self.options.regex is None) or self.layout.resizes:
-            return []
-        return self.layout.stop_tokens
+    def _check_prompts(self) -> None:
+        """Also find what the prompts have in common: the longest sequence, and the gaps that `regex` is to fill."""
+        model, options, banned, all_gaps = self.model, self.options, self.shaping.banned, set()
+        self.longest = self.most_drawn = 0
+        for sample in map(self.unstarted, range(len(self.prompts))):
+            check_conditions(model, options, sample.prompt, sample.canvas, self.is_chat)
+            sample.check_order(is_causal=isinstance(self.decoding, LeftToRight))
+            if len(banned) >= model.tokenizer.vocab_size - 1 and set(sample.never_drawn) - set(banned):
+                raise UserError("ban leaves only the EOS, which is not drawn in a gap or by an edit flow.")
+            self.longest = max(self.longest, sample.canvas.layout.length)
+            self.most_drawn = max(self.most_drawn, int(sample.sequence.free.sum()))
+            if options.regex is not None:
+                all_gaps.add(Gaps.of(sample.canvas))
+        self.matching = None
+        if options.regex is not None:
+            open_ended = self.layout.rows != "document"
+            self.matching = Matching(options.regex, model.tokenizer, all_gaps, banned, self.ends, open_ended)
 
     def _replayed(self) -> Replayed:
-        model = self.model
-        if model.path.block_size or model.path.resizes or self.options.approximate_cache:
-            raise UserError("cuda_graph needs calls of one shape, and those with a cache or with edits keep changing.")
-        if not getattr(model.network, "fits_a_graph", False):
-            raise UserError("cuda_graph needs a network with fits_a_graph = True, such as transformer or dit.")
-        if model.device.type != "cuda":
-            raise UserError(f"cuda_graph needs a CUDA device, and this model is on the {model.device.type}.")
-        return Replayed(model.network)
+        if self.options.approximate_cache:
+            raise UserError("cuda_graph needs calls of one shape, and those with an approximate_cache keep changing.")
+        if self.model.device.type != "cuda":
+            raise UserError(f"cuda_graph needs a CUDA device, and this model is on the {self.model.device.type}.")
+        return Replayed(self.network)
 
     def __len__(self) -> int:
         return len(self.prompts) * self.options.num_samples
 
     def __iter__(self) -> Iterator[Sample]:
-        effective_sizes: list[float] = []
-        longest = max((own.layout.length for own in self.canvases), default=0)
-        rows = self.model.rows_at_once(self.options.batch_size, longest)
-        at_once = max(1, rows // self.steering.particles) * self.ranks.size
-        for first in range(0, len(self), at_once):
-            started = time.perf_counter()
-            numbers = np.arange(first, min(len(self), first + at_once))
-            mine = self._batch(np.array_split(numbers, self.ranks.size)[self.ranks.rank].tolist())
-            samples = [sample for batch in self.ranks.gathered(mine) for sample in batch]
-            self.cost.seconds += time.perf_counter() - started
-            self.cut_off += sum(sample.finish_reason == "length" for sample in samples)
-            effective_sizes += [sample.effective_size for sample in samples if sample.effective_size]
-            if numbers[-1] == len(self) - 1 and effective_sizes:
-                self.steering.report(effective_sizes)
-            yield from samples
+        """The ranks take the samples in turn, and share them a batch at a time."""
+        ranks, effective_sizes = self.ranks, []
+        mine = (each for each in self.steps(range(ranks.rank, len(self), ranks.size)) if isinstance(each, Sample))
+        per_rank = self.options.batch_size if ranks.size > 1 else 1
+        for _ in range(0, len(self), per_rank * ranks.size):
+            by_rank = ranks.gathered(list(islice(mine, per_rank)))
+            for sample in filter(None, chain.from_iterable(zip_longest(*by_rank))):
+                self.cut_off += sample.finish_reason == "length"
+                effective_sizes += [sample.effective_size] if sample.effective_size else []
+                yield sample
+        if effective_sizes:
+            self.steering.report(effective_sizes)
 
-    def warn_if_cut_off(self) -> None:
-        """Running text has no end to miss, and nor has a document that fills the row that it was trained in."""
-        is_limited = self.options.length or self.options.max_new_tokens or self.model.blueprint.context
-        if self.cut_off and (
-            self.layout.resizes or (self.ends and (is_limited or not self.layout.holds_whole_documents))
-        ):
-            log.warning(
-                f"{self.cut_off:,} of {len(self):,} sample(s) were cut off before they ended. "
-                "To give them more room, raise max_new_tokens or length."
-            )
+    def steps(self, numbers: Iterable[int]) -> Iterator[Sample | dict[int, ParticleGroup]]:
+        """Draw these samples.
 
-    def total_cost(self) -> Cost:
-        """Over all ranks. Every rank must ask."""
-        costs = self.ranks.gathered(self.cost)
-        calls, rows, tokens = np.sum([(cost.calls, cost.rows, cost.tokens) for cost in costs], axis=0).tolist()
-        return Cost(calls, rows, tokens, self.cost.seconds)
-
-    def _batch(self, numbers: list[int]) -> list[Sample]:
-        contests = [self._contest(number) for number in numbers]
-        with self._running(PackedWeights()):
-            for _ in self._steps(contests):
-                pass
-        return self._winners(numbers, contests)
-
-    def partial_responses(self) -> Iterator[str | Sample]:
-        """The first sample's response so far, after each network call, and at last the sample itself."""
-        contest, packed, over = self._contest(0), PackedWeights(), object()
-        self.watchers.append(lambda numbers, rows: None)  # a draft is kept up to date only while it is watched
-        steps = self._steps([contest])
+        After each step it yields the running ones by number, and then any finished ones in order.
+        """
+        batch_size = self.model.sequences_at_once(self.options.batch_size, self.longest)
+        engine, packed = Engine(self.network, self.model.path, batch_size), PackedWeights()
+        waiting, at_once = iter(numbers), max(1, batch_size // self.steering.particles)
+        running: dict[int, ParticleGroup] = {}
+        started: dict[int, Sample | None] = {}  # in order, until they are yielded
         while True:
-            with self._running(packed):  # none of this may hold while the caller's own code runs
-                if next(steps, over) is over:
-                    break
-            yield contest.drafts[0].written_out()[1]
-        (sample,) = self._winners([0], [contest])
-        self.cut_off += sample.finish_reason == "length"
-        yield sample
+            began, calls = time.perf_counter(), engine.calls
+            # None of this may hold while the generator is suspended.
+            with self.model.running(), torch.no_grad(), fixed_weights(packed):
+                if joining := {
+                    number: self._begin(number, engine) for number in islice(waiting, at_once - len(running))
+                }:
+                    running |= joining
+                    started |= dict.fromkeys(joining)
+                    self._show(running)
+                if not running:
+                    return
+                engine.step()
+                for group in running.values() if self.steering.particles > 1 else ():
+                    group.after_step(engine)
+                self._show(running)
+                for number in [
+                    number for number, group in running.items() if not any(each.ask for each in group.requests)
+                ]:
+                    if not self._slide(running[number], engine):
+                        started[number] = self._finish(number, running.pop(number))
+            self.cost.calls += engine.calls - calls
+            self.cost.seconds += time.perf_counter() - began
+            yield running
+            while started and (sample := started[first := next(iter(started))]):
+                del started[first]
+                yield sample
 
-    @contextmanager
-    def _running(self, packed: PackedWeights) -> Iterator[None]:
-        with self.model.running(), torch.no_grad(), fixed_weights(packed):
-            yield
-
-    def _steps(self, contests: list[Contest]) -> Iterator[None]:
-        """Draw these samples, a window at a time, and pause after each network call."""
-        drafts = [draft for contest in contests for draft in contest.drafts]
-        while rows := {draft: row for draft in drafts if (row := draft.next_row())}:
-            yield from self._fill(rows, contests)
-
-    def _winners(self, numbers: list[int], contests: list[Contest]) -> list[Sample]:
-        winners = self.steering.decide(contests)
-        for watch in self.watchers if self.steering.particles > 1 else ():  # they have followed the first particles
-            watch(numbers, [draft.row for draft, _ in winners])
-        samples = [self._finished(*each) for each in zip(contests, winners, strict=True)]
-        self.cost.rows += sum(sample.calls for sample in samples)
-        self.cost.tokens += sum(len(sample.generated) for sample in samples)
-        return samples
-
-    def _contest(self, number: int) -> Contest:
+    def _begin(self, number: int, engine: Engine) -> ParticleGroup:
         prompt, repeat = divmod(number, self.options.num_samples)
-        seed = [self.seeds[prompt], repeat] if self.seeds else [self.options.seed, number]
-        rng, count = np.random.default_rng(seed), self.steering.particles
-        kind, block_size = ResizingDraft if self.layout.resizes else Draft, self.model.path.block_size
-        drafts = [
-            kind(number, self.prompts[prompt], self.canvases[prompt], own, block_size, self.ends, self.stop)
-            for own in ([rng] if count == 1 else rng.spawn(count))
-        ]
-        return Contest(drafts, Population(count, rng))
+        rng = np.random.default_rng([self.seeds[prompt], repeat] if self.seeds else [self.options.seed, number])
+        window = self.unstarted(prompt).next_window()
+        assert window is not None
+        rngs = [rng] if self.steering.particles == 1 else rng.spawn(self.steering.particles)
+        return self.steering.group([self._add(*window, own, None, engine) for own in rngs], rng)
 
-    def _fill(self, rows: dict[Draft, Row], contests: list[Contest]) -> Iterator[None]:
-        """Draw one row of each of these drafts, into its place there."""
-        drafts, shown = list(rows), [contest.drafts[0] for contest in contests]
-
-        def copy_back(state: flow.Sequences) -> None:
-            for draft, (tokens, free) in zip(drafts, state.unpadded(), strict=True):
-                draft.take(Row(tokens, free))
-
-        def on_step(state: flow.Sequences, asked: list[int]) -> None:
-            self.cost.calls += bool(asked)
-            for row in asked:
-                drafts[row].calls += 1 if self.options.guidance == 1 else 2
-            if self.watchers or self.layout.resizes:  # a row may fill its room, and then shrink
-                copy_back(state)
-            for watch in self.watchers:
-                watch([draft.number for draft in shown], [draft.row for draft in shown])
-
-        def has_stopped(row: int, tokens: np.ndarray) -> bool:
-            return drafts[row].supposing(Row(tokens, rows[drafts[row]].free)).has_stop_string()
-
-        start = collate(list(rows.values()))
-        filling = Filling(
-            self.network,
-            self.model.path,
+    def _add(
+        self,
+        sample: PartialSample,
+        sequence: TokenSequence,
+        rng: np.random.Generator,
+        before: Request | None,
+        engine: Engine,
+    ) -> Request:
+        """Start drawing one window of a sample."""
+        is_a_particle, own_filter = self.steering.particles > 1, Filter()
+        if self.matching and isinstance(self.decoding, LeftToRight):
+            own_filter = MatchesFromTheLeft(self.matching.constraint(sample, before), is_a_particle)
+        elif self.matching:
+            own_filter = MatchesAnywhere(
+                self.matching.constraint(sample, before), cast(Path, self.model.path), is_a_particle
+            )
+        request = Request(
+            sequence,
             self.sampler,
-            [draft.rng for draft in drafts],
-            shaping=self.shaping,
+            rng,
+            self.decoding,
+            shaping=replace(self.shaping, banned=(*self.shaping.banned, *sample.never_drawn)),
             guidance=self.options.guidance,
-            ends=self.ends,
-            on_step=on_step,
-            banned=[self.model.tokenizer.eos if draft.canvas.has_gaps else None for draft in drafts],
-            approximate_cache=self.options.approximate_cache,
-            constraints=[self.matching.constraint(draft) for draft in drafts] if self.matching else None,
-            particles=self.steering.particles_of(drafts, start, contests),
-            has_stopped=has_stopped if self.stop and not self.layout.resizes else None,
+            filter=own_filter,
+            has_ended=sample.ends_with if self.ends or self.stop else None,
+            can_fork=is_a_particle and self.steering.resamplings > 0,
+            context=sample,
         )
-        yield from filling.steps(start)
-        if not self.layout.resizes:
-            self._check_drawn(start, filling.state.tokens)
-        copy_back(filling.state)
+        engine.add(request)
+        return request
 
-    def _check_drawn(self, start: flow.Sequences, tokens: Tensor) -> None:
-        drawn, sampler = tokens[start.free], f"sampler={self.sampler_name}"
-        if left := int(((drawn < 0) | (drawn >= self.model.tokenizer.vocab_size)).sum()):
-            raise UserError(f"{sampler} ended with {left} position(s) masked, or at an id that is no token.")
-        if len(found := np.intersect1d(np.setdiff1d(drawn, self.ends), self.shaping.banned)):
-            raise UserError(f"{sampler} wrote the banned token {found[0]}, without having drawn it.")
-        given = ~start.free if start.present is None else ~start.free & start.present
-        if not tokens[given].equal(start.tokens[given]):
-            raise UserError(f"{sampler} changed a given token. It may write at chain.free only.")
+    def _slide(self, group: ParticleGroup, engine: Engine) -> bool:
+        """Move the particles on to their next window. Returns whether any has one."""
+        has_more = False
+        for number, request in enumerate(group.requests):
+            request.context.check_drawn(request.given, request.sequence, self.shaping.banned, self.sampler_name)
+            if window := as_it_stands(request).next_window():
+                group.replace(number, self._add(*window, request.rng, request, engine))
+                group.points_passed, has_more = 0, True
+        return has_more
 
-    def _finished(self, contest: Contest, winner: tuple[Draft, float | None]) -> Sample:
-        draft, reward = winner
-        tokenizer, (row, finish_reason, stop_token) = self.model.tokenizer, draft.finish()
-        tokens, is_drawn = row.tokens, row.free
-        text, response = draft.written_out()
+    def _show(self, running: dict[int, ParticleGroup]) -> None:
+        """The watchers follow each sample's first particle."""
+        for watch in self.watchers:
+            watch(list(running), [as_it_stands(group.requests[0]).sequence for group in running.values()])
+
+    def _finish(self, number: int, group: ParticleGroup) -> Sample:
+        winner, reward = self.steering.decide(group, [as_it_stands(request) for request in group.requests])
+        for watch in self.watchers if self.steering.particles > 1 else ():
+            watch([number], [winner.sequence])
+        tokenizer, (sequence, finish_reason, stop_token) = self.model.tokenizer, winner.finished()
+        tokens, is_drawn, (text, response) = sequence.tokens, sequence.free, winner.written_out()
         if self.matching:
             self.matching.check(response)
         if isinstance(tokenizer, Identity):  # an EOS of our own is not in the user's vocabulary
             is_theirs = tokens < tokenizer.size
             tokens, is_drawn = tokens[is_theirs], is_drawn[is_theirs]
+        self.cost.passes += group.passes
+        self.cost.tokens += int(is_drawn.sum())
         return Sample(
             text=text,
             tokens=tokens.tolist(),
-            prompt=draft.prompt.text,
-            label=draft.prompt.label,
+            prompt=winner.prompt.text,
+            label=winner.prompt.label,
             generated=tokens[is_drawn].tolist(),
             response=response,
-            calls=sum(each.calls for each in contest.drafts),
+            calls=group.passes,
             reward=reward,
-            effective_size=contest.population.effective_size if len(contest.drafts) > 1 else None,
+            effective_size=group.effective_size if len(group.requests) > 1 else None,
             finish_reason=finish_reason,
             stop_token=stop_token,
         )
+
+    def warn_if_cut_off(self) -> None:
+        """Running text has no end to miss, and nor has a document that fills the sequence that it was trained in."""
+        is_limited = self.options.length or self.options.max_new_tokens or self.model.blueprint.context
+        if self.cut_off and (
+            not self.layout.keeps_places or (self.ends and (is_limited or not self.layout.holds_whole_documents))
+        ):
+            log.warning(
+                f"{self.cut_off:,} of {len(self):,} sample(s) were cut off before they ended. "
+                "To let them go on, raise max_new_tokens or length."
+            )
+
+    def total_cost(self) -> Cost:
+        """Over all ranks. Every rank must ask."""
+        costs = self.ranks.gathered(self.cost)
+        calls, passes, tokens = np.sum([(cost.calls, cost.passes, cost.tokens) for cost in costs], axis=0).tolist()
+        return Cost(calls, passes, tokens, self.cost.seconds)
+
+
+def as_it_stands(request: Request) -> PartialSample:
+    """The sample that a request draws a window of."""
+    sample: PartialSample = request.context.with_window(request.sequence)
+    return sample

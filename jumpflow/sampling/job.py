@@ -42,7 +42,7 @@ def sample(config: SampleConfig) -> None:
     sampling.warn_if_cut_off()
     log.info(
         f"{len(sampling):,} sample(s) from step {model.step:,} ({model.weights} weights): "
-        f"{cost.calls:,} network calls, {cost.rows / len(sampling):,.1f} a sample; "
+        f"{cost.calls:,} network calls, {cost.passes / len(sampling):,.1f} per sample; "
         f"{cost.tokens / cost.seconds:,.0f} tokens/s."
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from ..data.files import DECOMPRESSORS, SEQUENCE_FORMATS, suffix_of
-from ..data.sequences import SMILES
+from ..data.scientific import SMILES
 from ..system.atomic import compressed, is_stream, naming
 from .generate import Sample
 
@@ -37,7 +37,7 @@ class SampleFile:
             return
         documents = (sample.response if self.responses_only else sample.text).strip("\n").split("\n")
         label = "" if sample.label is None else f" label={json.dumps(sample.label)}"
-        for place, document in enumerate(documents, 1):  # a packed row has several
+        for place, document in enumerate(documents, 1):  # a packed sequence has several
             name = f"sample_{number}.{place}" if len(documents) > 1 else f"sample_{number}"
             self._add(self._record(self.format, name + label, document))
 

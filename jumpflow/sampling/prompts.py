@@ -120,8 +120,8 @@ def evenly_spaced(store: Store, count: int) -> list[int]:
 def asked_for(chosen: Sequence[tuple[Store, int]], model: Model, options: SampleOptions) -> list[Prompt]:
     """Each document's prompt and label, or the user's own in their place.
 
-    A prompt is tokenized as in `sample`, so that its ids say nothing of the response. One that leaves that no room
-    loses its start, as in training.
+    A prompt is tokenized as in `sample`, so that its ids say nothing of the response. One that leaves no position for
+    that loses its start, as in training.
     """
     prompt_format, prompts = model.prompt_format(options), []
     for store, index in chosen:

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
+from numpy.random import Generator
 
 from ..config.inference import SampleOptions
 from ..config.parts import is_users
 from ..errors import UserError
-from ..flow import Path, Sequences
-from ..flow.particles import Particles, Population
+from ..flow import Process
+from ..flow.engine import Request
+from ..flow.sequences import TokenSequence
+from ..flow.steering.particles import ParticleGroup
 from ..parts.code import Code
 from ..parts.scorers import Scorer
-from ..rows.layout import Row
-from .drafts import Draft
+from .partial import PartialSample
 
 log = logging.getLogger(__name__)
 PARTICLES = 8  # with a reward
@@ -23,16 +24,8 @@ RESAMPLINGS = 4
 COLLAPSED = 1.5  # an effective size below this, or below a twentieth of the particles
 
 
-@dataclass(frozen=True)
-class Contest:
-    """The particles of one sample. Without steering there is one."""
-
-    drafts: list[Draft]
-    population: Population
-
-
 class Steering:
-    def __init__(self, options: SampleOptions, path: Path) -> None:
+    def __init__(self, options: SampleOptions, path: Process) -> None:
         self.particles = options.particles or (PARTICLES if options.reward else 1)
         self.resamplings = RESAMPLINGS if options.resamplings is None else options.resamplings
         self.weight = 1.0 if options.reward_weight is None else options.reward_weight
@@ -44,7 +37,7 @@ class Steering:
             if not is_users(options.reward):
                 raise UserError(f"reward must be FILE.py:NAME or package.module:NAME, not {options.reward!r}.")
             self.reward = Scorer("reward", options.reward, Code.named("reward", options.reward))
-            self.reward.refuse_if_it_needs_references("In sampling there are none.")
+            self.reward.reject_if_it_needs_references("In sampling there are none.")
 
     def _check_particles(self, options: SampleOptions) -> None:
         if options.reward_weight is not None and not options.reward:
@@ -54,12 +47,8 @@ class Steering:
                 raise UserError("reward and resamplings act by choosing among particles. Set particles to 2 or more.")
         elif not options.reward and options.regex is None:
             raise UserError("particles are weighed by a reward or a regex. Give one of them.")
-        elif options.approximate_cache and self.resamplings:
-            raise UserError("A particle cannot be copied within an approximate_cache. Set resamplings=0.")
 
-    def _check_regex(self, options: SampleOptions, path: Path) -> None:
-        if path.resizes or path.output_size:
-            raise UserError("regex needs positions that stay in place, and this model's edits move them.")
+    def _check_regex(self, options: SampleOptions, path: Process) -> None:
         if options.corrections:
             raise UserError("corrections changes one token at a time, which could undo a match of regex. Leave it out.")
         if self.particles == 1:
@@ -74,41 +63,28 @@ class Steering:
                 "Leave out top_k, top_p and greedy_last, and keep temperature above 0."
             )
 
-    def particles_of(self, drafts: Sequence[Draft], start: Sequences, contests: Sequence[Contest]) -> Particles | None:
-        """For a batch, `start`, that has a row of each of these drafts."""
+    def group(self, requests: list[Request], rng: Generator) -> ParticleGroup:
+        """The `context` of each request is its `PartialSample`."""
+
+        def estimate(particles: Sequence[Request], completions: Sequence[TokenSequence]) -> np.ndarray:
+            pairs = zip(particles, completions, strict=True)
+            return self.weight * self._rewards([request.context.with_window(own) for request, own in pairs])
+
+        return ParticleGroup(requests, rng, self.resamplings, estimate if self.reward else None)
+
+    def decide(self, group: ParticleGroup, samples: Sequence[PartialSample]) -> tuple[PartialSample, float | None]:
+        """One of a group's finished samples, which is drawn by its weight, and its reward."""
         if self.particles == 1:
-            return None
-        places = {draft: (own.population, number) for own in contests for number, draft in enumerate(own.drafts)}
+            return samples[0], None
+        rewards = self._rewards(samples) if self.reward else np.zeros(len(samples))
+        group.reweigh(self.weight * rewards)
+        chosen = group.choose()
+        return samples[chosen], float(rewards[chosen]) if self.reward else None
 
-        def estimate(rows: Sequence[int], completed: Sequences) -> np.ndarray:
-            pairs = zip(rows, completed.unpadded(), strict=True)
-            return self.weight * self._rewards([drafts[row].supposing(Row(*own)) for row, own in pairs])
-
-        def on_fork(row: int, parent: int) -> None:
-            drafts[row].become(drafts[parent])
-            start.write(row, start[[parent]])  # a later window is given what its own particle drew
-
-        return Particles(
-            [places[draft] for draft in drafts], self.resamplings, estimate if self.reward else None, on_fork
-        )
-
-    def decide(self, contests: Sequence[Contest]) -> list[tuple[Draft, float | None]]:
-        """One of each contest's finished drafts, drawn by its weight, and its reward."""
-        if self.particles == 1 or not contests:
-            return [(contest.drafts[0], None) for contest in contests]
-        drafts = [draft for contest in contests for draft in contest.drafts]
-        rewards = self._rewards(drafts) if self.reward else np.zeros(len(drafts))
-        winners = []
-        for contest, own in zip(contests, np.split(rewards, len(contests)), strict=True):
-            contest.population.reweigh(list(range(self.particles)), self.weight * own)
-            chosen = contest.population.choose()
-            winners.append((contest.drafts[chosen], float(own[chosen]) if self.reward else None))
-        return winners
-
-    def _rewards(self, drafts: Sequence[Draft]) -> np.ndarray:
+    def _rewards(self, samples: Sequence[PartialSample]) -> np.ndarray:
         assert self.reward is not None
-        texts, responses = zip(*(draft.written_out() for draft in drafts), strict=True)
-        prompts, references = [draft.prompt.text for draft in drafts], [None] * len(drafts)
+        texts, responses = zip(*(sample.written_out() for sample in samples), strict=True)
+        prompts, references = [sample.prompt.text for sample in samples], [None] * len(samples)
         return self.reward.each({"texts": texts, "responses": responses, "prompts": prompts, "references": references})
 
     def report(self, effective_sizes: Sequence[float]) -> None:
@@ -118,5 +94,5 @@ class Steering:
             advice = "lower reward_weight" if self.reward else "a pattern that suits the model better"
             log.warning(
                 f"The particles collapsed to an effective sample size of {typical:.1f}, so the samples may be far from "
-                f"the law that they aim at. Use more particles, or {advice}."
+                f"the distribution that they aim at. Use more particles, or {advice}."
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..tokens.tokenizers import shared_start
 from .choice import built_in_samplers
-from .generate import Sample, Sampling
+from .generate import Sample, Sampling, as_it_stands
 
 
 def pieces(sampling: Sampling) -> Iterator[str]:
@@ -15,11 +15,12 @@ def pieces(sampling: Sampling) -> Iterator[str]:
     options, sent = sampling.options, ""
     tokens_stay = sampling.model.path.masks and sampling.sampler_name in built_in_samplers()
     tokens_stay = tokens_stay and not (options.eta or options.corrections or sampling.steering.particles > 1)
-    for partial in sampling.partial_responses():
-        if isinstance(partial, Sample):
-            final = partial.response
-        else:
-            final = _without_open_end(partial, sampling.stop) if tokens_stay and partial.startswith(sent) else ""
+    for event in sampling.steps([0]):
+        final = ""
+        if isinstance(event, Sample):
+            final, sampling.cut_off = event.response, int(event.finish_reason == "length")
+        elif event and tokens_stay and (so_far := as_it_stands(event[0].requests[0]).written_out()[1]).startswith(sent):
+            final = _without_open_end(so_far, sampling.stop)
         if len(final) > len(sent):
             yield final[shared_start(sent, final) :]
             sent = final

@@ -14,7 +14,8 @@ from rich.live import Live
 from rich.rule import Rule
 from rich.text import Text
 
-from ..rows.layout import Layout, Row
+from ..batches.layout import Layout
+from ..flow.sequences import TokenSequence
 from ..system.atomic import write_text
 from ..system.console import stderr
 from ..system.logs import printable
@@ -48,38 +49,41 @@ class Spelling:
 
 
 class LiveView:
-    """The first samples of each batch, redrawn as they change.
+    """The first of the running samples, redrawn as they change.
 
     Given text is bold, what just came is green, and what an edit just took away is struck out in red.
     """
 
     def __init__(self, layout: Layout, titled: bool = True) -> None:
-        self.spelling, self.resizes = Spelling(layout.tokenizer, OPEN_END if layout.resizes else MASK), layout.resizes
+        self.spelling, self.resizes = (
+            Spelling(layout.tokenizer, MASK if layout.keeps_places else OPEN_END),
+            not layout.keeps_places,
+        )
         self.drawn_at, self.titled = 0.0, titled
         self.before: dict[int, np.ndarray] = {}
         self.display = Live(console=stderr, auto_refresh=False, transient=True, redirect_stdout=False)
 
-    def __call__(self, numbers: Sequence[int], rows: Sequence[Row]) -> None:
+    def __call__(self, numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
         if time.monotonic() - self.drawn_at < FRAME_SECONDS:
             return
-        shown = dict(zip(numbers[:LIVE_SAMPLES], rows, strict=False))
+        shown = dict(zip(numbers[:LIVE_SAMPLES], sequences, strict=False))
         parts: list[Rule | Text] = []
-        for number, row in shown.items():
+        for number, sequence in shown.items():
             if self.titled:
                 parts.append(Rule(f"sample {number + 1}"))
-            parts.append(self._text(self.before.get(number, row.tokens), row))
-        self.before = {number: row.tokens.copy() for number, row in shown.items()}
+            parts.append(self._text(self.before.get(number, sequence.tokens), sequence))
+        self.before = {number: sequence.tokens.copy() for number, sequence in shown.items()}
         self.display.start()
         self.display.update(Group(*parts), refresh=True)
         self.drawn_at = time.monotonic()
 
-    def _text(self, before: np.ndarray, row: Row) -> Text:
-        styles, gone = ["" if free else "bold" for free in row.free], {}
-        for old, new in changes(before, row.tokens, self.resizes):
+    def _text(self, before: np.ndarray, sequence: TokenSequence) -> Text:
+        styles, gone = ["" if free else "bold" for free in sequence.free], {}
+        for old, new in changes(before, sequence.tokens, self.resizes):
             styles[new.start : new.stop] = ["green"] * len(new)
             gone[new.start] = "".join(map(self.spelling.of, before[old.start : old.stop].tolist()))
         text = Text(overflow="fold", no_wrap=False)
-        for place, (token, style) in enumerate(zip(row.tokens.tolist(), styles, strict=True)):
+        for place, (token, style) in enumerate(zip(sequence.tokens.tolist(), styles, strict=True)):
             if self.resizes:
                 text.append(gone.get(place, ""), "red strike")
             piece = self.spelling.of(token)
@@ -91,20 +95,25 @@ class Replay:
     """Records which tokens changed at each network call, for the first samples."""
 
     def __init__(self, layout: Layout) -> None:
-        self.spelling, self.resizes = Spelling(layout.tokenizer, OPEN_END if layout.resizes else MASK), layout.resizes
+        self.spelling, self.resizes = (
+            Spelling(layout.tokenizer, MASK if layout.keeps_places else OPEN_END),
+            not layout.keeps_places,
+        )
         self.before: dict[int, np.ndarray] = {}
         self.films: dict[int, dict[str, Any]] = {}
 
-    def __call__(self, numbers: Sequence[int], rows: Sequence[Row]) -> None:
-        for number, row in zip(numbers, rows, strict=True):
+    def __call__(self, numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
+        for number, sequence in zip(numbers, sequences, strict=True):
             if number < REPLAY_SAMPLES:
                 frame = []  # each entry has a place, how many tokens go there, and those that come
-                for old, new in changes(self.before.get(number, row.tokens[:0]), row.tokens, self.resizes):
-                    frame.append((new.start, len(old), [self.spelling.of(int(row.tokens[place])) for place in new]))
-                film = self.films.setdefault(number, {"given": (~row.free).tolist(), "frames": []})
+                for old, new in changes(self.before.get(number, sequence.tokens[:0]), sequence.tokens, self.resizes):
+                    frame.append(
+                        (new.start, len(old), [self.spelling.of(int(sequence.tokens[place])) for place in new])
+                    )
+                film = self.films.setdefault(number, {"given": (~sequence.free).tolist(), "frames": []})
                 if frame:
                     film["frames"].append(frame)
-                self.before[number] = row.tokens.copy()
+                self.before[number] = sequence.tokens.copy()
 
     def write(self, path: Path, samples: Sequence[Sample]) -> None:
         films = [film | {"text": printable(samples[number].text)} for number, film in self.films.items()]

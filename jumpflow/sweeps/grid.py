@@ -45,7 +45,7 @@ class Point:
 
 
 def read_points(file: Path, root: Path) -> list[Point]:
-    """One point for each way to take one bundle from every axis."""
+    """One point for each way to take one preset from every axis."""
     sweep = _read(file)
     groups = {"default": Resources()}
     for name, values in _mapping(sweep.get("resources") or {}, f"{file}: resources").items():
@@ -55,25 +55,25 @@ def read_points(file: Path, root: Path) -> list[Point]:
             raise UserError(f"{file}, resources.{name}: {error}") from None
     axes = [
         [
-            (name, _bundle(bundle, f"{file}: grid.{axis}.{name}"))
-            for name, bundle in _mapping(bundles, f"{file}: grid.{axis}").items()
+            (name, _preset(preset, f"{file}: grid.{axis}.{name}"))
+            for name, preset in _mapping(presets, f"{file}: grid.{axis}").items()
         ]
-        for axis, bundles in _mapping(sweep.get("grid"), f"{file}: grid").items()
+        for axis, presets in _mapping(sweep.get("grid"), f"{file}: grid").items()
     ]
     if (count := math.prod(map(len, axes))) > MOST_POINTS:
         raise UserError(f"{file} has {count:,} points, and a sweep has at most {MOST_POINTS:,}.")
-    base = _bundle(sweep.get("base"), f"{file}: base")
+    base = _preset(sweep.get("base"), f"{file}: base")
     points: dict[str, Point] = {}
     for choice in product(*axes):
         name = "-".join(name for name, _ in choice)
         try:
-            point = _point(name, [*base, *(item for _, bundle in choice for item in bundle)], groups, root)
+            point = _point(name, [*base, *(item for _, preset in choice for item in preset)], groups, root)
         except UserError as error:
             raise UserError(f"{file}, point {name}: {error}") from None
         if (other := points.setdefault(point.folder.name[-8:], point)) is not point:
             raise UserError(f"{file}: the points {other.name} and {name} are the same experiment.")
     if not points:
-        raise UserError(f"{file}: an axis of the grid has no bundles.")
+        raise UserError(f"{file}: an axis of the grid has no presets.")
     return list(points.values())
 
 
@@ -103,7 +103,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _as_typed(node: Any, file: Path) -> Any:
-    """YAML with every scalar as text: a bundle may be called `on` or `1e-3`. A repeated name would lose a bundle."""
+    """YAML with every scalar as text: a preset may be called `on` or `1e-3`. A repeated name would lose a preset."""
     if isinstance(node, yaml.MappingNode):
         names = [str(name.value) for name, _ in node.value]
         if repeated := [name for name in names if names.count(name) > 1]:
@@ -118,14 +118,14 @@ def _mapping(value: Any, where: str) -> dict[str, Any]:
     return {str(name): item for name, item in value.items()}
 
 
-def _bundle(value: Any, where: str) -> list[str]:
+def _preset(value: Any, where: str) -> list[str]:
     if value and not (isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value)):
         raise UserError(f"{where} must be a list of KEY=VALUE, as on the command line.")
     return value or []
 
 
 def _point(name: str, items: Sequence[str], groups: dict[str, Resources], root: Path) -> Point:
-    values = dict(item.split("=", 1) for item in items)  # a later bundle wins
+    values = dict(item.split("=", 1) for item in items)  # a later preset wins
     if (group := values.pop("resources", "default")) not in groups:
         raise UserError(f"there are no resources named {group}.")
     if "work_dir" in values or any(name.startswith("-") for name in values):
@@ -136,5 +136,5 @@ def _point(name: str, items: Sequence[str], groups: dict[str, Resources], root: 
     stated = requests[0].stated
     incidental = [name for name in stated if declared(TrainConfig, name).binds in (Binds.NOTHING, Binds.COMMAND)]
     tag = digest({name: value for name, value in stated.items() if name not in incidental})[:8]
-    folder = next(root.glob(f"*-{tag}"), root / f"{quote(name, safe='')[:100]}-{tag}")  # bundles may have been renamed
+    folder = next(root.glob(f"*-{tag}"), root / f"{quote(name, safe='')[:100]}-{tag}")  # presets may have been renamed
     return Point(name, overrides, stated, group, groups[group], folder)

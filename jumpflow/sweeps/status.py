@@ -9,7 +9,7 @@ from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics
 from ..config.fields import flatten
 from ..errors import UserError
-from ..reports.tables import Table, bound_name, figure
+from ..reports.results import Table, bound_name, formatted
 from ..training.history import is_finished
 from ..training.workdir import WorkDir
 from .grid import Point
@@ -50,10 +50,10 @@ def table(points: Sequence[Point]) -> Table:
     for point in points:
         config = flatten(read_config(point.folder) or {})
         (word, step), best = state(point), best_validation(read_metrics(point.folder), config)
-        bound = figure(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
-        bits = figure(best.get("valid/bits_per_byte"), 3)
+        bound = formatted(best.get("valid/nats_per_token"), 3, best.get("valid/stderr"))
+        bits = formatted(best.get("valid/bits_per_byte"), 3)
         which = bound_name(config.get("flow.path"), [best]) if best else "–"
         scores = [f"{name.removeprefix('valid/')} {best[name]:.3f}" for name in metric_names([best], config)]
         which = ", ".join([which, *scores])
         rows.append([point.name, word, f"{step:,}", bound, bits, which, os.path.relpath(point.folder)])
-    return ["point", "state", "step", "best (nats a token)", "bits a byte", "validated by", "folder"], rows
+    return ["point", "state", "step", "best (nats per token)", "bits per byte", "validated by", "folder"], rows

@@ -6,14 +6,13 @@ import os
 import platform
 import resource
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..errors import UserError, brief
-from .products import CPU_FEATURES, is_amd
+from .kernels import CPU_FEATURES, is_amd
 
 log = logging.getLogger(__name__)
 CPU = torch.device("cpu")
@@ -84,16 +83,6 @@ def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.
         raise UserError(f"dtype must be float32, bfloat16 or float16, not {stated}.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    reduced = dtype != torch.float32
-    return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
-
-
-def attention_kernels() -> AbstractContextManager[None]:
-    """Not cuDNN's, which makes a plan for every new shape: the last layer's shapes change from call to call."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def compile_each(blocks: Iterable[torch.nn.Module], device: torch.device) -> None:

@@ -16,16 +16,16 @@ from .store import Store
 log = logging.getLogger(__name__)
 
 
-def with_label_bins(prepared: Prepared, data: DataConfig, stated: Mapping[str, Any]) -> Prepared:
-    """For a new run. Its edges go into `data`, so that any later data is binned alike."""
-    bins = data.label_bins
-    data.label_edges = _quantiles(prepared.train, bins) if isinstance(bins, int) else bins
-    if stated.get("data.label_edges") not in (None, data.label_edges):
+def label_edges(prepared: Prepared, data: DataConfig, stated: Mapping[str, Any]) -> list[float] | None:
+    """For a new run, which keeps them in its config, so that any later data is binned alike."""
+    edges = _quantiles(prepared.train, data.label_bins) if isinstance(data.label_bins, int) else data.label_bins
+    if stated.get("data.label_edges") not in (None, edges):
         raise UserError("data.label_edges is filled in by the run. Give edges of your own as data.label_bins.")
-    if data.label_edges:
-        edges = ", ".join(f"{edge:g}" for edge in data.label_edges)
-        log.info(f"The labels are 0 to {len(data.label_edges)}. From 1 on, they start at {edges}.")
-    return relabelled(prepared, data.label_edges)
+    if edges:
+        log.info(
+            f"The labels are 0 to {len(edges)}. From 1 on, they start at {', '.join(f'{edge:g}' for edge in edges)}."
+        )
+    return edges
 
 
 def relabelled(prepared: Prepared, edges: Sequence[float] | None) -> Prepared:

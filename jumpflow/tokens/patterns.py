@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..errors import UserError, brief
-from ..flow.automata import ByteAutomaton
+from ..flow.steering.automata import ByteAutomaton
 from . import compile_pattern
 
 MOST_STATES = 10_000

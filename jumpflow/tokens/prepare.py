@@ -149,7 +149,7 @@ def stores(
     if to_train or len(opened) == 1:  # the other side has been spoken of already
         _say_what_is_left_out(corpus, opened)
     if opened[-1].summary["lossy"]:
-        log.warning(f"The tokenizer loses some of the text of {corpus.name}, so there are no bits a byte for it.")
+        log.warning(f"The tokenizer loses some of the text of {corpus.name}, so there are no bits per byte for it.")
     return opened
 
 
@@ -237,9 +237,9 @@ def _runs(text: str) -> list[str]:
 def _texts(corpora: Sequence[Located], data: DataConfig, limit: float, held_out: bool) -> Iterator[str]:
     """Text to fit a tokenizer to: up to `limit` characters of each corpus, and little more than its cap will keep."""
     for corpus in corpora:
-        room = [min(limit, cap + 2 * BATCH) for cap in _caps(corpus)][: 2 if held_out else 1]
+        wanted = [min(limit, cap + 2 * BATCH) for cap in _caps(corpus)][: 2 if held_out else 1]
         for side, document in split_documents(corpus, _divisible(data)):
-            if max(room) <= 0:
+            if max(wanted) <= 0:
                 break
             for piece in chain([] if document.prompt is None else [document.prompt], document.pieces):
                 if not isinstance(piece, str):
@@ -247,8 +247,8 @@ def _texts(corpora: Sequence[Located], data: DataConfig, limit: float, held_out:
                         f"{document.where} holds token ids, not text. Set data.tokenizer=ids and data.vocab_size, "
                         "or name the tokenizer that made them."
                     )
-                if side >= len(room) or room[side] <= 0:
+                if side >= len(wanted) or wanted[side] <= 0:
                     break
-                room[side] -= len(piece)
+                wanted[side] -= len(piece)
                 yield piece.encode(errors="ignore").decode()  # a lone surrogate is reported when it is tokenized
         corpus.check_unchanged()

@@ -39,7 +39,7 @@ def load_wrapper(name: str, kind: str, **options: Any) -> Any:
     with _explained(name):
         source = str(path) if path.is_dir() else name
         wrapper = getattr(transformers, kind).from_pretrained(source, trust_remote_code=False, **options)
-        refuse_if_empty(wrapper)
+        reject_if_empty(wrapper)
         if isinstance(wrapper, transformers.EsmTokenizer):
             wrapper.backend_tokenizer = _by_letters(wrapper.get_vocab(), wrapper.all_special_tokens, wrapper.unk_token)
         if not hasattr(wrapper, "backend_tokenizer"):
@@ -47,7 +47,7 @@ def load_wrapper(name: str, kind: str, **options: Any) -> Any:
     return wrapper
 
 
-def refuse_if_empty(wrapper: Any) -> None:
+def reject_if_empty(wrapper: Any) -> None:
     """Of a folder with a model and no tokenizer, transformers makes one that has special tokens alone."""
     if wrapper.get_vocab().keys() <= set(wrapper.all_special_tokens):
         raise ValueError("it has no tokenizer's files. Save the tokenizer beside the model.")

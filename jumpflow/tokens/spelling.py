@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from ..flow.automata import WHOLE
+from ..flow.steering.automata import WHOLE
 from .tokenizers import Bytes, Subwords, Tokenizer
 
 ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")

@@ -191,7 +191,7 @@ class Subwords(Tokenizer):
             if UNKNOWN in str(error) or "Missing [UNK]" in str(error):
                 return None
             raise
-        return None if self._unknown is not None and any(self._unknown in row for row in ids) else ids
+        return None if self._unknown is not None and any(self._unknown in sequence for sequence in ids) else ids
 
     def _decode(self, ids: list[int]) -> str:
         return str(self.backend.decode(ids, skip_special_tokens=False))

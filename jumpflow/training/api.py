@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..config.arguments import Arguments, Request, stated_keys
-from ..config.composing import compose, group_overrides
+from ..config.composing import compose
 from ..config.fields import ADDED, flatten, is_key
 from ..config.train import TrainConfig
 from ..data.conversations import is_chat_record
@@ -68,9 +68,7 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
             raise UserError("Give texts or data.train, not both.")
         arguments.verbatim["data.train"] = "(texts)"  # an experiment may ask for it; the file's path follows
 
-    jobs: list[tuple[dict[str, Any], dict[str, Any]]] = []
-    compose(TrainConfig, [], group_overrides(arguments), lambda values, settings: jobs.append((values, settings)))
-    ((values, settings),) = jobs
+    ((values, settings),) = compose(TrainConfig, arguments)
     stated = stated_keys(TrainConfig, values, arguments, settings)
     if texts is not None:
         stated["data.train"] = str(_as_file(texts, stated))

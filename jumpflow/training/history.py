@@ -13,7 +13,7 @@ class History:
     """The lowest cost so far, by the `Criterion`."""
     validations_since_best: int = 0
     unlogged: list[dict[str, float]] = field(default_factory=list)
-    """The loss, the gradient's norm and the objective's figures, at each step since the last line of metrics."""
+    """The loss, the gradient's norm and the objective's metrics, at each step since the last line of metrics."""
     earlier_keys: list[str] = field(default_factory=list)
     """For each resume that changed how steps are taken: its step, and what those keys had been until then."""
 

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from ..config.arguments import Request
@@ -16,8 +17,8 @@ from ..system.logs import logging_to, recording
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
 from .learner import micro_batches
+from .logbook import MetricsLog
 from .loop import Callback, Training
-from .metrics import MetricsLog
 from .plan import make_plan
 from .workdir import WorkDir, earlier_folder, new_folder
 
@@ -45,7 +46,7 @@ def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, i
         if len(set(ranks.gathered((path, plan.resumed and plan.resumed.step)))) > 1:
             raise UserError("The ranks do not find the same run. Set work_dir to a folder that all nodes share.")
         folder = folder or WorkDir(ranks.on_first(lambda: new_folder(request)))
-        config.work_dir = str(folder.path.absolute())
+        plan = replace(plan, blueprint=plan.blueprint.with_keys({"work_dir": str(folder.path.absolute())}))
         stack.callback(folder.release)
         with memory_advice("training.micro_batch_size", "model.length, model.hidden_size or model.n_blocks"):
             training = Training(plan, folder, device, ranks, callbacks)

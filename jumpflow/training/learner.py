@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -10,26 +12,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..batches.examples import Examples, keyed_hash
 from ..checkpoints.format import Checkpoint
 from ..config.train import TrainingConfig
 from ..errors import UserError
 from ..flow import Batch, stratified_levels
+from ..flow.sequences import Sequences
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
 from ..parts.weights import State, restore, tensors_of
-from ..rows.examples import Examples
-from ..rows.layout import collate
-from ..rows.order import keyed_hash
-from ..system.hardware import attention_kernels, autocast, name_of, pick_dtype
+from ..system.hardware import name_of, pick_dtype
+from ..system.kernels import attention_kernels, autocast
 from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
 
-OWN_FIGURES = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
+OWN_METRICS = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
 
 
 def micro_batches(training: TrainingConfig, ranks: Ranks) -> list[list[int]]:
-    """This rank's rows of the global batch, in as many parts as every other rank has."""
+    """This rank's sequences of the global batch, in as many parts as every other rank has."""
     share = math.ceil(training.batch_size / ranks.size)
     parts = math.ceil(share / (training.micro_batch_size or share))
     if parts * ranks.size > training.batch_size:
@@ -38,12 +40,12 @@ def micro_batches(training: TrainingConfig, ranks: Ranks) -> list[list[int]]:
             f"{parts} micro-batch(es). Make it a multiple of the number of ranks."
         )
     split = np.array_split(range(training.batch_size), parts * ranks.size)
-    return [rows.tolist() for rows in split[ranks.rank :: ranks.size]]
+    return [numbers.tolist() for numbers in split[ranks.rank :: ranks.size]]
 
 
 @dataclass
 class Tally:
-    """One rank's share of a step's figures, each a ratio of two sums. They stay on the device until they are read."""
+    """One rank's share of a step's metrics, each a ratio of two sums. They stay on the device until they are read."""
 
     sums: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
     counts: dict[str, Any] = field(default_factory=lambda: defaultdict(float))
@@ -65,27 +67,20 @@ class Learner:
         device: torch.device,
         ranks: Ranks,
         default_precision: str | None = None,
+        offers: Mapping[str, Callable[["Learner"], Any]] | None = None,
     ) -> None:
+        """`offers` makes the further arguments that an objective may take, by name."""
         self.blueprint, self.config, self.examples = blueprint, blueprint.config, examples
         self.device, self.ranks = device, ranks
         self.dtype = pick_dtype(self.config.training.precision or default_precision, device)
         self.parts = micro_batches(self.config.training, ranks)
         self.network = blueprint.network(state, copy=True)
-        self.objective = blueprint.objective(
-            reference=lambda: self._frozen_copy(tensors_of(self.network)),
-            rollouts=self._explorer,
-        )
-        self.parallel = Parallel(self.network, self.objective, self.config, device, ranks)
+        on_demand = {name: partial(make, self) for name, make in (offers or {}).items()}
+        self.objective = blueprint.objective(lambda: self._frozen_copy(tensors_of(self.network)), **on_demand)
+        self.parallel = Parallel(self.network, blueprint.with_further_terms(self.objective), self.config, device, ranks)
         self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
         self.parameters = trainable(self.network)
         self.ema = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-
-    def _explorer(self) -> Any:
-        from .rollouts import Explorer  # a step alone must not need the packages of sampling and evaluation
-
-        return Explorer(
-            self.blueprint, self.examples, self.device, self.dtype, self.ranks, lambda: self.objective.steps_a_batch
-        )
 
     def step(self, step: int) -> Tally:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone."""
@@ -125,8 +120,8 @@ class Learner:
                     total = total / count * self.ranks.size
                 total.backward()
             for name, mean in loss.figures.items():
-                if name in OWN_FIGURES:
-                    raise UserError(f"flow.loss_function gives a figure {name}, and train/{name} is taken. Rename it.")
+                if name in OWN_METRICS:
+                    raise UserError(f"flow.loss_function gives a metric {name}, and train/{name} is taken. Rename it.")
                 tally.add(name, mean * loss.count, loss.count)
         return tally
 
@@ -134,11 +129,14 @@ class Learner:
         training = self.config.training
         levels = stratified_levels(training.batch_size, np.random.default_rng([training.seed, 0, step]))
         batches, first = [], (step - 1) // self.objective.steps_a_batch * training.batch_size
-        for rows in self.parts:
-            indices = [first + row for row in rows]
-            rngs = [np.random.default_rng([training.seed, 1, (step - 1) * training.batch_size + row]) for row in rows]
-            x_1 = collate(list(map(self.examples.row, indices, rngs)))
-            batches.append(Batch(x_1, levels[rows].tolist(), rngs, self.blueprint.path, step, indices))
+        for numbers in self.parts:
+            indices = [first + number for number in numbers]
+            rngs = [
+                np.random.default_rng([training.seed, 1, (step - 1) * training.batch_size + number])
+                for number in numbers
+            ]
+            x_1 = Sequences.padded(list(map(self.examples.sequence, indices, rngs)))
+            batches.append(Batch(x_1, levels[numbers].tolist(), rngs, self.blueprint.path, step, indices))
         return batches
 
     @torch.no_grad()

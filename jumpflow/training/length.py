@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
@@ -24,14 +23,14 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
         length = with_label(length, config.flow.block_size)
     if length != config.model.length:
         log.info(f"model.length is {length:,}, to fit the data.")
-        config.model.length = length
-        blueprint = replace(blueprint)  # without the layout that it has cached
+        blueprint = blueprint.with_keys({"model.length": length})
     layout = blueprint.layout
     if blueprint.context and config.training.eval_tokens and not {"model.length", "training.eval_tokens"} & {*stated}:
         # Validation counts each sequence as a whole one, so one long document would leave it with very few.
-        config.training.eval_tokens = config.training.eval_tokens * length // layout.mean_length(stores)
+        tokens = config.training.eval_tokens * length // layout.mean_length(stores)
+        blueprint = blueprint.with_keys({"training.eval_tokens": tokens})
     if layout.rows == "document" and _longest(blueprint, data.train) > layout.width:
-        config.data.crop = config.data.crop or "windows"
+        blueprint = blueprint.with_keys({"data.crop": config.data.crop or "windows"})
     is_full = layout.rows == "document" and all(store.lengths.min() >= layout.width for store in stores)
     if layout.rows != "packed" and not layout.eos and not is_full:
         raise UserError(
@@ -71,7 +70,7 @@ def _default_length(blueprint: Blueprint, stores: Sequence[Store], is_trained: b
         is_whole = layout.rows == "document" and config.data.crop in (None, "start")
         length = frame + _longest_with_replies(blueprint, stores) if is_whole else default
         length = min(blueprint.context, max(length, default * is_trained))
-    elif not _can_grow(blueprint, is_trained) or layout.resizes or config.data.crop in ("start", "random"):
+    elif not _can_grow(blueprint, is_trained) or not layout.keeps_places or config.data.crop in ("start", "random"):
         return default
     elif all(store.lengths.min() == store.summary["longest"] == stores[0].summary["longest"] for store in stores):
         length, is_matrix = frame + _longest(blueprint, stores), not any(store.summary["bytes"] for store in stores)

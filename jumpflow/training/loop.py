@@ -10,20 +10,21 @@ from typing import Any
 
 import torch
 
+from ..batches.examples import Examples
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import MEASURED_ANEW, read_metrics
 from ..config.criterion import BOUND
-from ..errors import StepRefused, UserError
+from ..errors import StepRejected, UserError
 from ..parts.model import Model
-from ..rows.examples import Examples
 from ..system.console import progress
 from ..system.hardware import resumed_precision
 from ..system.ranks import Ranks
 from .history import History
 from .learner import Learner, Tally
-from .metrics import MetricsLog
+from .logbook import MetricsLog
 from .optim import rate_factor
 from .plan import Plan
+from .rollouts import RolloutSampler
 from .settings import earlier_step_keys
 from .signals import stop_requests
 from .validation import Validation
@@ -42,9 +43,13 @@ class Training:
         precision = None
         if plan.resumed and plan.resumed.training:
             precision = resumed_precision(plan.resumed.training.get("precision"), device)
-        self.learner = Learner(plan.blueprint, examples, plan.weights, device, ranks, precision)
-        rows_at_once = self.config.training.micro_batch_size or math.ceil(self.config.training.batch_size / ranks.size)
-        self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, rows_at_once)
+        self.learner = Learner(
+            plan.blueprint, examples, plan.weights, device, ranks, precision, {"rollouts": RolloutSampler}
+        )
+        sequences_at_once = self.config.training.micro_batch_size or math.ceil(
+            self.config.training.batch_size / ranks.size
+        )
+        self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, sequences_at_once)
         if self.config.training.metrics or self.config.training.sampling:
             self.validation.check_sampling(self.learner.ema_model())
         self.criterion, self.callbacks = self.config.training.criterion, callbacks
@@ -91,7 +96,7 @@ class Training:
     def _take_step(self, metrics: MetricsLog | None) -> None:
         try:
             self.on_device.append(self.learner.step(self.step + 1))
-        except StepRefused as error:
+        except StepRejected as error:
             if not self.step:
                 raise
             self._save(False, metrics)
@@ -112,8 +117,8 @@ class Training:
         first_step = self.step - len(self.on_device) + 1
         self.on_device = []
         for step, shares in enumerate(zip(*by_rank, strict=True), first_step):
-            figures = _pooled(shares)
-            loss, norm = figures["loss"], figures["grad_norm"]
+            values = _pooled(shares)
+            loss, norm = values["loss"], values["grad_norm"]
             if not math.isfinite(loss + norm):
                 advice = (
                     "Any checkpoints from before it are whole. Try lower learning rates."
@@ -123,12 +128,12 @@ class Training:
                 raise UserError(
                     f"Training diverged at step {step}: loss {loss:.4g}, gradient norm {norm:.4g}.\n{advice}"
                 )
-            self.history.unlogged.append(figures)
+            self.history.unlogged.append(values)
 
     def _training_metrics(self) -> dict[str, float]:
         """Means over the steps since the last line."""
         self._collect()
-        means = _pooled({name: (value, 1) for name, value in figures.items()} for figures in self.history.unlogged)
+        means = _pooled({name: (value, 1) for name, value in values.items()} for values in self.history.unlogged)
         self.history.unlogged = []
         since_step, since_time = self.clock
         tokens = self.config.training.batch_size * self.plan.blueprint.layout.mean_length(self.plan.data.train)
@@ -166,16 +171,16 @@ class Training:
             return
         weights, device = best.weights("ema")[1], self.learner.device
         log.info("Validation has changed, so the best checkpoint is measured anew.")
-        figures = self.validation.bounds(Model(self.plan.blueprint, weights, device, torch.float32), best.step)
+        values = self.validation.bounds(Model(self.plan.blueprint, weights, device, torch.float32), best.step)
         model = Model(self.plan.blueprint, weights, device, self.learner.ema_model().dtype)
-        figures |= self.validation.task_metrics(model, best.step)
+        values |= self.validation.task_metrics(model, best.step)
         if self.criterion.name.startswith("samples/") and self.config.training.perplexity_freq:
-            figures |= self.validation.generative(model, best.step)
+            values |= self.validation.generative(model, best.step)
         logged = next((line for line in read_metrics(self.folder.path) if line["step"] == best.step), {})
-        cost = self.ranks.gathered(self.criterion.cost(logged | figures))[0]
+        cost = self.ranks.gathered(self.criterion.cost(logged | values))[0]
         self.history.best = math.inf if cost is None else cost
         if metrics:
-            metrics.revise(best.step, figures | {MEASURED_ANEW: self.step})
+            metrics.revise(best.step, values | {MEASURED_ANEW: self.step})
         self._save(False, metrics)  # so that the checkpoint's config is the one that the metrics now follow
 
     def _conclude(self, line: dict[str, Any], metrics: MetricsLog | None, save: bool) -> None:
@@ -203,7 +208,7 @@ class Training:
             if self.validation.metrics:
                 line |= self.validation.task_metrics(self.learner.ema_model(), self.step)
             if name not in line and self.step and not name.startswith("samples/"):
-                raise UserError(f"training.best={name} is not among the logged figures: {', '.join(line)}.")
+                raise UserError(f"training.best={name} is not among the logged metrics: {', '.join(line)}.")
         except UserError as error:
             return self._saved_after(error)
         return None

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ..config.train import OptimConfig
-from ..parts.checks import blocks_of
-from ..system.products import product
+from ..parts.checks import layers_of
+from ..system.kernels import product
 from .parallel import by_layout, like, trainable, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
@@ -87,7 +87,7 @@ class Muon(torch.optim.Optimizer):
 def muon_matrices(network: nn.Module) -> list[Tensor]:
     """The matrices of the blocks' linear layers and of torch's own attention, unless they are frozen or tied."""
     matrices: list[Tensor] = []
-    for layer in nn.ModuleList(blocks_of(network)).modules():
+    for layer in nn.ModuleList(layers_of(network)).modules():
         if isinstance(layer, nn.Linear):
             matrices.append(layer.weight)
         elif isinstance(layer, nn.MultiheadAttention):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..flow import Batch, Loss, Objective
-from ..parts.checks import blocks_of
+from ..parts.checks import layers_of
 from ..parts.weights import tensors_of
 from ..system.hardware import compile_each
 from ..system.ranks import Ranks
@@ -59,9 +59,9 @@ class Parallel:
     ) -> None:
         self.network, self.objective, self.ranks = network.train(), objective.to(device), ranks
         if config.model.compiles_on(device.type):
-            compile_each(blocks_of(network), device)
+            compile_each(layers_of(network), device)
         if config.model.activation_checkpointing:
-            for block in blocks_of(network):
+            for block in layers_of(network):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
         self.module: nn.Module = _Watched(network)
@@ -89,7 +89,7 @@ class Parallel:
         for scalar in scalars:
             scalar.data = scalar.data.to(device)
         uses = _uses(self.network)
-        self_contained = [block for block in blocks_of(self.network) if _uses(block).items() <= uses.items()]
+        self_contained = [block for block in layers_of(self.network) if _uses(block).items() <= uses.items()]
         for module in (*self_contained, self.module):
             fully_shard(module, mesh=mesh, ignored_params=scalars)
         if count_unused := getattr(self.module, "set_reduce_scatter_unused_params", None):

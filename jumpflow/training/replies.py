@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -23,10 +23,23 @@ from ..tokens.prepare import Prepared
 from ..tokens.store import Store, StoreWriter
 
 log = logging.getLogger(__name__)
-ROWS = 64  # that are answered at once
+BATCH_SIZE = 64
 
 
-def with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, length: int) -> Prepared:
+@dataclass(frozen=True)
+class TrainingData:
+    """What an objective can choose to train on."""
+
+    as_read: Prepared
+    blueprint: Blueprint
+    weights: State | None
+
+    def with_own_replies(self, length: int) -> Prepared:
+        assert self.weights is not None
+        return _with_own_replies(self.as_read, self.blueprint, self.weights, length)
+
+
+def _with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, length: int) -> Prepared:
     """Greedy replies of up to `length` tokens. They are written once, and then found in the cache."""
     config = blueprint.config
     if config.data.paired:
@@ -59,7 +72,7 @@ def _prompts(store: Store, model: Model) -> list[tuple[int, ...]]:
 
 def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, folder: Path) -> None:
     fitting = [ids for ids in prompts if len(ids) + length < model.layout.width]
-    message = f"leave no room for a reply of {length} tokens in model.length={model.layout.length:,}"
+    message = f"leave no space for a reply of {length} tokens in model.length={model.layout.length:,}"
     if not fitting:
         raise UserError(f"The prompts {message}.")
     if len(fitting) < len(prompts):
@@ -69,9 +82,11 @@ def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, fo
         closing(StoreWriter(folder, model.tokenizer, None, None)) as writer,
         progress("Writing replies", len(fitting), "prompts") as bar,
     ):
-        for first in range(0, len(fitting), ROWS):
-            batch = fitting[first : first + ROWS]
-            options = SampleOptions(num_samples=1, max_new_tokens=length, batch_size=ROWS, temperature=0, chat=is_chat)
+        for first in range(0, len(fitting), BATCH_SIZE):
+            batch = fitting[first : first + BATCH_SIZE]
+            options = SampleOptions(
+                num_samples=1, max_new_tokens=length, batch_size=BATCH_SIZE, temperature=0, chat=is_chat
+            )
             sampling = Sampling(model, replace(options, sampler="autoregressive"), [Prompt(ids=ids) for ids in batch])
             for ids, sample in zip(batch, sampling, strict=True):
                 writer.add_prompt(ids, None, None)

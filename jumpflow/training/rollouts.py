@@ -1,49 +1,38 @@
 """Samples for an objective that learns from its own: drawn under the data's conditions, and scored by `rl.reward`."""
 
 import logging
-from collections.abc import Callable
+import weakref
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import nn
 
+from ..batches.examples import keyed_hash
 from ..config.fields import listed
-from ..errors import StepRefused, UserError
+from ..errors import StepRejected, UserError
 from ..evaluation.tasks import prompt_and_reference, require_references
 from ..flow import Batch
 from ..flow.objectives.reinforcement import Rollouts
-from ..parts.blueprint import Blueprint
+from ..flow.sequences import Sequences, TokenSequence
 from ..parts.model import Model
 from ..parts.scorers import Scorer
 from ..parts.selection import REWARD
 from ..parts.weights import tensors_of
-from ..rows.examples import Examples
-from ..rows.layout import Row, collate
-from ..rows.order import keyed_hash
 from ..sampling.generate import Sample, Sampling
 from ..sampling.prompts import asked_for
-from ..system.ranks import Ranks
+from .learner import Learner
 from .validation import sample_options
 
 log = logging.getLogger(__name__)
 PATIENCE = 32  # groups without an advantage, before that is said
 
 
-class Explorer:
-    """Call it with a frozen network, a batch, and the number of samples for each row."""
+class RolloutSampler:
+    """Call it with a frozen network, a batch, and the number of samples for each sequence."""
 
-    def __init__(
-        self,
-        blueprint: Blueprint,
-        examples: Examples,
-        device: torch.device,
-        dtype: torch.dtype,
-        ranks: Ranks,
-        steps_a_batch: Callable[[], int],
-    ) -> None:
-        self.blueprint, self.examples, self.device, self.dtype, self.ranks = blueprint, examples, device, dtype, ranks
-        self.steps_a_batch = steps_a_batch
+    def __init__(self, learner: Learner) -> None:
+        blueprint, examples, self.learner = learner.blueprint, learner.examples, weakref.proxy(learner)
+        self.blueprint, self.examples, self.ranks = blueprint, examples, learner.ranks
         self.tied_groups: int | None = 0  # None, once a group's rewards have differed or the warning has been given
         config = blueprint.config
         if not config.rl.reward:
@@ -61,7 +50,7 @@ class Explorer:
         except UserError as error:
             failure = str(error)
         if message := next(filter(None, self.ranks.gathered(failure)), None):
-            raise StepRefused(message)
+            raise StepRejected(message)
         assert rollouts is not None
         self._warn_if_all_tie(rollouts.rewards.reshape(-1, count), batch.step)
         return rollouts
@@ -73,7 +62,7 @@ class Explorer:
         spreads = np.concatenate(self.ranks.gathered(np.ptp(rewards, axis=1)))
         config = self.blueprint.config
         self.tied_groups = None if spreads.any() else self.tied_groups + len(spreads)
-        is_last_round = step + self.steps_a_batch() > config.optim.n_iters
+        is_last_round = step + self.learner.objective.steps_a_batch > config.optim.n_iters
         if self.tied_groups and self.tied_groups >= (config.training.batch_size if is_last_round else PATIENCE):
             log.warning(
                 f"In each of {self.tied_groups:,} groups so far, all samples got the same reward. No sample has had an "
@@ -82,7 +71,10 @@ class Explorer:
             self.tied_groups = None
 
     def _rollouts(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
-        model, options = Model(self.blueprint, tensors_of(network), self.device, self.dtype), self.options
+        model, options = (
+            Model(self.blueprint, tensors_of(network), self.learner.device, self.learner.dtype),
+            self.options,
+        )
         model.layout = self.blueprint.layout  # a sample that is to be learned from does not outgrow model.length
         documents = [self.examples.document(example) for example in batch.examples]
         prompts = asked_for(documents, model, options)
@@ -97,14 +89,14 @@ class Explorer:
             "prompts": [each for each in given for _ in range(count)],
             "references": [each for each in references for _ in range(count)],
         }
-        rows = [self._row(sample, sampling, number // count) for number, sample in enumerate(samples)]
-        return Rollouts(collate(rows), responses, self.reward.each(lists))
+        sequences = [self._sequence(sample, sampling, number // count) for number, sample in enumerate(samples)]
+        return Rollouts(Sequences.padded(sequences), responses, self.reward.each(lists))
 
-    def _row(self, sample: Sample, sampling: Sampling, prompt: int) -> Row:
+    def _sequence(self, sample: Sample, sampling: Sampling, prompt: int) -> TokenSequence:
         """As training would have it, with its end."""
-        canvas = sampling.canvases[prompt]
+        canvas = sampling.unstarted(prompt).canvas
         layout = canvas.layout
-        if len(canvas.row.tokens) > layout.width or canvas.has_gaps:
+        if len(canvas.sequence.tokens) > layout.width or canvas.has_gaps:
             raise UserError(f"To be learned from, a sample has no gaps, and a length of at most {layout.width:,}.")
-        given = canvas.row.tokens[~canvas.row.free]
-        return layout.row([*sample.generated, *listed(sample.stop_token)], given, sample.label)
+        given = canvas.sequence.tokens[~canvas.sequence.free]
+        return layout.sequence([*sample.generated, *listed(sample.stop_token)], given, sample.label)

@@ -12,12 +12,12 @@ from ..checkpoints.format import Checkpoint
 from ..config.data import DataConfig
 from ..config.fields import Binds, as_flat, build, declared, defaults_of
 from ..config.locations import anchored
-from ..config.parts import IMPLIED, is_users, with_path_defaults
+from ..config.parts import IMPLIED, is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
-from ..parts.selection import BUILT_IN, OBJECTIVE, Selection, users_parts
+from ..parts.selection import BUILT_IN, OBJECTIVE, PATH, SCORERS, Selection, users_parts
 from .history import is_finished
 from .length import with_label
 from .optim import rate_factor
@@ -28,7 +28,7 @@ FIXED_IN_A_RUN = (Binds.WEIGHTS, Binds.MODEL, Binds.RUN)
 OF_THE_STEPS = ("optim.", "training.ema_decay", "training.precision")  # how the names of such keys start
 
 
-class ResumeRefused(UserError):
+class ResumeRejected(UserError):
     """The folder holds another run than the keys describe."""
 
 
@@ -49,7 +49,7 @@ class Stated:
 
     @property
     def fixed_code(self) -> dict[str, Code]:
-        """Of the parts that a resume cannot change. It may mend a metric or a reward."""
+        """Of the parts that a resume cannot change. It may fix a metric or a reward."""
         return {key: code for key, code in self.code.items() if key in BUILT_IN}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
@@ -62,21 +62,22 @@ class Stated:
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
         """The config of `values`, whose parts may all run."""
-        config = build(TrainConfig, with_path_defaults(values))
-        config = replace(config, data=anchored(config.data))
-        kept = {key: own for key, own in stored_code.items() if key in users_parts(values)}
-        return Selection(config, kept | self.code).consented(BUILT_IN, self.trust_code)
+        code = {key: own for key, own in stored_code.items() if key in users_parts(values)} | self.code
+        parts_alone = build(TrainConfig, {key: values[key] for key in BUILT_IN if key in values and key not in SCORERS})
+        own_defaults = Selection(parts_alone, code).consented(BUILT_IN, self.trust_code)[PATH].default_keys(values)
+        config = build(TrainConfig, values | {key: own for key, own in own_defaults.items() if values.get(key) is None})
+        return Selection(replace(config, data=anchored(config.data)), code).consented(BUILT_IN, self.trust_code)
 
 
 def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str, Code] | None = None) -> Selection:
     """`earlier` is the config of a run that was stopped before its first checkpoint."""
     selection = stated.selection(stated.keys if earlier is None else _overlaid(earlier, stated), earlier_code or {})
-    selection.refuse_idle(selection.idle_keys())
+    selection.reject_idle(selection.idle_keys())
     return selection
 
 
 def goes_on_from(stated: Stated, earlier: Keys) -> bool:
-    """Whether a run that has saved nothing is to keep its stored config. Its code may have been mended meanwhile."""
+    """Whether a run that has saved nothing is to keep its stored config. Its code may have been fixed meanwhile."""
     changes = _changes(_bound(stated.keys, FIXED_IN_A_RUN), earlier, stated.keys)
     if train := stated.keys.get("data.train"):  # some of the stored keys followed from the data
         changes += _changes(["data.train"], earlier, {"data.train": anchored(DataConfig(train=train)).train})
@@ -95,10 +96,10 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     with_its_label = with_label(values["model.length"], before["flow.block_size"])
     if checkpoint.blueprint.labels and with_its_label == before["model.length"]:  # the first start has added that
         values["model.length"] = with_its_label
-    refuse_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values))
-    refuse_resume(stated.edited_since(old_code))
+    reject_resume(_changes(_bound(values, FIXED_IN_A_RUN), before, values))
+    reject_resume(stated.edited_since(old_code))
     selection = stated.selection(values, old_code)
-    refuse_resume(_changes(selection.objective_keys(), before, values))
+    reject_resume(_changes(selection.objective_keys(), before, values))
     return _as_trained_if_over(selection, checkpoint)
 
 
@@ -126,9 +127,9 @@ def earlier_step_keys(old: TrainConfig, new: TrainConfig, step: int) -> str:
     return ", ".join(f"{name}={before[name]}" for name in changed)
 
 
-def refuse_resume(changes: list[str]) -> None:
+def reject_resume(changes: list[str]) -> None:
     if changes:
-        raise ResumeRefused(
+        raise ResumeRejected(
             f"This run cannot be resumed with a different {', '.join(changes)}.\n"
             "Choose a new work_dir, with init_from if it should start from this run's weights."
         )
@@ -141,7 +142,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         raise UserError("The model of init_from has no training data of its own to go on with. Set data.train.")
     values = _carried(stated, origin) | stated.keys
 
-    # The user's own code may be given anew, mended or moved. The weights must still fit it.
+    # The user's own code may be given anew, fixed or moved. The weights must still fit it.
     given_anew = [key for key in stated.fixed_code if is_users(before[key])]
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
     of_its_adapter = ["model.lora_rank", *_names_within(values, "model.options")] if before["model.lora_rank"] else []
@@ -152,7 +153,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
 
     selection = stated.selection(values, old.code)
     if idle := selection.idle_keys():  # those that were carried over were for a part that has been replaced
-        selection.refuse_idle([key for key in idle if _names_within(stated.keys, key)])
+        selection.reject_idle([key for key in idle if _names_within(stated.keys, key)])
         dropped = {name for key in idle for name in _names_within(values, key)}
         selection = stated.selection({name: value for name, value in values.items() if name not in dropped}, old.code)
     objective = selection[OBJECTIVE]
@@ -163,7 +164,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
     data = selection.config.data
     if data.paired and not data.source_column and not stated.keys.get("data.prompt_format"):
-        data.prompt_format = _prompt_format(selection, old)
+        return selection.with_keys({"data.prompt_format": _prompt_format(selection, old)})
     return selection
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..batches.scoring import ScoredSequences
 from ..config.criterion import BOUND, is_of_a_metric
 from ..config.fields import build
 from ..config.inference import SampleOptions
@@ -19,8 +20,7 @@ from ..evaluation.tasks import Task, has_prompts
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
 from ..parts.selection import METRICS
-from ..reports.tables import LOSSES, figure, metric_figures, name_of_bound
-from ..rows.scoring import ScoredRows
+from ..reports.results import LOSSES, formatted, metric_values, name_of_bound
 from ..sampling.choice import built_in_samplers
 from ..sampling.generate import Sampling
 from ..sampling.prompts import prompts_like
@@ -40,8 +40,9 @@ class Validation:
         unanswered = sum(store.summary.get("unanswered", 0) == len(store.documents) for store in stores.values())
         if unanswered and self.training.eval_freq:
             raise UserError("The validation data has prompts alone, and so no bound. Set training.eval_freq=0.")
-        self.rows = {
-            name: ScoredRows.of(store, blueprint.layout, self.training.eval_tokens) for name, store in stores.items()
+        self.sequences = {
+            name: ScoredSequences.of(store, blueprint.layout, self.training.eval_tokens)
+            for name, store in stores.items()
         }
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
         self.options = sample_options(self.training.sampling, batch_size)
@@ -49,43 +50,45 @@ class Validation:
         self._check_best(blueprint)
 
     def _check_best(self, blueprint: Blueprint) -> None:
-        """As far as it can be known before anything is logged: an objective and a metric name their own figures."""
+        """As far as it can be known before anything is logged: an objective and a metric name their own values."""
         name = self.training.criterion.name
         measured = list(distinct_bounds(blueprint.path) or LOSSES)
         if blueprint.config.flow.ar_weight:
             measured.append(AUTOREGRESSIVE)
         of_bounds = {"nats_per_token", "bits_per_byte", "stderr", *measured} - {"elbo"}  # that is nats_per_token
-        known = [f"{prefix}/{key}" for data in self.rows for prefix in self._prefixes(data) for key in of_bounds]
+        known = [f"{prefix}/{key}" for data in self.sequences for prefix in self._prefixes(data) for key in of_bounds]
         known += [f"samples/{key}" for key in QUALITIES if self.judge]
         is_open = name.startswith("train/") or "/loss_at_noise/" in name or is_of_a_metric(name, self.training.metrics)
         if name not in known and not is_open and name != BOUND:
             examples = ", ".join([BOUND, *(f"valid/{metric.name}" for metric in self.metrics)])
             raise UserError(
-                f"training.best={name} is no figure that this run logs, such as {examples}. "
-                "A task's figure needs training.metrics, and those under samples/ need training.perplexity_freq."
+                f"training.best={name} is no metric that this run logs, such as {examples}. "
+                "A task's metric needs training.metrics, and those under samples/ need training.perplexity_freq."
             )
 
     def check_sampling(self, model: Model) -> None:
-        """What cannot be sampled or scored is refused before the first step."""
+        """What cannot be sampled or scored is rejected before the first step."""
         self._sampling(model, 1)
         for task in self._tasks(model).values():
             task.warn_of_long_documents()
 
     def _tasks(self, model: Model) -> dict[str, Task]:
         tasks = {}
-        for name, rows in self.rows.items() if self.metrics else ():
+        for name, sequences in self.sequences.items() if self.metrics else ():
             count = self.training.metric_samples
-            if has_prompts(rows.store, self.options):
-                count = min(count, len(rows.store.documents))
-            tasks[name] = Task(self.metrics, model, replace(self.options, num_samples=count), rows.store, self.ranks)
+            if has_prompts(sequences.store, self.options):
+                count = min(count, len(sequences.store.documents))
+            tasks[name] = Task(
+                self.metrics, model, replace(self.options, num_samples=count), sequences.store, self.ranks
+            )
         return tasks
 
     def task_metrics(self, model: Model, step: int) -> dict[str, float]:
         line = {}
         for name, task in self._tasks(model).items():
             summaries = task.run().summary().items()
-            for key, value, error in (each for summary in summaries for each in metric_figures(*summary)):
-                log.info(f"step {step:,}: {name} {key} {figure(value, 4, error)}")
+            for key, value, error in (each for summary in summaries for each in metric_values(*summary)):
+                log.info(f"step {step:,}: {name} {key} {formatted(value, 4, error)}")
                 for prefix in self._prefixes(name):
                     line[f"{prefix}/{key}"] = value
                     if error is not None:
@@ -94,8 +97,10 @@ class Validation:
 
     def bounds(self, model: Model, step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        for name, rows in self.rows.items():
-            likelihood = measure(model, rows, self.training.eval_draws, 0, self.batch_size, self.ranks, causal=True)
+        for name, sequences in self.sequences.items():
+            likelihood = measure(
+                model, sequences, self.training.eval_draws, 0, self.batch_size, self.ranks, causal=True
+            )
             summary = likelihood.summary()
             first = summary[likelihood.first]
             log.info(
@@ -107,7 +112,7 @@ class Validation:
             if AUTOREGRESSIVE in summary:
                 log.info(f"step {step:,}: {name} {summary_line(summary[AUTOREGRESSIVE])} (autoregressive, exact)")
             values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
-            values |= {bound: figures["nats_per_token"] for bound, figures in summary.items() if bound != "elbo"}
+            values |= {bound: measured["nats_per_token"] for bound, measured in summary.items() if bound != "elbo"}
             values["bound_steps"] = first.get("steps")
             values |= {f"loss_at_noise/{noise:.2f}": loss for noise, loss in likelihood.loss_by_noise().items()}
             for prefix in self._prefixes(name):
@@ -117,9 +122,9 @@ class Validation:
     def _prefixes(self, name: str) -> list[str]:
         """`valid/...` is the first set's. With several sets, each also has `valid/NAME/...`."""
         prefixes = []
-        if name == next(iter(self.rows)):
+        if name == next(iter(self.sequences)):
             prefixes.append("valid")
-        if len(self.rows) > 1:
+        if len(self.sequences) > 1:
             prefixes.append(f"valid/{name}")
         return prefixes
 
@@ -131,12 +136,12 @@ class Validation:
     def generative(self, model: Model, step: int) -> dict[str, float]:
         assert self.judge is not None
         samples = self._sampling(model, self.training.perplexity_samples)
-        figures = quality([sample.generated for sample in samples], model, self.judge, self.ranks)
-        log.info(f"step {step:,}: " + ", ".join(f"{name} {figures[name] or 0:.3f}" for name in QUALITIES))
-        return {f"samples/{name}": figures[name] for name in QUALITIES if figures[name] is not None}
+        measured = quality([sample.generated for sample in samples], model, self.judge, self.ranks)
+        log.info(f"step {step:,}: " + ", ".join(f"{name} {measured[name] or 0:.3f}" for name in QUALITIES))
+        return {f"samples/{name}": measured[name] for name in QUALITIES if measured[name] is not None}
 
     def _sampling(self, model: Model, count: int) -> Sampling:
-        prompts = prompts_like(next(iter(self.rows.values())).store, count, model, self.options)
+        prompts = prompts_like(next(iter(self.sequences.values())).store, count, model, self.options)
         return Sampling(model, self.options, prompts, self.ranks)
 
 

@@ -4,7 +4,6 @@ Run it with that release installed, from an empty scratch folder:  python record
 Then copy the documented sampler and training loop into its programs/, as the earlier releases have them.
 """
 
-import dataclasses
 import importlib
 import inspect
 import json
@@ -16,10 +15,37 @@ import numpy as np
 import torch
 
 import jumpflow
+from jumpflow import flow
 from jumpflow.cli import COMMANDS, main
 from jumpflow.config.reference import entries
 
-MODULES = ["jumpflow", "jumpflow.flow", "jumpflow.flow.samplers", "jumpflow.model"]
+# What the user docs show: each name, with those of its members that they show.
+DOCUMENTED = {
+    "jumpflow": {
+        **dict.fromkeys(["load", "train", "UserError"], ""),
+        "Run": "sample score embed log_odds log_posterior",
+        "Sample": "text tokens prompt label generated response calls reward effective_size",
+        "Score": "nats stderr tokens nats_per_token bits_per_byte bound",
+    },
+    "jumpflow.flow.objectives.reinforcement": {"Rollouts": "rows responses rewards"},
+    "jumpflow.harness": {"JumpflowLM": "__init__"},
+    "jumpflow.model": {"Shape": "__init__ input_size", "Transformer": "__init__ encode forward"},
+    "jumpflow.flow": {
+        **dict.fromkeys(["total_loss", "row_losses", "position_logits", "estimate_bounds", "mean_and_stderr"], ""),
+        **dict.fromkeys(["sample", "stratified_levels", "needs", "Denoiser", "BlockDenoiser"], ""),
+        **dict.fromkeys(["MaskSource", "TokenSource", "MixturePath", "Ask", "AskNext", "Loss"], "__init__"),
+        "Batch": "x_1 levels rngs path step examples noise noised_as",
+        "Chain": "tokens free rng path masked revealed_share",
+        "Draws": "tokens probability entropy top_two",
+        "Noised": "x_1 x_t t kappa rest weight at count",
+        "Objective": "inherits steps_a_batch forward before_step",
+        "Path": "schedule block_size masks mends bounds start corrupt add_log_likelihood uncertain noise",
+        "Schedule": "kappa time grid",
+        "Scored": "x z kappa rest log_p_x log_p log_u log_u_x log_u_z",
+        "Sequences": "tokens free present of",
+    },
+    "jumpflow.flow.samplers": dict.fromkeys(flow.samplers.__all__, ""),
+}
 SIZES = ["model.hidden_size=8", "model.n_blocks=2", "model.n_heads=2", "model.length=16", "model.cond_dim=4"]
 RECIPE = [
     *("training.batch_size=8", "training.eval_tokens=128", "training.num_samples=1", "training.eval_freq=6"),
@@ -67,23 +93,19 @@ def arguments(function):
 
 
 def public_names():
-    """Every public name and member, with its arguments if it can be called."""
-    things = {"jumpflow.harness.JumpflowLM": importlib.import_module("jumpflow.harness").JumpflowLM}
-    for module in map(importlib.import_module, MODULES):
-        things |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+    """Every documented name and member, with its arguments if it is a function."""
     names = {}
-    for name, thing in things.items():
-        names[name] = arguments(thing) if inspect.isfunction(thing) else None
-        if not inspect.isclass(thing):
-            continue
-        if dataclasses.is_dataclass(thing):
-            names |= {f"{name}.{field.name}": None for field in dataclasses.fields(thing)}
-        for parent in (parent for parent in thing.__mro__ if parent.__module__.startswith("jumpflow")):
-            for member in vars(parent):
-                value = getattr(thing, member, None)
-                is_ours = inspect.isroutine(value) and getattr(value, "__module__", "").startswith("jumpflow")
-                if not member.startswith("_") or (member == "__init__" and is_ours):
-                    names[f"{name}.{member}"] = arguments(value) if is_ours else None
+    for module, things in DOCUMENTED.items():
+        for name, members in things.items():
+            thing = getattr(importlib.import_module(module), name)
+            fields = getattr(thing, "__dataclass_fields__", {})
+            found = {
+                f"{name}.{member}": None if member in fields else getattr(thing, member) for member in members.split()
+            }
+            for path, value in ({name: thing} | found).items():
+                names[f"{module}.{path}"] = (
+                    arguments(value) if inspect.isfunction(value) or inspect.ismethod(value) else None
+                )
     return names
 
 

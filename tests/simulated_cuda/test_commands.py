@@ -1,4 +1,4 @@
-"""The commands on the simulated device, and the host's waits for it. ../test_simulated_cuda.py runs this."""
+"""The commands on the simulated device, and the host's waits for it. test_simulated_cuda.py runs this."""
 
 from unittest.mock import patch
 
@@ -58,7 +58,7 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
 )
 def test_a_sampling_step_waits_once(cli, keys, options):
     run = jumpflow.load(cli.train("run", *keys, "training.eval_freq=0"))
-    answer = jumpflow.flow.drawing.answer
-    with simcuda.count_syncs() as waits, patch("jumpflow.flow.drawing.answer", wraps=answer) as steps:
+    answer = jumpflow.flow.draw.draw_tokens
+    with simcuda.count_syncs() as waits, patch("jumpflow.flow.paths.path.draw_tokens", wraps=answer) as steps:
         run.sample(**options)
     assert run.device.type == "cuda" and waits.total() == steps.call_count > 1, waits

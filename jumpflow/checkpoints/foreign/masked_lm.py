@@ -14,7 +14,7 @@ ENCODER_LENGTH = 128
 
 
 def read(published: Published) -> Checkpoint:
-    """Its rows are wrapped, as in its pretraining."""
+    """Its sequences are wrapped, as in its pretraining."""
     from ...model.encoder import Encoder
 
     name, options = published.name, published.hub_options
@@ -33,7 +33,7 @@ def read(published: Published) -> Checkpoint:
     )  # as in RoBERTa
     theirs.longest_row = min(theirs.max_position_embeddings - before_the_first, special.model_max_length)
     is_protein = theirs.model_type == "esm"
-    if is_protein:  # its tokenizer states no limit, and it has only ever met a protein that starts its row
+    if is_protein:  # its tokenizer states no limit, and in its training every protein came right after the BOS
         theirs.longest_row, theirs.starts_texts = theirs.max_position_embeddings - 2, True
     try:
         network = Encoder.checked(masked_lm, tokenizer.vocab_size)

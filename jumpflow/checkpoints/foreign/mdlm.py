@@ -3,7 +3,7 @@
 from ...errors import UserError
 from ..exports import read_weights
 from ..format import Checkpoint
-from .dit import read_dit
+from .gpt2_dit import read_dit
 from .published import Published
 
 

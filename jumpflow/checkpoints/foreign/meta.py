@@ -9,7 +9,7 @@ from ...config.fields import flatten, leaves
 from ...config.train import TrainConfig
 from ...errors import UserError
 from ..format import Checkpoint
-from .dit import read_dit
+from .gpt2_dit import read_dit
 
 CONFIG = ".hydra/config.yaml"
 

@@ -1,0 +1,1 @@
+"""Steering a sampler from outside: by a regular expression, and by particles that a reward weighs."""

@@ -1,0 +1,1 @@
+"""From stored tokens to the sequences that a model is trained and scored on."""

@@ -1,0 +1,45 @@
+"""What the built-in networks share."""
+
+from dataclasses import dataclass
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from jumpflow.flow.network import Network
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: int
+    """V, the number of logits. The input also takes the id V, for a mask or a blank, and V + 1 + i for label i."""
+    hidden_size: int
+    n_blocks: int
+    n_heads: int
+    cond_dim: int = 128
+    dropout: float = 0.0
+    n_labels: int = 0
+    time_conditioning: bool = False
+    predicts_posterior: bool = False
+    output_size: int | None = None
+    """The head's width, if the process needs another than V."""
+    causal: bool = False
+    """With blocks, a clean token sees no later one."""
+
+    @property
+    def input_size(self) -> int:
+        return self.vocab_size + 1 + self.n_labels
+
+
+class Backbone(Network, nn.Module):
+    """A network whose parts training can find. Its layers, in `blocks`, are compiled and sharded one by one."""
+
+    embedding: nn.Embedding
+    blocks: nn.ModuleList
+    head: nn.Linear
+
+    def forward(self, x_t: Tensor, t: Tensor) -> Tensor:
+        """Both halves, at every position: from ids [B, L] and times [B] to logits [B, L, V]."""
+        everywhere = torch.arange(x_t.numel(), device=x_t.device)
+        hidden = self.encode(x_t, t, everywhere, torch.ones_like(x_t, dtype=torch.bool), None)
+        return rearrange(self.head(hidden), "(b l) v -> b l v", b=len(x_t))
