@@ -67,8 +67,7 @@ class Source(ABC):
         a = 1.0 if kappa_s == 1 else (kappa_s - (1 - b) * kappa_t) / (1 - kappa_t)
         uniform = chain.rng.random(len(free))
         jumping = free[uniform < a]
-        jumping = jumping[self.uncertain(tokens[jumping])]
-        if len(jumping):
+        if len(jumping) and len(jumping := jumping[self.uncertain(tokens[jumping])]):
             draws = yield Ask(jumping, kappa_t, greedy=greedy)
             tokens[jumping] = draws.tokens
         if b:
