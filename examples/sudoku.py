@@ -1,89 +1,159 @@
-"""A task: Sudoku from generated puzzles. The held-out ones are cut from grids that training never sees.
+"""A structure of your own: Sudoku grids, with their rows, columns and boxes as relations.
 
 python examples/sudoku.py runs/sudoku
-python eval.py work_dir=runs/sudoku metrics=examples/sudoku.py:solved sampler=margin temperature=0
+python eval.py work_dir=runs/sudoku data=runs/sudoku-data/test.csv metrics=examples/sudoku.py:solved \
+    sampler=margin temperature=0 trust_code=true
 """
 
 import csv
 import math
-import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
+
+import numpy as np
 
 import jumpflow
-
-DIGITS = "123456789"
-
-
-def units(side: int) -> list[list[int]]:
-    """The cells of each row, column and box."""
-    box, cells = math.isqrt(side), range(side * side)
-    kinds = [lambda c: c // side, lambda c: c % side, lambda c: c // side // box * box + c % side // box]
-    return [[cell for cell in cells if kind(cell) == number] for kind in kinds for number in range(side)]
+from jumpflow.structures import Array, Example
 
 
-def solved(prompts: list[str], responses: list[str]) -> list[bool]:
-    """The metric. Any full grid that keeps the rules and the clues counts, since a puzzle may have several."""
-    side = math.isqrt(len(prompts[0]))
-    all_units, digits = units(side), set(DIGITS[:side])
+def units(side: int) -> np.ndarray:
+    """[3, cells]: the number of each cell's row, column and box."""
+    box, (rows, columns) = math.isqrt(side), np.indices((side, side)).reshape(2, -1)
+    return np.stack([rows, columns, rows // box * box + columns // box])
+
+
+class Sudoku(Array):
+    """The network is told which cells share a unit, and nothing else: no positions, and no rules."""
+
+    default_keys: ClassVar = {"optim.n_iters": 3000, "training.batch_size": 32, "data.condition_dropout": 0}
+    epochs = 1000  # the symmetries make every example new
+
+    @classmethod
+    def read(cls, path: Path, reading: Any) -> Iterator[Example]:
+        """A header, and then a puzzle and its solution on each line. A blank is written as 0."""
+        with path.open(newline="") as file:
+            for line, row in enumerate(list(csv.reader(file))[1:], 2):
+                puzzle, solution = np.array([[*map(int, digits)] for digits in row]).reshape(
+                    2, math.isqrt(len(row[0])), -1
+                )
+                yield Example(solution, f"{path}, line {line}", given=np.where(puzzle > 0, puzzle, -1))
+
+    @property
+    def positions(self) -> list[np.ndarray]:
+        return []
+
+    @property
+    def relations(self) -> list[np.ndarray]:
+        return [(unit[:, None] == unit) & ~np.eye(len(unit), dtype=bool) for unit in units(self.shape[0])]
+
+    def augment(self, tokens: np.ndarray, given: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Rename the digits, shuffle the bands and the lines within each, and perhaps transpose."""
+        side = self.shape[0]
+        box = math.isqrt(side)
+        within, bands = rng.random((2, box, box)).argsort(), rng.random((2, box, 1)).argsort(1)
+        rows, columns = (bands * box + within).reshape(2, side)
+        cells = rows[:, None] * side + columns
+        cells = (cells.T if rng.random() < 0.5 else cells).ravel()
+        return rng.permutation(side)[tokens[cells]], given[cells]
+
+    def draw(self, figure: Any, records: Any, real: Any) -> None:
+        """A digit that recurs in one of its units is red."""
+        figure.set_size_inches(9, 2.3)
+        side, peers = self.shape[0], np.any(Sudoku.relations.fget(self), axis=0)
+        for axes, grid in zip(figure.subplots(1, 4), records, strict=False):
+            clashes = (peers & (grid.ravel()[:, None] == grid.ravel())).any(1)
+            for ((row, column), digit), clash in zip(np.ndenumerate(grid), clashes, strict=True):
+                axes.text(column + 0.5, row + 0.55, digit, ha="center", va="center", color="red" if clash else "black")
+            lines = range(0, side + 1, math.isqrt(side))
+            axes.set(xticks=lines, yticks=lines, xticklabels=[], yticklabels=[], ylim=(side, 0), aspect="equal")
+            axes.grid(color="black")
+            axes.tick_params(length=0)
+
+
+def solved(given: list[np.ndarray], values: list[np.ndarray]) -> list[bool]:
+    """The metric. A grid counts if it keeps the clues, and has every digit once in every unit."""
+    side = len(values[0])
     return [
-        len(grid) == len(puzzle)
-        and all(clue in ("0", digit) for clue, digit in zip(puzzle, grid, strict=True))
-        and all({grid[cell] for cell in unit} == digits for unit in all_units)
-        for puzzle, grid in zip(prompts, responses, strict=True)
+        ((puzzle < 0) | (puzzle == grid)).all()
+        and all(len(set(unit * side + grid.ravel())) == side**2 for unit in units(side))
+        for puzzle, grid in zip(given, values, strict=True)
     ]
 
 
-def random_grids(side: int, tries: int, rng: random.Random) -> list[str]:
-    """Distinct ones, by backtracking."""
-    all_units = units(side)
-    peers = [{other for unit in all_units if cell in unit for other in unit if other < cell} for cell in range(side**2)]
+def completed(grid: list[int], cell_units: list[list[int]], digits: list[int], barred: tuple[int, int] = (0, 0)) -> Any:
+    """A solution by backtracking, or None. It only makes the puzzles. `barred` is a cell with a digit it may not take."""
+    used, grid = [0] * (3 * len(digits)), list(grid)
+    for digit, own in zip(grid, cell_units, strict=True):
+        for unit in own:
+            used[unit] |= 1 << digit | 1
 
-    def completed(grid: str) -> str | None:
-        if len(grid) == side**2:
-            return grid
-        allowed = sorted(set(DIGITS[:side]) - {grid[other] for other in peers[len(grid)]})
-        return next(filter(None, (completed(grid + digit) for digit in rng.sample(allowed, len(allowed)))), None)
+    def taken(cell: int) -> int:
+        row, column, box = cell_units[cell]
+        return used[row] | used[column] | used[box] | (cell == barred[0]) << barred[1]
 
-    return sorted({completed("") or "" for _ in range(tries)})
+    def search(blanks: list[int]) -> bool:
+        if not blanks:
+            return True
+        cell = max(blanks, key=lambda blank: taken(blank).bit_count())
+        for digit in [digit for digit in digits if not taken(cell) >> digit & 1]:
+            grid[cell] = digit
+            for unit in cell_units[cell]:
+                used[unit] ^= 1 << digit
+            if search([blank for blank in blanks if blank != cell]):
+                return True
+            for unit in cell_units[cell]:
+                used[unit] ^= 1 << digit
+        return False
+
+    return grid if search([cell for cell, digit in enumerate(grid) if not digit]) else None
 
 
-def write_puzzles(path: Path, grids: list[str], count: int, rng: random.Random) -> None:
-    """Half of the cells are blank."""
-    with path.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["puzzle", "solution"])
-        for grid in rng.choices(grids, k=count):
-            blanks = set(rng.sample(range(len(grid)), len(grid) // 2))
-            writer.writerow(["".join("0" if cell in blanks else digit for cell, digit in enumerate(grid)), grid])
+def new_puzzle(side: int, clues: int, rng: np.random.Generator) -> tuple[list[int], list[int]]:
+    """A puzzle with one solution, and that solution, which grows from random boxes on the diagonal."""
+    cell_units, boxes = (units(side) + side * np.arange(3)[:, None]).T.tolist(), units(side)[2]
+    while True:
+        start, digits = np.zeros(side**2, int), (rng.permutation(side) + 1).tolist()
+        for box in range(0, side, math.isqrt(side) + 1):
+            start[boxes == box] = rng.permutation(side) + 1
+        if not (solution := completed(start.tolist(), cell_units, digits)):
+            continue
+        puzzle = list(solution)
+        for cell in rng.permutation(side**2).tolist():
+            puzzle[cell] = 0
+            if completed(puzzle, cell_units, digits, barred=(cell, solution[cell])):
+                puzzle[cell] = solution[cell]
+            if side**2 - puzzle.count(0) == clues:
+                return puzzle, solution
 
 
-def trained(folder: Path, side: int, steps: int, **keys: Any) -> jumpflow.Run:
-    """Of 4 × 4's 288 grids, 240 are for training, 24 for valid.csv and 24 for test.csv."""
-    rng, data = random.Random(0), folder.with_name(f"{folder.name}-data")
-    grids = random_grids(side, 12_000, rng)
-    rng.shuffle(grids)
-    cut = len(grids) // 12
-    data.mkdir(parents=True, exist_ok=True)
-    write_puzzles(data / "train.csv", grids[2 * cut :], min(100_000, 64 * steps), rng)
-    write_puzzles(data / "valid.csv", grids[:cut], 500, rng)
-    write_puzzles(data / "test.csv", grids[cut : 2 * cut], 1000, rng)
+def write_puzzles(folder: Path, side: int, clues: int, counts: dict[str, int]) -> None:
+    """Each puzzle has a grid of its own. Of 9 × 9 grids there are so many that none recurs, even up to symmetry."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, (name, count) in enumerate(counts.items()):
+        if not (file := folder / f"{name}.csv").exists():
+            rng = np.random.default_rng(seed)
+            rows = [",".join("".join(map(str, grid)) for grid in new_puzzle(side, clues, rng)) for _ in range(count)]
+            file.write_text("\n".join(["puzzle,solution", *rows, ""]))
+
+
+def trained(folder: Path, data: Path, **keys: Any) -> jumpflow.Run:
     config = {
         "work_dir": folder,
-        "data": {"train": data / "train.csv", "valid": data / "valid.csv", "tokenizer": "char", "condition_dropout": 0},
-        "data.prompt_column": "puzzle",
-        "data.text_column": "solution",
-        "model": {"length": 2 * side**2 + 1, "hidden_size": 96, "n_blocks": 4},  # a puzzle, an EOS and a solution
-        "training": {"batch_size": 64, "metrics": [solved, "exact_match"], "best": "valid/solved"},
+        "data": {"structure": f"{__file__}:Sudoku", "train": data / "train.csv", "valid": data / "valid.csv"},
+        "training": {"metrics": f"{__file__}:solved", "metric_samples": 64, "num_samples": 4},
         "training.sampling": {"sampler": "margin", "temperature": 0},
-        "optim.n_iters": steps,
     }
     return jumpflow.train(config | keys)
 
 
-def main(folder: str = "runs/sudoku", steps: int | str = 1200, side: int | str = 4) -> None:
-    trained(Path(folder), int(side), int(steps))
+def main(folder: str = "runs/sudoku", steps: int | str | None = None, side: int | str = 9) -> None:
+    data, side = Path(f"{folder}-data"), int(side)
+    write_puzzles(
+        data, side, clues=30 if side == 9 else side**2 // 2, counts={"train": 1000, "valid": 200, "test": 1000}
+    )
+    trained(Path(folder), data, **({"optim.n_iters": int(steps)} if steps else {}))
 
 
 if __name__ == "__main__":

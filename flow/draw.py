@@ -200,7 +200,7 @@ def draw_tokens(
             reported = torch.where(own >= 0, own, tokens)
         probability = probs.gather(1, reported)
         entropy = torch.special.entr(probs).sum(-1, keepdim=True) if wants_entropy else torch.zeros_like(probability)
-        top_two = [probs.topk(2).values] if wants_top_two else []
+        top_two = [_top_two(probs)] if wants_top_two else []
         results.append(torch.cat([tokens, probability, entropy, *top_two], dim=1))
 
     drawn = torch.cat(results).cpu().numpy().T if results else np.zeros((5, 0))
@@ -211,6 +211,11 @@ def draw_tokens(
     ids, (probabilities, entropies), top_twos = drawn[0].astype(np.int64), drawn[1:3], drawn[3:].T
     parts = (slice(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True))
     return [Draws(ids[part], probabilities[part], entropies[part], top_twos[part]) for part in parts]
+
+
+def _top_two(probs: Tensor) -> Tensor:
+    """A field may have only one token."""
+    return probs.topk(2).values if probs.shape[1] > 1 else torch.cat([probs, torch.zeros_like(probs)], dim=1)
 
 
 def _by_position(values: list[int | None], counts: list[int]) -> Tensor | None:

@@ -21,7 +21,7 @@ from .sequences import Noised, Sequences
 def _token_wise(process: Process) -> Path:
     if not isinstance(process, Path) or len(process.fields) > 1:
         raise UserError(
-            "This path has no posterior over one vocabulary: its network gives something else, such as edits."
+            "This path has no posterior over one vocabulary: its network gives edits, or has several fields."
         )
     return process
 

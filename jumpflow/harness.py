@@ -27,6 +27,7 @@ from .evaluation.likelihood import DEFAULT_DRAWS, measure, require_bounds
 from .flow.causal import autoregressive_sums
 from .flow.losses import Scored, cross_entropy
 from .flow.sequences import Sequences, TokenSequence
+from .parts.needs import require
 from .sampling.choice import samples_causally
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
@@ -79,6 +80,7 @@ class JumpflowLM(TemplateLM):
         device = None if device == "cuda:0" else device
         checkpoint = load_checkpoint(work_dir, block_size=block_size, row_length=row_length)
         self.model = model = checkpoint.ready(weights, device, dtype or "float32", trust_code=trust_code)
+        require("The harness", ["text"], model.blueprint, model.network)
         self.sequences_at_once = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 16
         check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": self.sequences_at_once})
         self.draws, self.seed, self.label = draws, seed, None if label is None else str(label)

@@ -18,12 +18,14 @@ from .data.conversations import Conversation, read_conversation
 from .data.labels import stated_label
 from .errors import UserError
 from .evaluation import probes
-from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, require_bounds
+from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, record_scores, require_bounds
 from .parts.code import Given
 from .parts.model import Model
+from .parts.needs import require
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
 from .sampling.streaming import pieces
+from .structures.from_python import as_list, is_frame
 from .system.ranks import Ranks
 from .tokens.store import Store
 from .tokens.tokenizers import Identity
@@ -73,14 +75,16 @@ class Run:
         prompt: str | Sequence[str] | None = None,
         label: str | None = None,
         messages: Messages | Sequence[Messages] | None = None,
+        given: Any = None,
         **options: Any,
     ) -> list[Sample]:
         """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`.
 
         `messages` takes the place of `prompt`: a conversation to reply to, as a list of dicts with `role` and
-        `content`, or a list of conversations. A `reward` may be the function itself.
+        `content`, or a list of conversations. For a model of records, `given` does: a partial record, or several.
+        A `reward` may be the function itself.
         """
-        sampling = self._sampling(prompt, label, messages, options)
+        sampling = self._sampling(prompt, label, messages, options, given)
         samples = list(sampling)
         sampling.warn_if_cut_off()
         return samples
@@ -89,14 +93,31 @@ class Run:
         self, *, prompt: str | None = None, label: str | None = None, messages: Messages | None = None, **options: Any
     ) -> Iterator[str]:
         """The response of one sample, as it grows: pieces of text that join to what `sample` would give."""
+        self._require("stream", "text")
         sampling = self._sampling(prompt, label, messages, {"num_samples": 1} | options)
         if len(sampling) != 1:
             raise UserError("stream draws one sample, for one prompt or conversation. For more, use sample.")
         return pieces(sampling)
 
-    def _sampling(self, prompt: Any, label: Any, messages: Any, options: dict[str, Any]) -> Sampling:
+    def _require(self, who: str, need: str) -> None:
+        require(who, [need], self._model.blueprint, self.network)
+
+    def _sampling(
+        self, prompt: Any, label: Any, messages: Any, options: dict[str, Any], records: Any = None
+    ) -> Sampling:
         if callable(options.get("reward")):
             options["reward"] = Given(options["reward"])
+        if prompt is not None or messages is not None:
+            self._require("A prompt or a conversation", "text")
+        if records is not None:
+            self._require("given", "records")
+            partial = self._records(records, may_be_one=True)
+            places = [f"In given[{number}]" if len(partial) > 1 else "" for number in range(len(partial))]
+            prompts = [
+                Prompt(label=stated_label(label), given=each, where=place)
+                for each, place in zip(partial, places, strict=True)
+            ]
+            return Sampling(self._model, build(SampleOptions, options), prompts)
         given = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
         if not all(text is None or isinstance(text, str) for text in given):
             raise UserError("prompt is a string, or a list of strings. Give a conversation as messages.")
@@ -108,16 +129,26 @@ class Run:
         prompts = [Prompt.of(each, stated_label(label)) for each in given]
         return Sampling(self._model, build(SampleOptions, options), prompts)
 
+    def _records(self, records: Any, may_be_one: bool) -> list[Any]:
+        structure = self._model.blueprint.structure
+        assert structure is not None
+        if hasattr(records, "notna") and not is_frame(records):  # one row of a DataFrame
+            records = records.to_frame().T
+        is_one = not is_frame(records) and structure.is_one(records)
+        if is_one and not may_be_one:
+            raise UserError("score takes several records: a list, an array of them, or a DataFrame.")
+        return [records] if is_one else as_list(records)
+
     def score(
         self,
-        texts: Sequence[str],
+        texts: Any,
         *,
         prompts: Sequence[str] | None = None,
         labels: Sequence[str] | None = None,
         whole: bool | None = None,
         draws: int = DEFAULT_DRAWS,
         seed: int = 0,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         chat: bool | None = None,
         messages: Sequence[Messages] | None = None,
         system: str | None = None,
@@ -129,8 +160,15 @@ class Run:
         whole documents. A text's score depends on the text and the seed, and not on the other texts. With `chat`,
         each text is the reply to its prompt, in the model's chat template. With `messages`, it is the reply to its
         conversation.
+
+        A model of records takes records in place of texts. One that it cannot encode has infinitely many nats.
         """
         require_bounds(self._model)
+        keys = check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": batch_size})
+        if any(each is not None for each in (prompts, whole, chat, messages, system, template_options)):
+            self._require("Scoring with a prompt, a conversation or whole=", "text")
+        if self._model.blueprint.structure:
+            return record_scores(self._model, self._records(texts, may_be_one=False), labels, **keys)
         lists = [part for part in (texts, prompts, labels, messages) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts, conversations and labels.")
@@ -138,7 +176,6 @@ class Run:
         names = None if labels is None else [stated_label(label) for label in labels]
         if not all(isinstance(text, str) and not SURROGATE.search(text) for text in (*texts, *(prompts or ()))):
             raise UserError("score takes texts and prompts that are all strings of Unicode characters.")
-        keys = check(EvalConfig, {"draws": draws, "seed": seed, "batch_size": batch_size})
         if messages is not None and (prompts is not None or chat is False):
             raise UserError("messages takes the place of prompts, and always goes through the chat template.")
         in_chat = {"chat": chat if messages is None else True, "system": system}
@@ -171,6 +208,7 @@ class Run:
 
     def embed(self, texts: Sequence[str], *, batch_size: int = 16) -> Tensor:
         """[n, D], in float32 on the CPU: the last layer's mean state over each clean text's own tokens."""
+        self._require("embed", "text")
         check(EvalConfig, {"batch_size": batch_size})
         if not (listed := _strings("texts", texts)):
             raise UserError("embed needs at least one text.")
@@ -181,6 +219,7 @@ class Run:
 
         `offset` is the number of the text's first token. Mutants of the same sites share a pass.
         """
+        self._require("log_odds", "text")
         check(EvalConfig, {"batch_size": batch_size})
         (text,) = _strings("text", [text])
         return probes.log_odds(self._model, text, _strings("mutants", mutants), operator.index(offset), batch_size)

@@ -21,7 +21,7 @@ from ..sequences import Noised
 from .objective import Batch, Loss, Objective
 
 
-@needs("masks")
+@needs("masks", "one vocabulary")
 class Distillation(Objective):
     """The rounds share the steps evenly. Each makes the student's EMA the teacher, at twice the step size."""
 

@@ -103,12 +103,13 @@ class MaskSource(Source):
         """
         n = np.bincount(block)
         masked_share = level if for_bound else 1 - schedule.kappa(1 - level)
-        k = np.ceil(masked_share * n).clip(1)
+        k = np.maximum(np.ceil(masked_share * n), 1)
         shuffled_within_blocks = np.lexsort((rng.random(len(block)), block))
         block_starts = n.cumsum() - n
         is_masked = shuffled_within_blocks - block_starts[block] < k[block]
         weight = n / k if for_bound else np.ones_like(k)
-        return np.where(is_masked, self.mask_id, x), rng.beta(k, n - k + 1), weight
+        rest = np.array([rng.beta(masks, size - masks + 1) for masks, size in zip(k.tolist(), n.tolist(), strict=True)])
+        return np.where(is_masked, self.mask_id, x), rest, weight
 
     def add_log_likelihood(self, logits: Tensor, z: Tensor, kappa: Tensor, rest: Tensor, sign: int) -> None:
         """A mask is as likely under every x, so there is nothing to add."""

@@ -17,6 +17,7 @@ from ..sequences import Noised, Sequences, TokenSequence
 from .process import Process
 
 EDGE = 1e-12  # keeps κ and 1 − κ off exact zero, where their logarithms are infinite
+ONLY_BLOCK = np.zeros(1, np.int64)
 Corruption = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -78,11 +79,13 @@ class Path(Process):
         count, length = tokens.shape
         block_size = self.block_size or length
         one_minus_kappa, weight = np.zeros((2, count, math.ceil(length / block_size)))
-        for number, (level, rng) in enumerate(zip(levels, rngs, strict=True)):
-            places = np.flatnonzero(free[number])
-            used_blocks, block = np.unique(places // block_size, return_inverse=True)
-            offsets = rng.permutation(len(used_blocks)) / max(1, len(used_blocks))
-            block_levels = ((np.clip(level, EDGE, 1 - EDGE) + offsets) % 1).clip(EDGE)
+        for number, (level, rng) in enumerate(zip(np.clip(levels, EDGE, 1 - EDGE), rngs, strict=True)):
+            places = free[number].nonzero()[0]
+            if block_size < length or not len(places):
+                used_blocks, block = np.unique(places // block_size, return_inverse=True)
+                block_levels = ((level + rng.permutation(len(used_blocks)) / max(1, len(used_blocks))) % 1).clip(EDGE)
+            else:  # the same for one block, at a third of the cost for a short sequence
+                used_blocks, block, block_levels = ONLY_BLOCK, np.zeros_like(places), np.array([level])
             corruption = self.corrupt(tokens[number, places], block, block_levels, rng, for_bound)
             tokens[number, places], one_minus_kappa[number, used_blocks], weight[number, used_blocks] = corruption
 

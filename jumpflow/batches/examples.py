@@ -99,7 +99,7 @@ class Examples:
     def _document(self, store: Store, index: int, rng: Generator) -> TokenSequence:
         prompt, text, label = store.document(index)
         layout = self.layout.of(store)
-        kept = layout.cropped_prompt(prompt, len(text))
+        kept = layout.cropped_prompt(prompt, len(text)) if len(prompt) else prompt
         size, start = layout.width - len(kept), 0
         if self.data.crop == "random":
             start = int(rng.integers(max(0, len(text) - size) + 1))
@@ -108,11 +108,14 @@ class Examples:
             start = int(np.clip(rng.integers(1 - size, len(text)), 0, len(text) - size))
             end = store.document_start(index) + len(prompt) + start
             kept = store.tokens[end - len(kept) : end]  # a later window is given what directly precedes it
-        return layout.sequence(text[start : start + size], kept, label)
+        return layout.sequence(layout.augmented(text[start : start + size], rng), kept, label)
 
     def _conditioned(self, sequence: TokenSequence, rng: Generator) -> TokenSequence:
         """Give a random prefix, or all but some spans. Then, now and then, blank all that is given."""
-        free, (kind, drop) = np.flatnonzero(sequence.free), rng.random(2)
+        kind, drop = rng.random(2).tolist()
+        if kind >= self.data.prefix_rate + self.data.span_rate and drop >= self.data.condition_dropout:
+            return sequence
+        free = np.flatnonzero(sequence.free)
         ends = np.flatnonzero(sequence.tokens[free] != self.layout.tokenizer.eos)
         size = min(len(free), ends[-1] + 2) if len(ends) else 1  # up to the first EOS that pads it
         if kind < self.data.prefix_rate:

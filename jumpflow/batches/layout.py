@@ -27,6 +27,10 @@ from ..tokens.tokenizers import Ids, Tokenizer
 class Layout:
     keeps_places: ClassVar[bool] = True
     """A token stays at its position while a sequence is sampled."""
+    default_sampler: ClassVar[str] = "flow"
+    """Under the mask source."""
+    default_batch_tokens: ClassVar[int] = 0
+    """A default batch is made larger until it has so many."""
 
     rows: str
     length: int
@@ -122,6 +126,14 @@ class Layout:
             (self.eos * spare, True),
             (self.tail, self.score_frame),
         )
+
+    def augmented(self, text: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """A document as one training example has it."""
+        return text
+
+    def scored_tokens(self, store: Store, spans: np.ndarray) -> np.ndarray:
+        """How many tokens count as scored in each of a store's spans."""
+        return np.asarray(spans["end"] - spans["start"])
 
     def mean_length(self, stores: Sequence[Store]) -> int:
         """The positions in a sequence of these documents, on average.

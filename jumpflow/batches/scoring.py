@@ -71,7 +71,7 @@ class ScoredSequences:
     @property
     def counts(self) -> np.ndarray:
         """The tokens of text that each sequence scores. The EOS padding is scored too, but not counted."""
-        return self.spans["end"] - self.spans["start"]
+        return self.layout.scored_tokens(self.store, self.spans)
 
     @property
     def frame_tokens(self) -> int:

@@ -46,8 +46,10 @@ def check_outputs(outputs: Mapping[str, str | None], inputs: Iterable[str | os.P
 
 def named_files(config: Mapping[str, Any]) -> list[str]:
     """Every text in a config that may be the path of an input, or of a part's code."""
-    free_text = ("output", "scores", "replay", "prompt", "label", "regex", "ban")
-    values = [each for key, value in flatten(config).items() if key not in free_text for each in listed(value)]
+    free_text = ("output", "scores", "replay", "prompt", "label", "regex", "ban", "given")
+    values = [
+        each for key, value in flatten(config).items() if key.split(".")[0] not in free_text for each in listed(value)
+    ]
     texts = [value.rpartition(":")[0] if is_users(value) else value for value in values if isinstance(value, str)]
     return [text for text in texts if os.path.isfile(os.path.expanduser(text))]
 

@@ -1,12 +1,17 @@
 """The keys that say what to read, and how it becomes sequences of tokens."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ..errors import UserError
 from .fields import UNLIMITED, Binds, key, listed, settle
+from .parts import STRUCTURES
 
 MOST_BINS = 1000
+ONLY_FOR_TEXT = (
+    *("prompt_column", "split_by", "clean", "keep_blank", "max_tokens", "conversations", "tokenizer", "vocab_size"),
+    *("eos_id", "allow_unknown", "score_frame", "crop", "min_length", "max_length", "source_column", "prompt_format"),
+)
 
 
 @dataclass(frozen=True)
@@ -118,9 +123,19 @@ class DataConfig(Reading):
         "(default: chat for conversations, as init_from was trained, plain for a pretrained decoder, and else "
         "separator).",
     )
+    structure: str = key(
+        "text", "What a record is. Any but text brings defaults of its own.", parts=STRUCTURES, binds=Binds.WEIGHTS
+    )
+    options: dict[str, Any] = key(
+        {}, "How a structure is fitted, as in data.options.categories=[zip].", binds=Binds.WEIGHTS
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.has_records:
+            self._check_records()
+        elif self.options:
+            raise UserError("data.options has no effect without data.structure.")
         if self.label_bins is not None:
             self._check_bins(self.label_bins)
         if self.source_column:
@@ -150,6 +165,18 @@ class DataConfig(Reading):
     def paired(self) -> bool:
         """Whether documents are prompts with responses. A source is read and stored as a prompt is."""
         return bool(self.source_column) or any(part.prompt_column for part in (self, *self.corpora.values()))
+
+    @property
+    def has_records(self) -> bool:
+        return self.structure != "text"
+
+    def _check_records(self) -> None:
+        settle(self, "rows", "document")
+        idle = [name for name in ONLY_FOR_TEXT if getattr(self, name) != getattr(DataConfig, name)]
+        if idle or self.rows != "document":
+            raise UserError(
+                f"data.{(*idle, 'rows')[0]} is for text, and has no effect with data.structure={self.structure}."
+            )
 
     def _check_bins(self, bins: int | list[float]) -> None:
         if not (2 <= bins <= MOST_BINS if isinstance(bins, int) else bins == sorted(set(bins))):

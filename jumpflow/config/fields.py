@@ -104,8 +104,8 @@ def declared(schema: Any, name: str) -> Declared:
     found = Declared(schema)
     for word in name.split("."):
         group = found.kind
-        if get_origin(group) is dict:
-            found = dataclasses.replace(found, kind=get_args(group)[1])
+        if mappings := [kind for kind in alternatives(group) if get_origin(kind) is dict]:
+            found = dataclasses.replace(found, kind=get_args(mappings[0])[1])
         elif isinstance(group, type) and dataclasses.is_dataclass(group) and word in hints(group):
             metadata = group.__dataclass_fields__[word].metadata
             binds = metadata.get("binds") or getattr(group, "BINDS", Binds.RUN)

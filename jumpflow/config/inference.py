@@ -53,7 +53,9 @@ class SampleOptions:
     seed: int = key(
         0, "Fixes the random draws, whatever the batch size or the number of ranks.", at_least=0, at_most=MOST_SEED
     )
-    batch_size: int = key(16, "Sequences on a device at once.", at_least=1, at_most=2**22)
+    batch_size: int | None = key(
+        None, "Sequences on a device at once (default: 16, and more of short records).", at_least=1, at_most=2**22
+    )
     prompt: str | None = key(
         None, "Text to continue, or to fill in where it has <mask:N>, a gap of N tokens, or <mask:?>."
     )
@@ -67,7 +69,8 @@ class SampleOptions:
     sampler: str | None = key(
         None,
         "flow, ancestral, spread, random_order, confidence, margin, entropy_bounded, threshold, autoregressive, "
-        "speculative, or FILE.py:NAME (default: speculative if the model is causal, and else flow).",
+        "speculative, or FILE.py:NAME (default: speculative if the model is causal, random_order for records, "
+        "and else flow).",
     )
     steps: int | None = key(
         None, "Steps for a sequence or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
@@ -115,16 +118,23 @@ class SampleOptions:
     template_options: dict[str, Any] = key(
         {}, "Variables of the chat template, as in template_options.enable_thinking=false. They imply chat=true."
     )
+    given: dict[str, str] | str = key(
+        {}, "A partial record to complete: given.COLUMN=VALUE for a table, a scaffold's SMILES, or else JSON."
+    )
 
 
 @dataclass(frozen=True)
 class SampleConfig(SampleOptions, Loading):
-    prompt_file: str | None = key(None, "Prompts: the lines of a text file, or a table's prompt and label columns.")
+    prompt_file: str | None = key(
+        None, "Prompts: a text file's lines, or a table's prompt and label columns. Or partial records."
+    )
     prompt_column: str | None = key(None, "That table's column of prompts (default: prompt).")
     label_column: str | None = key(None, "Its column of labels (default: label).")
     encoding: str | None = key(None, "The encoding of prompt_file (default: UTF-8).")
     unquoted: bool | None = key(None, "Quotes in that table are plain text, and enclose no cells.")
-    output: str | None = key(None, "A file for the samples: FASTA or .smi by its name, and else JSON Lines.")
+    output: str | None = key(
+        None, "A file for the samples: FASTA, .smi, or a structure's format by its name, and else JSON Lines."
+    )
     live: bool = key(False, "Watch the text emerge in the terminal.")
     replay: str | None = key(None, "An .html file that gets a replay of the first samples.")
 
@@ -161,7 +171,10 @@ class Judging(SampleOptions, Reading, Loading):
 class EvalConfig(Judging):
     score_frame: bool | None = key(None, "As data.score_frame (default: as in training).")
     num_samples: int = key(
-        64, "Samples to judge. Unless it is given, a task metric takes every prompt once.", at_least=1, at_most=10**6
+        64,
+        "Samples to judge. Unless it is given, a task metric takes every prompt once, or up to 2,048 records.",
+        at_least=1,
+        at_most=10**6,
     )
     metrics: str | list[str] = key(
         "elbo",

@@ -16,7 +16,7 @@ from .parts import is_users
 
 log = logging.getLogger(__name__)
 TEXT_IN_TRAINING = tuple(f"training.sampling.{name}" for name in ("prompt", "label", "regex", "system", "stop"))
-ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", "stop", *TEXT_IN_TRAINING)
+ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", "stop", "given", *TEXT_IN_TRAINING)
 
 
 def resolved(schema: Any, values: dict[str, Any], typed_as_text: Collection[str]) -> dict[str, Any]:

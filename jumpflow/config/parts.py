@@ -29,11 +29,24 @@ OBJECTIVES = {
 }
 NETWORKS = {
     "transformer": "jumpflow.model.transformer:Transformer",
+    "relational": "jumpflow.model.relational:RelationalTransformer",
     "dit": "jumpflow.model.dit:DiT",
     "encoder": "jumpflow.model.encoder:from_config",
     "decoder": "jumpflow.model.decoder:Decoder",
 }
-METRICS = {"exact_match": "jumpflow.evaluation.metrics:exact_match"}
+STRUCTURES = {
+    "text": "",  # a tokenizer has its place
+    "table": "jumpflow.structures.table:Table",
+    "array": "jumpflow.structures.array:Array",
+    "graph": "jumpflow.structures.graph:Graph",
+    "molecule": "jumpflow.structures.molecule:Molecule",
+}
+METRICS = {
+    "exact_match": "jumpflow.evaluation.metrics:exact_match",
+    "table": "jumpflow.evaluation.table_metrics:table",
+    "graph": "jumpflow.evaluation.graph_metrics:graph",
+    "molecule": "jumpflow.evaluation.graph_metrics:molecule",
+}
 # Keys that choose a part just by being set: the key that they choose for, and the name that it gets.
 IMPLIED = {
     "flow.distillation_rounds": ("flow.loss_function", "distillation"),

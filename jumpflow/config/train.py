@@ -21,7 +21,7 @@ class ModelConfig:
 
     architecture: str = key(
         "transformer",
-        "Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).",
+        "Ours, ours for records, the DiT of published checkpoints, or a pretrained model (set by init_from).",
         parts=parts.NETWORKS,
     )
     length: int = key(
@@ -54,7 +54,7 @@ class ModelConfig:
     )
 
     def __post_init__(self) -> None:
-        if self.hidden_size % (2 * self.n_heads) and self.architecture in ("transformer", "dit"):
+        if self.hidden_size % (2 * self.n_heads) and self.architecture in ("transformer", "relational", "dit"):
             raise UserError(f"model.hidden_size={self.hidden_size} must be a multiple of twice model.n_heads.")
 
     def compiles_on(self, device_type: str) -> bool:
@@ -257,6 +257,8 @@ class TrainConfig:
             raise UserError("flow.ar_weight trains the clean half of a block model's pass. Set flow.block_size too.")
 
     def _check_blocks(self, size: int) -> None:
+        if self.data.has_records:
+            raise UserError("flow.block_size draws from left to right, and a record has no such order. Leave it out.")
         if self.model.length % size:
             raise UserError(f"model.length={self.model.length} must be a multiple of flow.block_size={size}.")
         if self.data.span_rate and size < self.model.length:

@@ -15,7 +15,7 @@ from ..config.locations import find_preset, preset_names
 from ..errors import UserError
 from ..system.cache import digest, file_hash
 from ..system.logs import quiet
-from .files import FORMATS, format_of
+from .files import FORMATS, format_of, suffix_of
 from .listing import list_files
 
 DEFAULT_HOLDOUT = 0.1
@@ -39,6 +39,8 @@ class Located:
     """Each file's stamp and hash, from when it was first read. A copy of the corpus shares them."""
     prompt_key: str = "prompt"
     """What the user calls the column of prompts, as in data.source_column."""
+    of_records: bool = False
+    """A structure reads its files, each by its suffix."""
     lines_left_out: frozenset[str] = frozenset()
     """Lines of validation data, without their outer blanks, which this training text is read without."""
 
@@ -49,7 +51,7 @@ class Located:
 
     @cached_property
     def formats(self) -> list[str]:
-        return [format_of(file, self.reading) for file in self.files]
+        return [suffix_of(file) if self.of_records else format_of(file, self.reading) for file in self.files]
 
     @property
     def hashes(self) -> list[str]:
@@ -126,7 +128,7 @@ def locate(
     reading = Reading(**{each.name: setting(each.name) for each in fields(Reading)})
     reading = replace(reading, prompt_column=reading.prompt_column or data.source_column)
     path = os.path.expanduser(setting("path") or name)
-    kind, files = _find(path, reading)
+    kind, files = _find(path, reading, data.has_records)
     split = (stated and stated.split) or (None if trained_on and role == "valid" else own.split)
     # A corpus with a holdout of its own is always split that way. A preset's is meant for the whole set.
     sliced = role != "valid" and (reading.max_documents or reading.max_tokens)
@@ -155,6 +157,7 @@ def locate(
         holdout,
         molecules=data.tokenizer == "smiles",
         prompt_key="source" if data.source_column else "prompt",
+        of_records=data.has_records,
     )
 
 
@@ -162,12 +165,12 @@ def _short(path: str) -> str:
     return Path(path).name.split(".")[0].strip("*?") or Path(path).parent.name
 
 
-def _find(path: str, reading: Reading) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
+def _find(path: str, reading: Reading, of_records: bool) -> tuple[Literal["files", "saved", "hub"], tuple[Path, ...]]:
     files, matches = list_files(path)
     if any((Path(path) / marker).is_file() for marker in ("dataset_dict.json", "dataset_info.json")):
         return "saved", tuple(sorted(file for file in files if not file.name.startswith("cache-")))
     if files:
-        formats = {format_of(file, reading) == "text": file for file in sorted(files)}
+        formats = {format_of(file, reading) == "text": file for file in sorted(files) if not of_records}
         if len(formats) > 1 and Path(path).is_dir():
             raise UserError(
                 f"{path} holds both plain text ({formats[True].name}) and structured data ({formats[False].name}). "

@@ -25,6 +25,8 @@ def with_data_defaults(keys: dict[str, Any], origin: DataConfig | None = None) -
     `origin` is the data config of the model that the run starts from, whose tokenizer it keeps.
     """
     of_data = {name.removeprefix("data."): value for name, value in keys.items() if name.startswith("data.")}
+    if of_data.get("structure", origin.structure if origin else "text") != "text":
+        return keys
     if origin:
         if "train" not in of_data:  # the run goes on with the data that the model had, as it was read
             return keys
@@ -44,7 +46,7 @@ def with_data_defaults(keys: dict[str, Any], origin: DataConfig | None = None) -
 
 def conversation_keys(data: DataConfig, corpora: list[Located], stated: Mapping[str, Any]) -> dict[str, Any]:
     """A model that is trained on conversations alone replies in its chat template."""
-    are_conversations = [holds_conversations(corpus) for corpus in corpora]
+    are_conversations = [not data.has_records and holds_conversations(corpus) for corpus in corpora]
     if not any(are_conversations):
         if data.prompt_format and not data.paired:
             raise UserError("data.prompt_format has no effect without data.prompt_column, or conversations.")

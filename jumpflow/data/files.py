@@ -40,7 +40,9 @@ UNREAD = {
     **dict.fromkeys((".sdf", ".sd", ".mol2"), "Convert it to a .smi file"),
     ".feather": "Save it as Parquet",
     ".fai": "It is an index: name the FASTA file alone",
-    **dict.fromkeys((".npz", ".pt", ".pkl", ".h5"), "Save its array as a .npy file"),
+    **dict.fromkeys((".pt", ".pkl", ".h5"), "Save its array as a .npy file"),
+    ".npz": "Set data.structure=array, or save its ids as a .npy file",
+    **dict.fromkeys((".g6", ".graph6"), "Set data.structure=graph"),
 }
 
 

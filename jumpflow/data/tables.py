@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..config.data import Reading
 from ..errors import UserError, brief, extra
-from .files import DECOMPRESSORS, open_bytes, open_text
+from .files import DECOMPRESSORS, FORMATS, open_bytes, open_text, suffix_of
 
 log = logging.getLogger(__name__)
 JSON_ARRAY_LIMIT = 256_000_000  # characters: an array must be parsed whole
@@ -61,6 +61,11 @@ def _names(columns: Columns, header: Sequence[str], where: str) -> list[str]:
     return found
 
 
+def cell_of(row: dict[str, Any], name: str, key: str, where: str) -> Any:
+    """One cell of a whole row. `key` is the config key that names its column."""
+    return row[name] if name in row else row[_names({key: name}, list(row), where)[0]]
+
+
 def _cells(row: dict[str, Any], names: Sequence[str]) -> list[Any]:
     return [row[name] for name in names] or [row]
 
@@ -69,7 +74,7 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
     """One object a line, or one array of objects, or one object."""
     header: list[str] = []
     names: list[str] = []
-    for where, row in _json_values(path, reading.encoding):
+    for where, row in json_values(path, reading.encoding):
         if not isinstance(row, dict):
             raise UserError(f'{where}: expected an object, such as {{"text": "..."}}, not {str(row)[:40]}.')
         if not header or list(row) != header:
@@ -78,7 +83,7 @@ def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record
         yield where, _cells(row, names)
 
 
-def _json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
+def json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     with open_text(path, encoding) as file:
         start = file.read(4096).lstrip()
     is_one_value = bool(OVER_SEVERAL_LINES.match(start))
@@ -132,7 +137,8 @@ class _Line(NamedTuple):
 
     def is_title_of(self, below: "_Line") -> bool:
         is_comment = self.cells[0].startswith("#") and not below.cells[0].startswith("#") and self.shape != below.shape
-        return is_comment or len(self.cells) == 1 < len(below.cells)
+        is_alone = self.cells[0].strip() and self.shape[2] == 1 < below.shape[2] - 1  # a spreadsheet pads a title
+        return is_comment or bool(is_alone) or len(self.cells) == 1 < len(below.cells)
 
 
 def _header(start: Sequence[str], columns: Columns) -> _Line | None:
@@ -142,10 +148,11 @@ def _header(start: Sequence[str], columns: Columns) -> _Line | None:
     title may name the columns too, and is then followed by the header.
     """
     lines = [_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)]
-    has_column = [any(_find(name, line.cells) for name in columns.values()) for line in lines]
+    has_column = [not columns or any(_find(name, line.cells) for name in columns.values()) for line in lines]
     for place, line in enumerate(lines):
-        if has_column[place] or not columns:
-            if any(has_column[place + 1 : place + 2]) and line.is_title_of(lines[place + 1]):
+        if has_column[place]:
+            below = lines[place + 1 : place + (2 if columns else 2 + MOST_ONE_CELL_TITLES)]
+            if any(has_column[place + 1 : place + 2]) and any(map(line.is_title_of, below)):
                 continue
             alike = [other for other in lines[:place] if other.shape == line.shape]
             return alike[0] if alike and (len(line.cells) > 1 or len(alike) > MOST_ONE_CELL_TITLES) else line
@@ -177,6 +184,8 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
             header = next(reader)
             wanted = _names(columns, header, f"{path}, line {line},")
             width = max(i for i, name in enumerate(header) if name.strip()) + 1
+            if twice := [name for name, count in Counter(header[:width]).items() if count > 1 and not columns]:
+                raise UserError(f"{path}, line {line}, has several columns named {twice[0]!r}. Rename all but one.")
             line += 1
             for row in reader:
                 is_header = width > 1 and [cell.lstrip("\ufeff") for cell in row[:1]] + row[1:] == header
@@ -192,7 +201,7 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
                             f"{path}, line {line}: a quote makes one cell of several lines. If quotes are plain text "
                             "in this file, set data.unquoted=true, and if not, data.unquoted=false."
                         )
-                    yield f"{path}, line {line}", _cells(dict(zip(header, row, strict=False)), wanted)
+                    yield f"{path}, line {line}", _cells(dict(zip(header[:width], row, strict=False)), wanted)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -202,7 +211,7 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
             ) from None
 
 
-def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
+def read_parquet(path: Path, columns: Columns, reading: Reading, keeps_nulls: bool = False) -> Iterator[Record]:
     pyarrow, parquet = extra("datasets", "pyarrow"), extra("datasets", "pyarrow.parquet")
     try:
         with open_bytes(path) as stream:
@@ -211,7 +220,7 @@ def read_parquet(path: Path, columns: Columns, reading: Reading) -> Iterator[Rec
             header = file.schema_arrow.names
             names = _names(columns, header, str(path))
             batches = file.iter_batches(batch_size=256, columns=list(set(names)) or None)
-            yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()), names)
+            yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()), names, keeps_nulls)
     except pyarrow.ArrowException as error:
         raise UserError(f"Cannot read {path} as Parquet: {brief(error)}") from None
 
@@ -240,9 +249,11 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
         raise UserError(f"{what}: {brief(error)}") from None
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]], names: Sequence[str]) -> Iterator[Record]:
+def _numbered(
+    name: str, rows: Iterable[dict[str, Any]], names: Sequence[str], keeps_nulls: bool = False
+) -> Iterator[Record]:
     return (
-        (f"{name}, row {number}", _cells(row if names else _without_nulls(row), names))
+        (f"{name}, row {number}", _cells(row if names or keeps_nulls else _without_nulls(row), names))
         for number, row in enumerate(rows, 1)
     )
 
@@ -255,3 +266,12 @@ def _without_nulls(value: Any) -> Any:
 
 
 READERS = {"json": read_json, "csv": read_csv, "parquet": read_parquet}
+
+
+def rows_of(path: Path, reading: Reading) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row of a table with all its cells, and where it is. A .txt or .data file is taken for CSV."""
+    form = "csv" if suffix_of(path) in (".txt", ".data") else FORMATS.get(suffix_of(path))
+    if form not in READERS:
+        raise UserError(f"{path} is not read as a table. Save it as CSV, Parquet or JSON Lines.")
+    rows = read_parquet(path, {}, reading, keeps_nulls=True) if form == "parquet" else READERS[form](path, {}, reading)
+    return ((where, row) for where, (row,) in rows)

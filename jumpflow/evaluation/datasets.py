@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
-from ..config.data import DataConfig, Reading
+from ..config.data import ONLY_FOR_TEXT, DataConfig, Reading
 from ..config.fields import listed, subset
 from ..config.inference import Judging
 from ..data.corpora import Located, are_as_stored, data_files, locate, validation_corpora
 from ..data.overlap import sources
 from ..data.tables import READERS
 from ..errors import UserError
+from ..parts.model import Model
 from ..system.cache import digest
 from ..system.logs import quiet
 from ..tokens.bins import binned
 from ..tokens.leaks import recurring
 from ..tokens.prepare import Corpora, named_stores, prepare
-from ..tokens.prompt_format import PromptFormat
 from ..tokens.store import Store
 from ..tokens.tokenizers import tolerant
 
@@ -39,11 +39,11 @@ class DataSet:
     store: Store
     description: dict[str, Any]
     files: tuple[Path, ...]
+    trained_on: list[Store]
+    """The model's training data, if that was looked for and found."""
 
 
-def find_data(
-    config: Judging, checkpoint: Checkpoint, prompt_format: PromptFormat, needs_replies: bool = True
-) -> list[DataSet]:
+def find_data(config: Judging, checkpoint: Checkpoint, model: Model, needs_replies: bool = True) -> list[DataSet]:
     """`config.data`, read as the run's data was unless the config says otherwise; or else the run's validation data."""
     data = checkpoint.blueprint.config.data
     usable = data.cache_dir if data.cache_dir and os.access(data.cache_dir, os.W_OK) else None
@@ -61,27 +61,33 @@ def find_data(
     else:
         corpora, trained_on = _validation_data(data, checkpoint), []
 
-    tokenizer = tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown)
-    stores, sets = named_stores(corpora, replace(prompt_format, tokenizer=tokenizer), data, needs_replies), []
-    training = _training_stores(checkpoint, data.cache_dir) if config.data else []
+    tokenizer, sets = tolerant(checkpoint.blueprint.tokenizer, config.allow_unknown), []
+    prompt_format = replace(model.prompt_format(config), tokenizer=tokenizer)
+    if data.has_records:
+        if idle := [name for name in ONLY_FOR_TEXT if getattr(config, name, None)]:
+            raise UserError(f"{idle[0]} is for text, and this is a model of records.")
+        stores = replace(model.blueprint.parts.encoder, cache_dir=data.cache_dir).named_stores(corpora, tokenizer)
+    else:
+        stores = named_stores(corpora, prompt_format, data, needs_replies)
+    training = _training_stores(checkpoint, model, data.cache_dir) if config.data or data.has_records else []
     for corpus, (name, store) in zip(corpora, stores.items(), strict=True):
         if corpus in trained_on:
             log.warning(f"The model was trained on text of {corpus.path}, so its results there flatter it.")
-        elif training and (seen := recurring(store, training)).any():
+        elif config.data and training and (seen := recurring(store, training)).any():
             log.warning(
                 f"The model was trained on {seen.sum():,} of the {len(seen):,} documents of {corpus.path} "
                 f"({seen.mean():.1%}), so its results there flatter it."
             )
         if caps != Reading():
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
-        sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files))
+        sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files, training))
     return sets
 
 
 def _with_its_columns(corpus: Located, stated: Reading) -> Located:
     """Plain files and conversations do not have the columns of the run's own table."""
     is_plain = corpus.kind == "files" and not set(corpus.formats) & set(READERS)
-    if corpus.prompt_key == "source" or not (is_plain or stated.conversations):
+    if corpus.prompt_key == "source" or corpus.of_records or not (is_plain or stated.conversations):
         return corpus
     columns = {name: getattr(stated, name) for name in ("text_column", "prompt_column", "label_column")}
     return replace(corpus, reading=replace(corpus.reading, **columns))
@@ -105,14 +111,18 @@ def _files_trained_on(corpora: list[Located], data: DataConfig, checkpoint: Chec
     return [corpus for corpus in corpora if corpus.holdout is None and trained_on.intersection(sources(corpus))]
 
 
-def _training_stores(checkpoint: Checkpoint, cache_dir: str | None) -> list[Store]:
-    """What the run was trained on, if its files are still there, and small enough to be read again in a moment."""
+def _training_stores(checkpoint: Checkpoint, model: Model, cache_dir: str | None) -> list[Store]:
+    """What the run was trained on, if its files are still there, and text is small enough to be read in a moment."""
     blueprint, data = checkpoint.blueprint, replace(checkpoint.blueprint.config.data, cache_dir=cache_dir)
     with suppress(UserError, OSError), quiet():
-        if checkpoint.data and 0 < sum(file.stat().st_size for file in data_files(data)) <= SMALL_CORPUS:
+        size = sum(file.stat().st_size for file in data_files(data))
+        if checkpoint.data and size and (size <= SMALL_CORPUS or data.has_records):
             corpora = Corpora.find(data)
             is_local = all(corpus.kind != "hub" for corpus in (*corpora.train, *corpora.valid))
             if is_local and are_as_stored(corpora.train, checkpoint.data["train"]):
+                if data.has_records:
+                    encoder = replace(model.blueprint.parts.encoder, cache_dir=cache_dir)
+                    return [encoder.stores(corpus, blueprint.tokenizer)[0] for corpus in corpora.train]
                 context = blueprint.longest_history(blueprint.config.model.length)
                 return prepare(data, corpora, blueprint.tokenizer, context=context).train
     return []

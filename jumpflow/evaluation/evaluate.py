@@ -21,6 +21,7 @@ from ..reports.results import bounds_in, result_tables
 from ..system.atomic import write_text
 from ..system.cache import digest, file_hash
 from ..system.console import print_table
+from ..tokens.records import RecordStore
 from .job import Evaluation, evaluating_each
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until, require_bounds
 from .metrics import Metric, distinct
@@ -49,7 +50,7 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
             raise UserError("The chat template needs prompts, and the data has none. Set prompt_column.")
         if config.chat is False and any(data.store.summary["chat"] for data in job.sets):
             raise UserError("A conversation always goes through the chat template. Leave out chat=false.")
-        tasks = {data.name: job.task(task_metrics, data.store, every_prompt) for data in job.sets if task_metrics}
+        tasks = {data.name: job.task(task_metrics, data, every_prompt) for data in job.sets if task_metrics}
         is_judged = metrics & {"generative", "mauve"}
         judging = (job.sampling(), Judge(config.judge, config.judge_batch_size)) if is_judged else None
         result: dict[str, Any] = {"datasets": {data.name: dict(data.description) for data in job.sets}}
@@ -144,9 +145,21 @@ def _write_scores(job: Evaluation, config: EvalConfig, outcomes: dict[str, Outco
         records = list(outcomes[data.name].records()) if outcomes else []
         answered = {record.get("document") for record in records}
         records += [{"document": number} for number in bounds if number not in answered]
-        for record in records:
-            lines.append(json.dumps({"data": data.name} | record | bounds.get(record.get("document"), {})) + "\n")
+        records = [record | bounds.get(record.get("document"), {}) for record in records]
+        if isinstance(data.store, RecordStore):
+            records = _numbered_as_in_the_file(records, data.store)
+        lines += [json.dumps({"data": data.name} | record) + "\n" for record in records]
     job.ranks.on_first(lambda: write_text(path, "".join(lines)))
+
+
+def _numbered_as_in_the_file(records: list[dict[str, Any]], store: RecordStore) -> list[dict[str, Any]]:
+    """A record that the model cannot encode is the greatest outlier of all. It has no `nats`, and says why."""
+    records = [
+        each | {"document": int(store.numbers[each["document"]])} if "document" in each else each for each in records
+    ]
+    left_out = store.summary["left_out"].items()
+    records += [{"document": int(number), "nats": None, "impossible": why} for number, why in left_out]
+    return sorted(records, key=lambda record: record.get("document", -1))
 
 
 def _save(result: dict[str, Any], config: EvalConfig) -> None:

@@ -11,18 +11,20 @@ from ..config.fields import subset
 from ..config.inference import MEASURES, EvalConfig, Judging, SampleOptions
 from ..data.corpora import data_files
 from ..parts.model import Model
+from ..parts.needs import require
 from ..sampling.generate import Sampling
-from ..sampling.prompts import prompts_like
+from ..sampling.prompts import has_prompts, prompts_like
 from ..system.cache import digest
 from ..system.console import progress
 from ..system.hardware import keep_freed_memory, memory_advice, name_of
 from ..system.provenance import environment
 from ..system.ranks import Ranks, joined
-from ..tokens.store import Store
 from .datasets import DataSet, find_data
 from .metrics import Metric
 from .quality import Judge, quality, real_samples
-from .tasks import Task, has_prompts
+from .tasks import Task
+
+MOST_RECORDS = 2048
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Evaluation:
             "dtype": name_of(self.model.dtype),
             "flow_path": trained.flow.path,
             "source": self.model.blueprint.parts.source_name,
-            "tokenizer": trained.data.tokenizer,
+            "tokenizer": trained.data.structure if trained.data.has_records else trained.data.tokenizer,
             "tokenizer_hash": digest(self.model.tokenizer.spec),
             "packing": trained.data.rows,
             "prompt_format": self.model.prompt_format(self.config).style,
@@ -59,15 +61,18 @@ class Evaluation:
 
     def sampling(self, **changes: Any) -> Sampling:
         """Samples under the config's prompt and label, or else under those of the first set's documents."""
+        require("Judging samples by a language model", ["text"], self.model.blueprint, self.model.network)
         options = replace(subset(SampleOptions, self.config), num_samples=1, **changes)
         prompts = prompts_like(self.sets[0].store, self.config.num_samples, self.model, options)
         return Sampling(self.model, options, prompts, self.ranks)
 
-    def task(self, metrics: Sequence[Metric], store: Store, every_prompt: bool) -> Task:
-        options = subset(SampleOptions, self.config)
+    def task(self, metrics: Sequence[Metric], data: DataSet, every_prompt: bool) -> Task:
+        options, store = subset(SampleOptions, self.config), data.store
         if every_prompt and has_prompts(store, options):
             options = replace(options, num_samples=len(store.documents))
-        task = Task(metrics, self.model, options, store, self.ranks)
+        elif every_prompt and self.model.blueprint.structure:  # so that the held-out records' own values compare
+            options = replace(options, num_samples=max(options.num_samples, min(len(store.documents), MOST_RECORDS)))
+        task = Task(metrics, self.model, options, store, data.trained_on, self.ranks)
         task.warn_of_long_documents()
         return task
 
@@ -102,7 +107,7 @@ def _alone(config: Judging, outputs: Mapping[str, str | None]) -> Evaluation:
     dtype = config.dtype or ("float32" if reports_a_bound else None)
     model = checkpoint.ready(config.weights, config.device, dtype, config.compile, config.trust_code)
     only_samples = isinstance(config, EvalConfig) and config.wanted.isdisjoint(MEASURES)
-    sets = find_data(config, checkpoint, model.prompt_format(config), needs_replies=not only_samples)
+    sets = find_data(config, checkpoint, model, needs_replies=not only_samples)
     inputs: list[Any] = [*named_files(asdict(config)), *data_files(model.config.data)]
     check_outputs(outputs, inputs + [file for data in sets for file in data.files])
     return Evaluation(config, model, checkpoint.weights_hash(config.weights), sets, Ranks())

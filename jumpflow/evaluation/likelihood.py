@@ -1,22 +1,28 @@
 """Likelihood bounds of a data set, and of single documents, with their Monte Carlo errors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..batches.records import RecordLayout
 from ..batches.scoring import ScoredSequences
+from ..data.labels import stated_label
 from ..errors import UserError
 from ..flow import Process, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..flow.causal import autoregressive_sums
 from ..parts.model import Model
+from ..structures import CannotEncode, Example
 from ..system.console import progress
 from ..system.ranks import Ranks
+from ..tokens.records import blamed, stored_ids
+from ..tokens.store import Store
 
 AUTOREGRESSIVE = "autoregressive"  # no bound, but the exact likelihood of a model's causal side
 DEFAULT_DRAWS = 16
@@ -114,7 +120,7 @@ def measure(
     sequences: ScoredSequences,
     draws: int,
     seed: int,
-    batch_size: int,
+    batch_size: int | None,
     ranks: Ranks,
     *,
     title: str | None = None,
@@ -159,6 +165,25 @@ def measure(
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
         return Likelihood(sequences, twice, torch.zeros_like(mine.by_noise), draws, path)
     return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path)
+
+
+def record_scores(model: Model, records: Sequence[Any], labels: Sequence[Any] | None, **keys: Any) -> list[Score]:
+    """The bound of each record's tokens. The model never gives one that has none, so that has infinitely many nats."""
+    if labels is not None and (isinstance(labels, str) or len(labels) != len(records)):
+        raise UserError("score takes a list of as many labels as there are records.")
+    structure, encoded = cast(RecordLayout, model.layout).structure, {}
+    for number, record in enumerate(records):
+        with suppress(CannotEncode), blamed(f"In records[{number}]"):
+            encoded[number] = stored_ids(structure, Example(record), model.tokenizer.vocab_size)
+    scores = {}
+    if encoded:
+        names = None if labels is None else [stated_label(label) for label in np.array(labels, object)[list(encoded)]]
+        sequences = ScoredSequences.by_document(Store.in_memory(list(encoded.values()), labels=names), model.layout)
+        scores = dict(
+            zip(encoded, measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores(), strict=True)
+        )
+    impossible = Score(math.inf, 0.0, len(structure.fields), math.inf, None, next(iter(model.path.bounds)))
+    return [scores.get(number, impossible) for number in range(len(records))]
 
 
 def _autoregressive(model: Model, sequences: ScoredSequences, batch_size: int, ranks: Ranks) -> Tensor:

@@ -11,7 +11,7 @@ TAKEN = {
     *(*MEASURES, "flow_bound", "step_bound", "autoregressive", "cross_entropy", "edit_loss", "loss_by_noise"),
     *("nats_per_token", "bits_per_byte", "stderr", "model", "seed", "config", "environment", "datasets", "task"),
     *("path", "split", "reading", "documents", "bytes", "tokens", "data", "document", "text", "prompt", "label"),
-    *("response", "reference", "calls", "finish_reason"),
+    *("response", "reference", "calls", "finish_reason", "impossible"),
 }
 
 

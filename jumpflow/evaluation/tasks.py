@@ -3,17 +3,20 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..config.inference import SampleOptions
+from ..errors import UserError
 from ..parts.model import Model
 from ..parts.scorers import Scorer, Verdict
 from ..sampling.generate import Sample, Sampling
-from ..sampling.prompts import Prompt, asked_for, evenly_spaced
+from ..sampling.prompts import Prompt, asked_for, evenly_spaced, has_prompts
+from ..structures import Structure
 from ..system.console import progress
 from ..system.ranks import Ranks
+from ..tokens.records import RecordStore
 from ..tokens.store import Store
 from .metrics import Metric
 
@@ -51,11 +54,6 @@ class Outcome:
             yield record | {name: own[number] for name, own in self.verdicts.items() if not isinstance(own, dict)}
 
 
-def has_prompts(store: Store, options: SampleOptions) -> bool:
-    """Whether the samples answer the data's own prompts."""
-    return store.summary["prompted"] and options.prompt is None
-
-
 def prompt_and_reference(store: Store, index: int, sampling: Sampling) -> tuple[str | None, str | None]:
     """What a scorer is told of the document that a sample was drawn for. Of a conversation, the user's last message.
 
@@ -63,6 +61,9 @@ def prompt_and_reference(store: Store, index: int, sampling: Sampling) -> tuple[
     """
     if not has_prompts(store, sampling.options):
         return sampling.options.prompt, None
+    if isinstance(store, RecordStore) and (structure := sampling.model.blueprint.structure):
+        record, _, _, part = store.example(index)
+        return None if part is None else structure.text(part), structure.text(structure.tidy(record))
     (given, text, _), tokenizer = store.document(index), sampling.model.tokenizer
     prompt, reference = store.pairs[index] if store.pairs else (None, None)
 
@@ -94,13 +95,23 @@ class Task:
     """`options.num_samples` samples in all, under the conditions of evenly spaced documents. Making it checks them."""
 
     def __init__(
-        self, metrics: Sequence[Metric], model: Model, options: SampleOptions, store: Store, ranks: Ranks
+        self,
+        metrics: Sequence[Metric],
+        model: Model,
+        options: SampleOptions,
+        store: Store,
+        trained_on: Sequence[Store],
+        ranks: Ranks,
     ) -> None:
+        self.trained_on = trained_on
         self.metrics, self.model, self.options, self.store, self.ranks = metrics, model, options, store, ranks
         chosen = evenly_spaced(store, options.num_samples)
         self.documents = chosen if has_prompts(store, options) else None
         for metric in metrics:
+            metric.check_model(model)
             require_references(metric, store, options)
+            if metric.part.declares("training_values") and model.blueprint.structure and not trained_on:
+                raise UserError(f"{metric.part} compares with the run's training data, which is gone or has changed.")
         prompts = asked_for([(store, index) for index in chosen], model, options)
         self.sampling = Sampling(model, replace(options, num_samples=1), prompts, ranks)
 
@@ -130,11 +141,30 @@ class Task:
             "texts": [sample.text for sample in samples],
             "responses": [sample.response for sample in samples],
             "prompts": [self.options.prompt] * len(samples),
+            "values": [sample.value for sample in samples],
         }
         if self.documents is not None:
             pairs = [prompt_and_reference(self.store, index, self.sampling) for index in self.documents]
             lists["prompts"], lists["references"] = map(list, zip(*pairs, strict=True))
-        elif any(metric.part.declares("references") for metric in self.metrics):
+        if structure := self.model.blueprint.structure:
+            return self._lists_of_records(structure) | lists
+        if self.documents is None and self._is_wanted("references"):
             everything = map(self.store.document, range(len(self.store.documents)))
             lists["references"] = [_text_of(text, self.sampling) for _, text, _ in everything]
         return lists
+
+    def _lists_of_records(self, structure: Structure) -> dict[str, Any]:
+        """The real records are read from their files again, since their tokens do not hold all of them."""
+        lists: dict[str, Any] = {"structure": structure}
+        lists["given"] = [self.sampling.unstarted(number).prompt.given for number in range(len(self.sampling))]
+        if self._is_wanted("references") or self._is_wanted("reference_values"):
+            real = cast(RecordStore, self.store).records(structure)
+            lists["reference_values"] = real if self.documents is None else [real[index] for index in self.documents]
+            lists["references"] = list(map(structure.text, lists["reference_values"]))
+        if self._is_wanted("training_values"):
+            stores = cast(Sequence[RecordStore], self.trained_on)
+            lists["training_values"] = [record for store in stores for record in store.records(structure)]
+        return lists
+
+    def _is_wanted(self, name: str) -> bool:
+        return any(metric.part.declares(name) for metric in self.metrics)

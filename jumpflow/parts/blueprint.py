@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..batches.edits import EditLayout
 from ..batches.layout import Layout
+from ..batches.records import RecordLayout
 from ..config.fields import changed, listed
 from ..config.train import TrainConfig
 from ..errors import UserError
@@ -22,7 +23,9 @@ from ..flow import FunctionPath, Objective, Process, Schedule, Source
 from ..flow.objectives.next_token import WithNextTokens
 from ..flow.objectives.objective import PerPosition
 from ..flow.paths.edit import EditPath
+from ..flow.paths.fields import Fields
 from ..model import Shape
+from ..structures import Structure
 from ..system.hardware import CPU
 from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.tokenizers import Tokenizer
@@ -64,7 +67,15 @@ class Blueprint:
         return Selection(self.config, self.code)
 
     @cached_property
+    def structure(self) -> Structure | None:
+        """None for text."""
+        return self.parts.encoder.structure(self.tokenizer) if self.config.data.has_records else None
+
+    @cached_property
     def layout(self) -> Layout:
+        if self.structure:
+            length = len(self.structure.fields) + bool(self.labels)
+            return RecordLayout("document", length, self.tokenizer, self.labels, structure=self.structure)
         flow = self.config.flow
         pad_to = flow.block_size if flow.ar_weight or self.pretrained else None
         if isinstance(self.path, EditPath):
@@ -112,31 +123,40 @@ class Blueprint:
 
     @cached_property
     def path(self) -> Process:
+        """Each field of a structure has a path of its own, with the `counts` of its own tokens."""
+        counts, sizes = self.tensors.get("counts"), self.structure.sizes if self.structure else ()
+        if len(sizes) < 2:
+            return self._path_over(self.tokenizer.vocab_size, counts)
+        by_field = [None] * len(sizes) if counts is None else counts.split(list(sizes))
+        return Fields([*map(self._path_over, sizes, by_field)])
+
+    def _path_over(self, vocab_size: int, counts: Tensor | None) -> Process:
         part, options = self.parts[PATH], self.config.flow.options
+        vocabulary = {"vocab_size": vocab_size, "counts": counts}
         made: dict[str, Any] = dict.fromkeys(["source", "schedule"])
         with self._seeded():
             if part.takes("source"):
                 source = self.parts[SOURCE]
-                made["source"] = source.make(Source, self._offers(source, FLOW_KEYS), options)
-                check_attributes(source, made["source"], {"vocab_size": self.tokenizer.vocab_size})
+                made["source"] = source.make(Source, self._offers(source, FLOW_KEYS) | vocabulary, options)
+                check_attributes(source, made["source"], {"vocab_size": vocab_size})
             if part.takes("schedule"):
                 schedule = self.parts[SCHEDULE]
                 made["schedule"] = schedule.make(Schedule, self._offers(schedule, FLOW_KEYS), options)
                 check_schedule(schedule, made["schedule"])
-            offers = self._offers(part, FLOW_KEYS) | made
+            offers = self._offers(part, FLOW_KEYS) | vocabulary | made
             of_the_data = {"end_token": self.tokenizer.eos, "has_source": bool(self.config.data.source_column)}
             offers |= {name: value for name, value in of_the_data.items() if name not in options}
             path: Process = (
                 part.make(Process, offers, options) if inspect.isclass(part.target) else self._path_of(part, offers)
             )
-        kept = {"vocab_size": self.tokenizer.vocab_size, "block_size": self.config.flow.block_size}
+        kept = {"vocab_size": vocab_size, "block_size": self.config.flow.block_size}
         check_attributes(part, path, kept | ({"schedule": made["schedule"]} if made["schedule"] else {}))
         return path
 
     def _path_of(self, function: Part, offers: Mapping[str, Any]) -> Process:
         if not (function.declares("x") and function.declares("t")):
             raise UserError(f"{function} must be a function of x and t, or a class derived from jumpflow.flow.Path.")
-        flow, size = self.config.flow, self.tokenizer.vocab_size
+        flow, size = self.config.flow, offers["vocab_size"]
         log_p = function.bind({"x": None, "t": None, **offers}, flow.options)  # each call gives x and t anew
         steps = flow.default_steps(self._frame.width)
         return FunctionPath(log_p, size, steps, offers["schedule"], flow.block_size, str(function))
@@ -215,6 +235,10 @@ class Blueprint:
         part, model, shape = self.parts[NETWORK], self.config.model, self._shape
         offers = asdict(shape) | {"input_size": shape.input_size, "length": model.length}
         offers |= {"shape": shape, "pretrained": self.pretrained, "lora_rank": model.lora_rank}
+        if self.structure:
+            offers["structure"] = self.structure
+        elif part.takes("structure") and not part.has_default("structure") and "structure" not in model.options:
+            raise UserError(f"{part} is for records. Set data.structure.")
         for name in ("causal", "lora_rank"):
             if not offers[name] and (part.has_default(name) or name in model.options):
                 del offers[name]  # it is the network's own argument

@@ -17,6 +17,7 @@ from .checks import layers_of
 from .needs import check_keys
 from .weights import State
 
+BATCH_SIZE = 16
 LONG_SEQUENCE = 1024  # tokens
 
 
@@ -40,6 +41,9 @@ class Model:
 
     def prompt_format(self, options: SampleOptions) -> PromptFormat:
         """The format that the model was trained with, unless the options choose the chat template or turn it off."""
+        check_keys(
+            {key: getattr(options, key) for key in ("chat", "system", "template_options")}, self.blueprint, self.network
+        )
         style = self.config.data.prompt_format or "plain"
         is_for_chat = options.system is not None or bool(options.template_options)
         if options.chat is False and is_for_chat:
@@ -51,8 +55,9 @@ class Model:
         context = self.blueprint.longest_history(self.config.model.length)
         return PromptFormat(self.tokenizer, style, options.system, options.template_options, context)
 
-    def sequences_at_once(self, batch_size: int, longest: int) -> int:
+    def sequences_at_once(self, batch_size: int | None, longest: int) -> int:
         """Sequences that are longer than the model's length go in smaller batches, to take about the same memory."""
+        batch_size = batch_size or max(BATCH_SIZE, self.layout.default_batch_tokens // self.layout.length)
         usual = max(self.layout.length, LONG_SEQUENCE)
         return max(1, batch_size * usual // max(usual, longest))
 

@@ -12,6 +12,9 @@ from ..errors import UserError
 from ..flow import BlockDenoiser, Path
 from ..flow.network import as_network
 from ..flow.requirements import needs_of
+from ..structures import Graph
+from ..structures.molecule import Molecule
+from ..structures.table import Table
 from .blueprint import Blueprint
 from .checks import layers_of
 from .resolver import Part
@@ -72,6 +75,17 @@ NEEDS = {
         lambda model, _: any(map(model.network_takes, ("input_size", "n_labels"))),
         "an argument input_size, which counts their ids. {network} takes no labels.",
     ),
+    "text": Need(lambda model, _: not model.structure, "a model of text. One of records takes given=."),
+    "records": Need(lambda model, _: model.structure, "a model of records, which is trained with data.structure."),
+    "a table": Need(lambda model, _: isinstance(model.structure, Table), "a model with data.structure=table."),
+    "graphs": Need(
+        lambda model, _: isinstance(model.structure, Graph) and not isinstance(model.structure, Molecule),
+        "a model with data.structure=graph.",
+    ),
+    "molecules": Need(lambda model, _: isinstance(model.structure, Molecule), "a model with data.structure=molecule."),
+    "one vocabulary": Need(
+        lambda model, _: len(model.path.fields) == 1, "one vocabulary at all positions, as text and arrays have."
+    ),
     "fits_a_graph": Need(
         lambda _, network: getattr(network, "fits_a_graph", False),
         "a network with fits_a_graph = True, such as transformer or dit.",
@@ -80,6 +94,10 @@ NEEDS = {
         lambda _, network: layers_of(network), "a network that keeps its layers in `blocks`, and {network} has none."
     ),
 }
+ONLY_FOR_TEXT = (
+    *("prompt", "length", "max_new_tokens", "stop", "stop_at_eos", "ban", "chat", "system", "template_options"),
+    *("live", "replay", "training.perplexity_freq"),
+)
 OF_KEYS = {
     "flow.block_size": ["any view"],
     "flow.ar_weight": ["masks", "causal", "no time"],
@@ -87,9 +105,11 @@ OF_KEYS = {
     "model.compile": ["layers"],
     "model.activation_checkpointing": ["layers"],
     "compile": ["layers"],
-    "approximate_cache": ["whole sequences", "masks", "any view"],
+    "approximate_cache": ["text", "whole sequences", "masks", "any view"],
     "corrections": ["mends"],
-    "regex": ["fixed positions"],
+    "regex": ["text", "fixed positions"],
+    "given": ["records"],
+    **{key: ["text"] for key in ONLY_FOR_TEXT},
     "cuda_graph": ["fixed positions", "whole sequences", "fits_a_graph"],
 }
 
@@ -97,7 +117,7 @@ OF_KEYS = {
 def check_keys(values: Mapping[str, Any], model: Blueprint, network: nn.Module) -> None:
     """Reject a key that is set, if the model lacks what it needs."""
     for key, needs in OF_KEYS.items():
-        if values.get(key) not in (None, False):  # an empty regex is set too
+        if values.get(key) not in (None, False, {}):  # an empty regex is set too
             require(key, needs, model, network)
 
 

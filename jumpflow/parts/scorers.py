@@ -12,10 +12,13 @@ from ..config.parts import METRICS, bare_name
 from ..errors import UserError, brief
 from ..flow.requirements import needs_of
 from .code import Code
+from .model import Model
+from .needs import require
 from .resolver import Part, resolve
 from .selection import Selection
 
-LISTS = ("texts", "responses", "prompts", "references")
+OF_RECORDS = ("given", "reference_values", "training_values", "structure")  # only a model of records offers these
+LISTS = ("texts", "responses", "prompts", "references", "values", *OF_RECORDS)
 Verdict = np.ndarray | dict[str, float]  # a score for each sample, or results of the whole set
 
 
@@ -37,13 +40,20 @@ class Scorer:
         if "prompts" in needs_of(self.part.target):
             raise UserError(f"{self.part} compares a response with its prompt's reference. {advice}")
 
-    def each(self, lists: Mapping[str, Sequence[Any]]) -> np.ndarray:
+    def check_model(self, model: Model) -> None:
+        needs = [name for name in needs_of(self.part.target) if name != "prompts"]
+        needs += ["records" for name in OF_RECORDS if self.part.declares(name) and not self.part.has_default(name)]
+        require(str(self.part), needs, model.blueprint, model.network)
+
+    def each(self, lists: Mapping[str, Any]) -> np.ndarray:
         if isinstance(verdict := self(lists), dict):
             raise UserError(f"{self.part} gave a dict. It must give {self.EXPECTED}.")
         return verdict
 
-    def __call__(self, lists: Mapping[str, Sequence[Any]]) -> Verdict:
-        function = self.part.bind({name: list(values) for name, values in lists.items()}, {})
+    def __call__(self, lists: Mapping[str, Any]) -> Verdict:
+        function = self.part.bind(
+            {name: list(own) if isinstance(own, list | tuple) else own for name, own in lists.items()}, {}
+        )
         try:
             with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):  # it may run a model
                 given = function()

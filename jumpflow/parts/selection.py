@@ -9,12 +9,17 @@ from ..config.fields import as_flat, changed, leaves, listed
 from ..config.parts import bare_name, is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
+from ..structures import Structure
+from ..tokens.prepare import Corpora
+from ..tokens.records import Encoder
+from ..tokens.tokenizers import Tokenizer
 from .code import FROM_PYTHON, Code
 from .resolver import Part, resolve
 
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
 NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
+STRUCTURE = "data.structure"
 METRICS, REWARD = SCORERS = "training.metrics", "rl.reward"
 FOR_INFERENCE = [key for key in BUILT_IN if key not in (OBJECTIVE, *SCORERS)]
 # The keys that the parts under `flow` are offered, by the name of the argument.
@@ -73,6 +78,22 @@ class Selection:
     def source_name(self) -> str | None:
         """None if the path has no source."""
         return self.config.flow.source_distribution if self[PATH].takes("source") else None
+
+    @property
+    def encoder(self) -> Encoder:
+        """What turns the files of `data.structure` into tokens."""
+        part, code = self[STRUCTURE], self.code.get(STRUCTURE)
+        if not (inspect.isclass(part.target) and issubclass(part.target, Structure)):
+            raise UserError(f"{part} must be a class that is derived from jumpflow.structures.Structure.")
+        return Encoder(part.target, dict(code.files) if code else None, self.config.data.cache_dir)
+
+    def fitted_structure(self, corpora: Corpora) -> Tokenizer:
+        encoder, options = self.encoder, self.config.data.options
+        fit = replace(self[STRUCTURE], target=encoder.kind.fit, leading=1)
+        if idle := next((name for name in options if not fit.takes_option(name)), None):
+            hint = f" Did you mean data.options.{near}?" if (near := fit.nearest_argument(idle)) else ""
+            raise UserError(f"{fit} has no option {idle}.{hint}")
+        return encoder.fitted(corpora, fit.bind({}, options), options)
 
     @property
     def needs_replies(self) -> bool:

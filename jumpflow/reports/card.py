@@ -71,7 +71,9 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         if flow.path == FlowConfig.path
         else ["path", Path(flow.path).name],
         ["loss", Path(flow.loss_function).name],
-        ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
+        ["structure", Path(config.data.structure).name]
+        if config.data.has_records
+        else ["tokenizer", f"{Path(config.data.tokenizer).name}, {checkpoint.blueprint.tokenizer.vocab_size:,} tokens"],
     ]
     base = config.data.tokenizer if checkpoint.blueprint.pretrained else ""  # a pretrained model brings its own
     is_on_the_hub = HUB_ID.fullmatch(base)

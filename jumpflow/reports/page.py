@@ -17,12 +17,14 @@ from .results import Table, bound_name, formatted, result_tables
 from .study import Study
 
 MOST_POINTS = 500  # on a curve; more are averaged
+MOST_RECORDS, LONGEST_RECORD = 5, 400  # that are shown as text, and the characters of each
 COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
 NOISE = "valid/loss_at_noise/"
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
 h2 { margin-top: 2rem; border-bottom: 1px solid #ddd; } h3 { font-size: 1rem; margin-bottom: .3rem; }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(22rem, 1fr)); } img { width: 100%; }
+img.samples { width: auto; max-width: 100%; }
 .table { overflow-x: auto; margin-bottom: .7rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #eee; }
@@ -145,5 +147,11 @@ def _samples(run: _Run) -> str:
     latest = max(run.folder.glob("samples/step_*.jsonl"), key=lambda file: (len(file.name), file.name), default=None)
     if latest is None:
         return ""
-    texts = "".join(f"<pre>\n{_text(sample['text'])}</pre>" for sample in read_lines(latest, "text"))
+    samples = [sample["text"] for sample in read_lines(latest, "text")]
+    if run.config["data.structure"] != "text":  # a record takes one line
+        samples = ["\n".join(text[:LONGEST_RECORD] for text in samples[:MOST_RECORDS])]
+    texts = "".join(f"<pre>\n{_text(text)}</pre>" for text in samples)
+    if (picture := latest.with_suffix(".png")).is_file():
+        encoded = base64.b64encode(picture.read_bytes()).decode()
+        texts = f'<img class="samples" alt="Samples" src="data:image/png;base64,{encoded}">{texts}'
     return f"<h3>{_text(run.name)}, step {_text(latest.stem.removeprefix('step_').lstrip('0') or 0)}</h3>{texts}"

@@ -2,9 +2,8 @@
 
 import csv
 import io
-import re
 
-from ..system.logs import printable
+from ..system.logs import inert, printable
 from .results import Table, as_markdown, formatted, markdown_text
 from .study import Study
 
@@ -70,8 +69,4 @@ def as_csv(study: Study) -> str:
 
 
 def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts as a formula does."""
-    is_number = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", text)
-    return (
-        f"'{printable(text)}" if text.lstrip().startswith(("=", "+", "-", "@")) and not is_number else printable(text)
-    )
+    return inert(printable(text))

@@ -105,9 +105,9 @@ def sampler_name(options: SampleOptions, model: Model) -> str:
     config = model.config
     is_causal = bool(config.flow.ar_weight)
     asks_for_the_flow = any(getattr(options, key) is not None for key in SAMPLER_KEYS)
-    if options.sampler or not is_causal or config.flow.sampling_steps or config.rl.reward or asks_for_the_flow:
+    if options.sampler or config.flow.sampling_steps or asks_for_the_flow or not model.path.masks:
         return options.sampler or "flow"
-    return "speculative"
+    return "speculative" if is_causal and not config.rl.reward else model.layout.default_sampler
 
 
 def samples_causally(options: SampleOptions, model: Model) -> bool:

@@ -12,6 +12,7 @@ from ..data.conversations import Conversation, Message
 from ..errors import UserError
 from ..flow.sequences import TokenSequence
 from ..parts.model import Model
+from ..parts.needs import require
 from ..system.console import stderr
 from ..system.hardware import keep_freed_memory
 from ..system.logs import printable
@@ -27,6 +28,7 @@ def converse(config: ChatConfig) -> None:
     keep_freed_memory()
     checkpoint = load_checkpoint(config.path(), config.cache_dir, config.block_size, config.row_length)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
+    require("A conversation", ["text"], model.blueprint, model.network)
     session = Session(model, config)
     for line in _lines():
         try:

@@ -11,13 +11,16 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from ..batches.edits import EditLayout
+from ..batches.layout import Layout
+from ..batches.records import RecordLayout
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow import Path, Shaping
 from ..flow.cuda_graphs import Replayed
 from ..flow.decoding import LeftToRight, decoding_for
-from ..flow.engine import Engine, Filter, Request
+from ..flow.engine import Engine, Request
 from ..flow.network import as_network
 from ..flow.sequences import TokenSequence
 from ..flow.steering.particles import ParticleGroup
@@ -34,9 +37,11 @@ from .edits import PartialEdit
 from .matching import Gaps, Matching
 from .partial import PartialSample
 from .prompts import Prompt
+from .records import PartialRecord
 from .steering import Steering
 
 log = logging.getLogger(__name__)
+KINDS: dict[type, type[PartialSample]] = {Layout: PartialSample, EditLayout: PartialEdit, RecordLayout: PartialRecord}
 Watcher = Callable[[Sequence[int], Sequence[TokenSequence]], None]
 """Gets the numbers of the running samples, and their tokens and free positions as they stand, after every step."""
 
@@ -63,6 +68,8 @@ class Sample:
     """
     stop_token: int | None = field(default=None, repr=False)
     """The one that it ended at, which is not among its `tokens`."""
+    value: Any = field(default=None, repr=False, compare=False)
+    """The decoded record: a dict, an array, a networkx graph or a SMILES string. For text, it is the `text`."""
 
     def record(self) -> dict[str, Any]:
         names = ("text", "tokens", "prompt", "label", "response", "finish_reason", "calls", "reward", "effective_size")
@@ -105,11 +112,11 @@ class Sampling:
         self.is_chat = self.format.style == "chat" or any(prompt.conversation for prompt in prompts)
         check_keys(vars(options), model.blueprint, model.network)
         self._check_options()
-        self.steering = Steering(options, model.path)
+        self.steering = Steering(options, model)
 
         # A reply is a response, as is what follows a prompt of the data, or any prompt of a pretrained decoder.
         responds = any(prompt.ids or (prompt.text and model.blueprint.context) for prompt in prompts)
-        kind = PartialSample if self.layout.keeps_places else PartialEdit
+        kind = KINDS[type(self.layout)]
         self.ends = kind.stop_tokens(model, options, is_response=self.is_chat or responds)
         of_prompt = partial(kind.of, prompt_format=self.format, model=model, options=options, ends=self.ends)
         self.unstarted = lru_cache(maxsize=256)(lambda number: of_prompt(prompts[number]))
@@ -176,7 +183,7 @@ class Sampling:
         """The ranks take the samples in turn, and share them a batch at a time."""
         ranks, effective_sizes = self.ranks, []
         mine = (each for each in self.steps(range(ranks.rank, len(self), ranks.size)) if isinstance(each, Sample))
-        per_rank = self.options.batch_size if ranks.size > 1 else 1
+        per_rank = self.model.sequences_at_once(self.options.batch_size, 0) if ranks.size > 1 else 1
         for _ in range(0, len(self), per_rank * ranks.size):
             by_rank = ranks.gathered(list(islice(mine, per_rank)))
             for sample in filter(None, chain.from_iterable(zip_longest(*by_rank))):
@@ -226,8 +233,8 @@ class Sampling:
 
     def _begin(self, number: int, engine: Engine) -> ParticleGroup:
         prompt, repeat = divmod(number, self.options.num_samples)
-        rng = np.random.default_rng([self.seeds[prompt], repeat] if self.seeds else [self.options.seed, number])
-        window = self.unstarted(prompt).next_window()
+        key = [self.seeds[prompt], repeat] if self.seeds else [self.options.seed, number]
+        rng, window = np.random.default_rng(key), self.unstarted(prompt).seeded(key).next_window()
         assert window is not None
         rngs = [rng] if self.steering.particles == 1 else rng.spawn(self.steering.particles)
         return self.steering.group([self._add(*window, own, None, engine) for own in rngs], rng)
@@ -241,7 +248,7 @@ class Sampling:
         engine: Engine,
     ) -> Request:
         """Start drawing one window of a sample."""
-        is_a_particle, own_filter = self.steering.particles > 1, Filter()
+        is_a_particle, own_filter = self.steering.particles > 1, sample.filter()
         if self.matching and isinstance(self.decoding, LeftToRight):
             own_filter = MatchesFromTheLeft(self.matching.constraint(sample, before), is_a_particle)
         elif self.matching:
@@ -303,6 +310,7 @@ class Sampling:
             effective_size=group.effective_size if len(group.requests) > 1 else None,
             finish_reason=finish_reason,
             stop_token=stop_token,
+            value=winner.value,
         )
 
     def warn_if_cut_off(self) -> None:

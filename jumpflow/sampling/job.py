@@ -17,6 +17,7 @@ from ..system.ranks import joined
 from .generate import Sampling
 from .output import SampleFile
 from .prompts import Prompt, read_prompts
+from .records import RecordFile, read_partial_records
 from .watching import REPLAY_SAMPLES, LiveView, Replay
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,9 @@ def sample(config: SampleConfig) -> None:
     check_outputs({"output": config.output, "replay": config.replay}, inputs)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
     prompts = [Prompt(config.prompt, config.label)]
-    if config.prompt_file:
+    if config.prompt_file and (structure := model.blueprint.structure):
+        prompts = read_partial_records(Path(config.prompt_file).expanduser(), config, structure)
+    elif config.prompt_file:
         prompts = read_prompts(Path(config.prompt_file).expanduser(), config, bool(model.layout.labels))
     with joined(model.device) as ranks, memory_advice("batch_size"):
         sampling = Sampling(model, config, prompts, ranks)
@@ -47,6 +50,12 @@ def sample(config: SampleConfig) -> None:
     )
 
 
+def _file(name: str, sampling: Sampling) -> SampleFile | RecordFile:
+    if structure := sampling.model.blueprint.structure:
+        return RecordFile(name, structure, len(sampling))
+    return SampleFile(name, responses_only=sampling.model.config.data.paired or sampling.is_chat)
+
+
 def _show(sampling: Sampling, config: SampleConfig) -> None:
     live, replay, first = LiveView(sampling.layout), Replay(sampling.layout), []
     if config.live and not stderr.is_terminal:
@@ -55,7 +64,7 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
         sampling.watchers.append(live)
     if config.replay:
         sampling.watchers.append(replay)
-    output = SampleFile(config.output, sampling.model.config.data.paired or sampling.is_chat) if config.output else None
+    output = _file(config.output, sampling) if config.output else None
     with (
         ExitStack() as stack,
         progress("Sampling", len(sampling), "samples", shown=bool(config.output) and not config.live) as bar,
@@ -68,7 +77,8 @@ def _show(sampling: Sampling, config: SampleConfig) -> None:
             if output:
                 output.write(number + 1, drawn)
             else:
-                print((f"── sample {number + 1} ──\n" if len(sampling) > 1 else "") + printable(drawn.text), flush=True)
+                has_title = len(sampling) > 1 and not sampling.model.blueprint.structure  # a record takes one line
+                print(f"── sample {number + 1} ──\n" * has_title + printable(drawn.text), flush=True)
             if number < REPLAY_SAMPLES:
                 first.append(drawn)
             bar.advance()

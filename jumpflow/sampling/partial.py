@@ -6,13 +6,14 @@ That is one sequence, or a sliding window where the canvas is longer than the mo
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
+from ..flow.engine import Filter
 from ..flow.sequences import TokenSequence
 from ..parts.model import Model
 from ..tokens.prompt_format import PromptFormat
@@ -65,6 +66,19 @@ class PartialSample:
     @property
     def head(self) -> list[int]:
         return self.canvas.layout.head(self.prompt.label)
+
+    @property
+    def value(self) -> Any:
+        """The decoded record, which for text is the text."""
+        return self.written_out()[0]
+
+    def seeded(self, key: Sequence[int]) -> Self:
+        """The sample that has this key among all that are drawn. Only a record's decoding needs random numbers."""
+        return self
+
+    def filter(self) -> Filter:
+        """What the sample itself asks of the draws."""
+        return Filter()
 
     def next_window(self) -> tuple[Self, TokenSequence] | None:
         """The sample at its next window, and the sequence to draw there. A window is given half of the one before."""
@@ -139,6 +153,13 @@ class PartialSample:
                 f"This model draws {self.block_size}-token blocks from left to right, so a gap cannot be given text in "
                 "a later block. End the prompt at its first gap, or use a model without flow.block_size."
             )
+
+    def for_training(self, tokens: Sequence[int], generated: Sequence[int], label: str | None) -> TokenSequence:
+        """A finished sample of this prompt as training would have it. `generated` includes its stop token."""
+        sequence, layout = self.canvas.sequence, self.canvas.layout
+        if len(sequence) > layout.width or self.canvas.has_gaps:
+            raise UserError(f"To be learned from, a sample has no gaps, and a length of at most {layout.width:,}.")
+        return layout.sequence(generated, sequence.tokens[~sequence.free], label)
 
     def check_drawn(self, start: TokenSequence, drawn: TokenSequence, banned: tuple[int, ...], sampler: str) -> None:
         """A user's sampler may have written anything."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ..data.labels import label_of
 from ..data.tables import READERS, MissingColumn
 from ..errors import UserError
 from ..parts.model import Model
+from ..tokens.records import RecordStore
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,10 @@ class Prompt:
     """The prompt's tokens, if it is tokenized already. No gap is looked for, and nothing is added."""
     conversation: Conversation | None = None
     """What is to be replied to. The `text` is then the user's last message."""
+    given: Any = None
+    """A partial record."""
+    where: str = ""
+    """Its place in a file, for messages."""
 
     @classmethod
     def of(cls, prompt: str | Conversation | None, label: str | None) -> "Prompt":
@@ -109,6 +115,11 @@ def _holds_conversations(corpus: Located) -> bool:
     return False
 
 
+def has_prompts(store: Store, options: SampleOptions) -> bool:
+    """Whether the samples answer the data's own prompts."""
+    return bool(store.summary["prompted"]) and options.prompt is None and not options.given
+
+
 def prompts_like(store: Store, count: int, model: Model, options: SampleOptions) -> list[Prompt]:
     return asked_for([(store, index) for index in evenly_spaced(store, count)], model, options)
 
@@ -129,6 +140,11 @@ def asked_for(chosen: Sequence[tuple[Store, int]], model: Model, options: Sample
         label, original = options.label or label, store.pairs[index][0] if store.pairs else None
         if options.prompt is not None:
             prompts.append(Prompt(options.prompt, label))
+            continue
+        if isinstance(store, RecordStore):
+            prompts.append(
+                Prompt(label=label, given=store.example(index).given if has_prompts(store, options) else None)
+            )
             continue
         ids = given if original is None else np.array(prompt_format.prompt(original), int)
         ids = model.layout.of(store).widest.cropped_prompt(ids, max(1, len(text)))

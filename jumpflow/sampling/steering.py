@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from statistics import median
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -15,6 +16,7 @@ from ..flow.engine import Request
 from ..flow.sequences import TokenSequence
 from ..flow.steering.particles import ParticleGroup
 from ..parts.code import Code
+from ..parts.model import Model
 from ..parts.scorers import Scorer
 from .partial import PartialSample
 
@@ -25,19 +27,20 @@ COLLAPSED = 1.5  # an effective size below this, or below a twentieth of the par
 
 
 class Steering:
-    def __init__(self, options: SampleOptions, path: Process) -> None:
+    def __init__(self, options: SampleOptions, model: Model) -> None:
         self.particles = options.particles or (PARTICLES if options.reward else 1)
         self.resamplings = RESAMPLINGS if options.resamplings is None else options.resamplings
         self.weight = 1.0 if options.reward_weight is None else options.reward_weight
         self._check_particles(options)
         if options.regex is not None:
-            self._check_regex(options, path)
+            self._check_regex(options, model.path)
         self.reward = None
         if options.reward:
             if not is_users(options.reward):
                 raise UserError(f"reward must be FILE.py:NAME or package.module:NAME, not {options.reward!r}.")
             self.reward = Scorer("reward", options.reward, Code.named("reward", options.reward))
             self.reward.reject_if_it_needs_references("In sampling there are none.")
+            self.reward.check_model(model)
 
     def _check_particles(self, options: SampleOptions) -> None:
         if options.reward_weight is not None and not options.reward:
@@ -85,7 +88,15 @@ class Steering:
         assert self.reward is not None
         texts, responses = zip(*(sample.written_out() for sample in samples), strict=True)
         prompts, references = [sample.prompt.text for sample in samples], [None] * len(samples)
-        return self.reward.each({"texts": texts, "responses": responses, "prompts": prompts, "references": references})
+        lists: dict[str, Sequence[Any]] = {
+            "texts": texts,
+            "responses": responses,
+            "prompts": prompts,
+            "references": references,
+        }
+        if self.reward.part.declares("values"):
+            lists["values"] = [sample.value for sample in samples]
+        return self.reward.each(lists | {"given": [sample.prompt.given for sample in samples]})
 
     def report(self, effective_sizes: Sequence[float]) -> None:
         typical = median(effective_sizes)

@@ -16,6 +16,12 @@ def printable(text: str) -> str:
     return UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts as a formula does."""
+    is_number = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?|-", text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not is_number else text
+
+
 def as_line(record: logging.LogRecord) -> str:
     return ("Warning: " if record.levelno == logging.WARNING else "") + printable(record.getMessage())
 

@@ -43,7 +43,7 @@ class Corpora:
     def find(cls, data: DataConfig) -> "Corpora":
         train, valid = training_corpora(data), validation_corpora(data)
         has_columns = any(corpus.kind != "files" or set(corpus.formats) & set(READERS) for corpus in (*train, *valid))
-        if data.text_column and not has_columns:
+        if data.text_column and not has_columns and not data.has_records:
             log.warning("data.text_column has no effect, as no file has columns. A table is known by its suffix.")
         return cls(*kept_apart(train, valid))
 
@@ -100,10 +100,13 @@ def named_stores(
     corpora: Sequence[Located], prompt_format: PromptFormat, data: DataConfig, needs_replies: bool
 ) -> dict[str, Store]:
     """Validation sets by name: each corpus, or the part that is held out of it."""
-    names = [corpus.name for corpus in corpora]
-    unique = [name if names.count(name) == 1 else f"{name}-{i + 1}" for i, name in enumerate(names)]
     found = (stores(corpus, prompt_format, data, needs_replies, to_train=False)[-1] for corpus in corpora)
-    return dict(zip(unique, found, strict=True))
+    return dict(zip(distinct_names(corpora), found, strict=True))
+
+
+def distinct_names(corpora: Sequence[Located]) -> list[str]:
+    names = [corpus.name for corpus in corpora]
+    return [name if names.count(name) == 1 else f"{name}-{i + 1}" for i, name in enumerate(names)]
 
 
 def stores(

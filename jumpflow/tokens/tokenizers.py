@@ -221,6 +221,14 @@ class Identity(Tokenizer):
         return " ".join(map(str, ids))
 
 
+class RecordIds(Identity):
+    """What stands for the tokenizer in a model of records. It holds the fitted structure's arguments, as JSON."""
+
+    def __init__(self, state: str, size: int) -> None:
+        super().__init__(size, None)
+        self.spec = {"kind": "records", "state": state, "size": size}
+
+
 def shared_start(a: Sequence[Any], b: Sequence[Any]) -> int:
     """The length of the longest prefix that two texts, or two lists of ids, have in common."""
     if b[: len(a)] == a:
@@ -235,6 +243,7 @@ def from_spec(spec: dict[str, Any]) -> Tokenizer:
         "smiles": Atoms,
         "subwords": Subwords,
         "ids": Identity,
+        "records": RecordIds,
     }
     return kinds[spec["kind"]](**{name: value for name, value in spec.items() if name != "kind"})
 

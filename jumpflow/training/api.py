@@ -1,5 +1,6 @@
 """`jumpflow.train`: the training command, from Python."""
 
+import hashlib
 import json
 import os
 import signal
@@ -19,8 +20,9 @@ from ..errors import UserError
 from ..parts.code import Given
 from ..parts.selection import BUILT_IN, FOR_INFERENCE
 from ..run import Run, load
+from ..structures.from_python import as_file
 from ..system import console
-from ..system.cache import cache_root, cached, digest
+from ..system.cache import cache_root, cached
 from .job import train as run_job
 from .loop import Callback
 
@@ -29,13 +31,15 @@ def train(
     config: Mapping[str, Any] | None = None,
     *,
     texts: Iterable[Any] | None = None,
+    records: Any = None,
     callbacks: Sequence[Callback] | Callable[[dict[str, Any]], object] = (),
 ) -> Run:
     """Train or resume a run, as `jumpflow train` does, and return what `load` would.
 
     `config` has the command's keys, nested or dotted. A loss, a metric or a reward may be the function itself.
     `texts` takes the place of `data.train`: strings, dicts with the columns that the keys name, or a
-    `datasets.Dataset`. Each callback gets every new line of `metrics.jsonl`, on the first rank.
+    `datasets.Dataset`. With a `data.structure`, `records` does: a DataFrame, an array, a dict of arrays, or a list of
+    graphs or of SMILES strings. Each callback gets every new line of `metrics.jsonl`, on the first rank.
 
     An interrupt, or an error in a callback, is raised once the step that it fell in is saved.
     """
@@ -43,7 +47,7 @@ def train(
     if not all(map(callable, hooks)):
         raise UserError("callbacks is a list of functions, each of which takes a dict.")
     with console.shown(), torch.random.fork_rng(devices=[]):
-        folder, signalled = run_job(_request({} if config is None else config, texts), hooks)
+        folder, signalled = run_job(_request({} if config is None else config, texts, records), hooks)
     if signalled == signal.SIGINT:
         raise KeyboardInterrupt
     if signalled:
@@ -51,7 +55,7 @@ def train(
     return load(folder.absolute(), trust_code=True)  # training has had consent for all that this runs
 
 
-def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
+def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: Any) -> Request:
     if not isinstance(config, Mapping):
         raise UserError('config is a dict of keys, as in {"optim.n_iters": 300}.')
     arguments = Arguments()
@@ -63,15 +67,24 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None) -> Request:
             is_added = key != typed and not is_key(TrainConfig, key)
             arguments.verbatim[f"{ADDED}.{key}" if is_added else key] = _plain(key, value)
     overrides = [f"{key}={value}" for key, value in (arguments.groups | arguments.verbatim).items()]
-    if texts is not None:
-        if "data.train" in arguments.verbatim:
-            raise UserError("Give texts or data.train, not both.")
+    if texts is not None or records is not None:
+        if "data.train" in arguments.verbatim or (texts is not None and records is not None):
+            raise UserError(
+                "Give texts or data.train, not both."
+                if records is None
+                else "Give records alone, without texts or data.train."
+            )
         arguments.verbatim["data.train"] = "(texts)"  # an experiment may ask for it; the file's path follows
 
     ((values, settings),) = compose(TrainConfig, arguments)
     stated = stated_keys(TrainConfig, values, arguments, settings)
     if texts is not None:
         stated["data.train"] = str(_as_file(texts, stated))
+    elif records is not None:
+        if stated.get("data.structure", "text") == "text" and not stated.get("init_from"):
+            raise UserError("records needs a data.structure: table, array, graph or molecule.")
+        suffix, contents = as_file(records)
+        stated["data.train"] = str(_cached_file(f"records{suffix}", contents, stated))
     return Request(stated, overrides, {"hydra": settings})
 
 
@@ -110,12 +123,16 @@ def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
             # Other columns keep their names alone, for the reader's message if a wanted one is missing.
             row = {name: cell if str(name).strip().casefold() in wanted else None for name, cell in row.items()}
         lines.append(json.dumps(dict(row), default=_as_list) + "\n")
-    folder = cache_root(stated.get("data.cache_dir")) / "texts" / digest(lines)
+    return _cached_file("texts.jsonl", "".join(lines).encode(), stated)
+
+
+def _cached_file(name: str, contents: bytes, stated: dict[str, Any]) -> Path:
+    folder = cache_root(stated.get("data.cache_dir")) / "texts" / hashlib.sha256(contents).hexdigest()[:24]
 
     def fill(aside: Path) -> None:
-        (aside / "texts.jsonl").write_text("".join(lines))
+        (aside / name).write_bytes(contents)
 
-    return cached(folder, fill).absolute() / "texts.jsonl"
+    return cached(folder, fill).absolute() / name
 
 
 def _as_list(cell: Any) -> Any:

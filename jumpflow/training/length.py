@@ -17,6 +17,11 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
     """`is_trained` says that the weights have been trained at the present length."""
     config, stores = blueprint.config, [*data.train, *data.valid.values()]
     length = config.model.length
+    if blueprint.structure:
+        log.info(blueprint.structure.describe())
+        if "model.length" in stated and length != blueprint.layout.length:
+            log.warning(f"model.length has no effect: a record takes {blueprint.layout.length:,} positions.")
+        return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)})
     if "model.length" not in stated:
         length = _default_length(blueprint, stores, is_trained)
     elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):

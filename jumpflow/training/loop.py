@@ -49,7 +49,7 @@ class Training:
         sequences_at_once = self.config.training.micro_batch_size or math.ceil(
             self.config.training.batch_size / ranks.size
         )
-        self.validation = Validation(plan.blueprint, plan.data.valid, folder.path, ranks, sequences_at_once)
+        self.validation = Validation(plan.blueprint, plan.data, folder.path, ranks, sequences_at_once)
         if self.config.training.metrics or self.config.training.sampling:
             self.validation.check_sampling(self.learner.ema_model())
         self.criterion, self.callbacks = self.config.training.criterion, callbacks

@@ -11,7 +11,7 @@ from ..flow import Objective
 from ..parts.blueprint import Blueprint
 from ..parts.needs import check_keys, check_part, require
 from ..parts.scorers import Scorer
-from ..parts.selection import NETWORK, OBJECTIVE, PATH, SCORERS, Selection
+from ..parts.selection import NETWORK, OBJECTIVE, PATH, SCORERS, STRUCTURE, Selection
 from ..parts.weights import State, tensors_of
 from ..system.hardware import memory_limit
 from .optim import muon_matrices
@@ -41,6 +41,8 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     config, parts, path = blueprint.config, blueprint.parts, blueprint.path
     network = blueprint.skeleton()
     require("A model with labels", ["labels"] if blueprint.labels else [], blueprint, network)
+    if blueprint.structure:
+        require(str(parts[STRUCTURE]), ["fixed positions", *["own head"] * (len(path.fields) > 1)], blueprint, network)
     check_part(parts[PATH], config.flow.options, blueprint, network)
     check_keys(as_flat(config), blueprint, network)
     check_part(parts[OBJECTIVE], config.flow.options, blueprint, network)

@@ -6,13 +6,14 @@ the data and the defaults that follow from it, and the parts (`pairing.py`). Not
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
-from ..config.fields import changed, flatten
+from ..config.fields import changed, flatten, listed
 from ..data.defaults import conversation_keys, with_data_defaults
 from ..data.labels import check_labels, classes_among, known_as
 from ..errors import UserError
@@ -20,6 +21,7 @@ from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
+from ..system.logs import quiet
 from ..tokens.bins import label_edges, relabelled
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.prompt_format import USUAL_CONTEXT
@@ -55,7 +57,11 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
     else:
         origin = _origin(stated.keys)
         stated.keys = with_data_defaults(stated.keys, origin.blueprint.config.data if origin else None)
-        plan = _start(settings.fine_tuned(stated, origin) if origin else settings.fresh(stated), origin, stated.keys)
+        select = partial(settings.fine_tuned, origin=origin) if origin else settings.fresh
+        if (selection := select(stated)).config.data.has_records:
+            stated.defaults = _defaults_of_structure(selection, origin)
+            selection = select(stated)
+        plan = _start(selection, origin, stated.keys)
     check_files_unchanged(plan.blueprint, stated.keys)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
     plan = replace(plan, data=objective.prepared_data(TrainingData(plan.data, plan.blueprint, plan.weights)))
@@ -64,6 +70,18 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
     if checkpoint and folder:
         _check_same_tokens(plan.data, checkpoint, folder)
     return plan
+
+
+def _defaults_of_structure(selection: Selection, origin: Checkpoint | None) -> dict[str, Any]:
+    """They follow from the fitted structure, and from the number of records."""
+    if "stdlib" in listed(selection.config.data.train):
+        raise UserError(f"data.structure={selection.config.data.structure} needs records. Set data.train.")
+    check_before_reading(selection)
+    with quiet():  # the plan speaks of the data when it opens it again
+        corpora = Corpora.find(selection.config.data)
+        tokenizer = origin.blueprint.tokenizer if origin else selection.fitted_structure(corpora)
+        count = sum(len(store.documents) for store in selection.encoder.prepared(corpora, tokenizer).train)
+    return selection.encoder.structure(tokenizer).defaults(count)
 
 
 def _check_same_tokens(data: Prepared, checkpoint: Checkpoint, folder: WorkDir) -> None:
@@ -107,6 +125,8 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
 
 
 def _prepared_for(model: Blueprint, tokenizer: Tokenizer, selection: Selection, corpora: Corpora) -> Prepared:
+    if selection.config.data.has_records:
+        return selection.encoder.prepared(corpora, tokenizer)
     context = model.longest_history(selection.config.model.length)
     return prepare(selection.config.data, corpora, tokenizer, selection.needs_replies, context)
 
@@ -124,6 +144,8 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     config, old = selection.config, origin.blueprint if origin else None
     if old:
         data = _prepared_for(old, tolerant(old.tokenizer, config.data.allow_unknown), selection, corpora)
+    elif config.data.has_records:
+        data = selection.encoder.prepared(corpora, selection.fitted_structure(corpora))
     else:
         data = prepare(config.data, corpora, context=max(USUAL_CONTEXT, config.model.length))
     edges = label_edges(data, config.data, keys)

@@ -3,6 +3,7 @@
 import logging
 import weakref
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -13,12 +14,12 @@ from ..errors import StepRejected, UserError
 from ..evaluation.tasks import prompt_and_reference, require_references
 from ..flow import Batch
 from ..flow.objectives.reinforcement import Rollouts
-from ..flow.sequences import Sequences, TokenSequence
+from ..flow.sequences import Sequences
 from ..parts.model import Model
 from ..parts.scorers import Scorer
 from ..parts.selection import REWARD
 from ..parts.weights import tensors_of
-from ..sampling.generate import Sample, Sampling
+from ..sampling.generate import Sampling
 from ..sampling.prompts import asked_for
 from .learner import Learner
 from .validation import sample_options
@@ -76,6 +77,7 @@ class RolloutSampler:
             self.options,
         )
         model.layout = self.blueprint.layout  # a sample that is to be learned from does not outgrow model.length
+        self.reward.check_model(model)
         documents = [self.examples.document(example) for example in batch.examples]
         prompts = asked_for(documents, model, options)
         seeds = [keyed_hash(self.blueprint.config.training.seed, options.seed, example) for example in batch.examples]
@@ -83,20 +85,18 @@ class RolloutSampler:
         samples = list(sampling)
         given, references = zip(*(prompt_and_reference(*each, sampling) for each in documents), strict=True)
         responses = [sample.response for sample in samples]
-        lists = {
+        lists: dict[str, list[Any]] = {
             "texts": [sample.text for sample in samples],
             "responses": responses,
             "prompts": [each for each in given for _ in range(count)],
             "references": [each for each in references for _ in range(count)],
+            "values": [sample.value for sample in samples],
+            "given": [prompt.given for prompt in prompts for _ in range(count)],
         }
-        sequences = [self._sequence(sample, sampling, number // count) for number, sample in enumerate(samples)]
+        sequences = [
+            sampling.unstarted(number // count).for_training(
+                sample.tokens, [*sample.generated, *listed(sample.stop_token)], sample.label
+            )
+            for number, sample in enumerate(samples)
+        ]
         return Rollouts(Sequences.padded(sequences), responses, self.reward.each(lists))
-
-    def _sequence(self, sample: Sample, sampling: Sampling, prompt: int) -> TokenSequence:
-        """As training would have it, with its end."""
-        canvas = sampling.unstarted(prompt).canvas
-        layout = canvas.layout
-        if len(canvas.sequence.tokens) > layout.width or canvas.has_gaps:
-            raise UserError(f"To be learned from, a sample has no gaps, and a length of at most {layout.width:,}.")
-        given = canvas.sequence.tokens[~canvas.sequence.free]
-        return layout.sequence([*sample.generated, *listed(sample.stop_token)], given, sample.label)

@@ -41,6 +41,8 @@ class Stated:
         if keys.get("optim.optimizer") == "adamw" and muon_keys:
             raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
         self.keys = dict(keys)
+        self.defaults: Keys = {}
+        """Those that a structure brings. They give way to every key that is stated, stored or carried over."""
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
         self.code = {key: Code.named(key, name) for key, name in users_parts(keys).items()}
@@ -62,6 +64,7 @@ class Stated:
 
     def selection(self, values: Keys, stored_code: Mapping[str, Code]) -> Selection:
         """The config of `values`, whose parts may all run."""
+        values = self.defaults | values
         code = {key: own for key, own in stored_code.items() if key in users_parts(values)} | self.code
         parts_alone = build(TrainConfig, {key: values[key] for key in BUILT_IN if key in values and key not in SCORERS})
         own_defaults = Selection(parts_alone, code).consented(BUILT_IN, self.trust_code)[PATH].default_keys(values)

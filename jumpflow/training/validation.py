@@ -1,5 +1,6 @@
 """What is measured while training: the bound, task metrics, a few samples, and generative perplexity."""
 
+import importlib.util
 import json
 import logging
 import math
@@ -16,27 +17,28 @@ from ..errors import UserError
 from ..evaluation.likelihood import AUTOREGRESSIVE, distinct_bounds, measure, summary_line
 from ..evaluation.metrics import Metric, distinct
 from ..evaluation.quality import Judge, quality
-from ..evaluation.tasks import Task, has_prompts
+from ..evaluation.tasks import Task
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
 from ..parts.selection import METRICS
 from ..reports.results import LOSSES, formatted, metric_values, name_of_bound
 from ..sampling.choice import built_in_samplers
 from ..sampling.generate import Sampling
-from ..sampling.prompts import prompts_like
-from ..system.atomic import write_text
+from ..sampling.prompts import has_prompts, prompts_like
+from ..structures.pictures import picture
+from ..system.atomic import write_bytes, write_text
 from ..system.ranks import Ranks
-from ..tokens.store import Store
+from ..tokens.prepare import Prepared
+from ..tokens.records import RecordStore
 
 log = logging.getLogger(__name__)
 QUALITIES = ("generative_perplexity", "entropy", "repetition")
 
 
 class Validation:
-    def __init__(
-        self, blueprint: Blueprint, stores: dict[str, Store], folder: Path, ranks: Ranks, batch_size: int
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, data: Prepared, folder: Path, ranks: Ranks, batch_size: int) -> None:
         self.training, self.folder, self.ranks, self.batch_size = blueprint.config.training, folder, ranks, batch_size
+        stores, self.trained_on = data.valid, data.train
         unanswered = sum(store.summary.get("unanswered", 0) == len(store.documents) for store in stores.values())
         if unanswered and self.training.eval_freq:
             raise UserError("The validation data has prompts alone, and so no bound. Set training.eval_freq=0.")
@@ -79,7 +81,12 @@ class Validation:
             if has_prompts(sequences.store, self.options):
                 count = min(count, len(sequences.store.documents))
             tasks[name] = Task(
-                self.metrics, model, replace(self.options, num_samples=count), sequences.store, self.ranks
+                self.metrics,
+                model,
+                replace(self.options, num_samples=count),
+                sequences.store,
+                self.trained_on,
+                self.ranks,
             )
         return tasks
 
@@ -132,6 +139,15 @@ class Validation:
         if samples := list(self._sampling(model, self.training.num_samples)):
             lines = "".join(json.dumps(sample.record(), ensure_ascii=False) + "\n" for sample in samples)
             self.ranks.on_first(lambda: write_text(self.folder / f"samples/step_{step:06}.jsonl", lines))
+            self.ranks.on_first(lambda: self._draw(model, [sample.value for sample in samples], step))
+
+    def _draw(self, model: Model, records: list[Any], step: int) -> None:
+        """The report shows this picture, and so need not run a structure's code."""
+        structure, store = model.blueprint.structure, self.trained_on[0]
+        if not (structure and isinstance(store, RecordStore) and importlib.util.find_spec("matplotlib")):
+            return
+        if drawn := picture(structure, records, store.records(structure, most=len(records) * 4)):
+            write_bytes(self.folder / f"samples/step_{step:06}.png", drawn)
 
     def generative(self, model: Model, step: int) -> dict[str, float]:
         assert self.judge is not None

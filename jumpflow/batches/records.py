@@ -1,0 +1,46 @@
+"""How a record is laid out: its label, if the model has labels, and then its positions. It has no EOS."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from ..flow.sequences import TokenSequence
+from ..structures import Structure
+from ..tokens.records import checked
+from ..tokens.store import Store
+from ..tokens.tokenizers import Ids
+from .layout import Layout
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordLayout(Layout):
+    default_sampler = "random_order"  # positions that depend on each other strongly must not be drawn at once
+    default_batch_tokens = 16_384
+
+    structure: Structure
+
+    def sequence(
+        self, text: Ids, prompt: Ids = (), label: str | None = None, *, pad_with_eos: bool = True
+    ) -> TokenSequence:
+        """`text` is a record as it is stored."""
+        given, tokens = np.divmod(np.asarray(text, np.int64), self.blank)
+        return self.of_tokens(tokens, given == 0, label)
+
+    def of_tokens(self, tokens: np.ndarray, free: np.ndarray, label: str | None) -> TokenSequence:
+        fields = self.structure.fields if len(self.structure.sizes) > 1 else None
+        if not (head := self.head(label)):
+            return TokenSequence(tokens, free, fields)
+        return TokenSequence(
+            np.append(head, tokens), np.append(False, free), None if fields is None else np.append(0, fields)
+        )
+
+    def augmented(self, text: np.ndarray, rng: Generator) -> np.ndarray:
+        if type(self.structure).augment is Structure.augment:
+            return text
+        given, tokens = np.divmod(text.astype(np.int64), self.blank)
+        tokens, is_given = self.structure.augment(tokens, given > 0, rng)
+        return checked(tokens, self.structure, least=0) + self.blank * is_given
+
+    def scored_tokens(self, store: Store, spans: np.ndarray) -> np.ndarray:
+        return (store.tokens.reshape(-1, self.width)[spans["document"]] < self.blank).sum(1)

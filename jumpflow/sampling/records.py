@@ -1,0 +1,148 @@
+"""Sampling records: a partial record becomes one sequence, and what is drawn there becomes a record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy as np
+
+from ..batches.records import RecordLayout
+from ..config.data import Reading
+from ..config.inference import SampleConfig, SampleOptions
+from ..data.files import suffix_of
+from ..data.labels import label_of
+from ..errors import UserError
+from ..flow.engine import Filter
+from ..flow.sequences import TokenSequence
+from ..flow.steering.exclusion import ExcludesZero
+from ..parts.model import Model
+from ..structures import Structure
+from ..structures.pictures import PICTURES, picture
+from ..structures.structure import GENERATE, GENERATE_PRESENT
+from ..system.atomic import write_bytes
+from ..tokens.prompt_format import PromptFormat
+from ..tokens.records import blamed, checked
+from .canvas import Canvas
+from .partial import PartialSample
+from .prompts import Prompt
+
+
+@dataclass(frozen=True)
+class PartialRecord(PartialSample):
+    """It has one window, which is the whole sequence."""
+
+    must_be_present: np.ndarray | None = None
+    key: Sequence[int] = ()
+    """It seeds what decoding draws, such as a number within its bin. So a reward sees the very record that results."""
+
+    @classmethod
+    def of(
+        cls, prompt: Prompt, prompt_format: PromptFormat, model: Model, options: SampleOptions, ends: list[int]
+    ) -> Self:
+        layout = cast(RecordLayout, model.layout)
+        structure, tokens = layout.structure, np.full(layout.width, GENERATE)
+        if prompt.given is None and options.given:
+            typed = options.given
+            prompt = replace(prompt, given=structure.from_text(typed) if isinstance(typed, str) else typed)
+        if prompt.given is not None:
+            with blamed(prompt.where or "In given"):
+                tokens = checked(structure.encode_partial(prompt.given), structure)
+                prompt = replace(prompt, text=structure.text(prompt.given))
+        sequence = TokenSequence(np.where(tokens < 0, layout.blank, tokens), tokens < 0)
+        present = tokens == GENERATE_PRESENT
+        canvas = Canvas(sequence, (), (), False, layout)
+        return cls(prompt, canvas, (), (), None, sequence, must_be_present=present if present.any() else None)
+
+    @classmethod
+    def stop_tokens(cls, model: Model, options: SampleOptions, is_response: bool) -> list[int]:
+        return []
+
+    @property
+    def layout(self) -> RecordLayout:
+        return cast(RecordLayout, self.canvas.layout)
+
+    def seeded(self, key: Sequence[int]) -> Self:
+        return replace(self, key=key)
+
+    def filter(self) -> Filter:
+        if self.must_be_present is None:
+            return Filter()
+        return ExcludesZero(np.append(np.zeros(len(self.head), bool), self.must_be_present))
+
+    def next_window(self) -> tuple[Self, TokenSequence] | None:
+        if self.window:
+            return None
+        sequence = self.layout.of_tokens(self.sequence.tokens, self.sequence.free, self.prompt.label)
+        return replace(self, window=range(len(self.sequence))), sequence
+
+    @cached_property
+    def value(self) -> Any:
+        structure, given = self.layout.structure, self.prompt.given
+        record = structure.decode(self.sequence.tokens, np.random.default_rng([*self.key, 1]))
+        return record if given is None else structure.with_given(record, given)
+
+    def written_out(self) -> tuple[str, str]:
+        text = self.layout.structure.text(self.value)
+        return text, text
+
+    def finished(self) -> tuple[TokenSequence, str, int | None]:
+        return self.sequence, "stop", None
+
+    def check_order(self, is_causal: bool) -> None:
+        """Any position may be given."""
+
+    def check_drawn(self, start: TokenSequence, drawn: TokenSequence, banned: tuple[int, ...], sampler: str) -> None:
+        super().check_drawn(start, drawn, banned, sampler)
+        structure = self.layout.structure
+        if (drawn.tokens[len(self.head) :] >= np.asarray(structure.sizes)[structure.fields])[self.sequence.free].any():
+            raise UserError(f"sampler={sampler} wrote a token that its position's field does not have.")
+
+    def for_training(self, tokens: Sequence[int], generated: Sequence[int], label: str | None) -> TokenSequence:
+        return self.layout.of_tokens(np.array(tokens), self.sequence.free, label)
+
+
+def read_partial_records(path: Path, config: SampleConfig, structure: Structure) -> list[Prompt]:
+    """A file in any format that the structure reads. Where a record has a given part, that is the prompt."""
+    if not path.is_file():
+        raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
+    if config.given or (config.label_column and config.label is not None):
+        raise UserError("prompt_file says what is given, and its label_column the labels. Leave out given or label.")
+    columns = {"text_column": config.prompt_column, "label_column": config.label_column}
+    reading = Reading(**columns, encoding=config.encoding, unquoted=config.unquoted)  # type: ignore[arg-type]
+    prompts = [
+        Prompt(label=label_of(label) or config.label, given=record if given is None else given, where=where)
+        for record, where, label, given in structure.read(path, reading)
+    ]
+    if not prompts:
+        raise UserError(f"{path} holds no records.")
+    return prompts
+
+
+class RecordFile:
+    """A file of records, in the format of its suffix. It is written whole, once all of them are drawn."""
+
+    def __init__(self, name: str, structure: Structure, count: int) -> None:
+        self.path, self.structure, self.count = Path(name).expanduser(), structure, count
+        self.suffix = suffix_of(self.path) or ".jsonl"
+        self.records: list[Any] = []
+        if self.suffix not in (*structure.suffixes, *PICTURES):
+            raise UserError(f"output={name} must end in one of {', '.join((*structure.suffixes, *PICTURES))}.")
+
+    def write(self, number: int, sample: Any) -> None:
+        self.records.append(sample.value)
+        if number == 1:  # what cannot be written is rejected before the others are waited for
+            self._contents()
+
+    def _contents(self) -> bytes:
+        if self.suffix not in PICTURES:
+            return self.structure.write(self.records, self.suffix)
+        if not (contents := picture(self.structure, self.records, (), self.suffix)):
+            raise UserError("This structure has no method draw, and so gives no picture.")
+        return contents
+
+    def close(self) -> None:
+        """A job that has failed spares an earlier file, which may be the very one that it was to fill."""
+        if len(self.records) == self.count:
+            write_bytes(self.path, self._contents())

@@ -1,0 +1,57 @@
+"""Records as a Python program holds them: a DataFrame, an array, a dict of arrays, or a list."""
+
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import UserError
+from .structure import json_lines
+
+
+def is_frame(records: Any) -> bool:
+    return hasattr(records, "notna") and hasattr(records, "columns")
+
+
+def as_list(records: Any) -> list[Any]:
+    """A DataFrame gives its rows as dicts, with None for a missing value. Its index is no column."""
+    if is_frame(records):
+        if not records.columns.is_unique:
+            raise UserError("The DataFrame has two columns of one name. Rename one.")
+        return list(records.astype(object).where(records.notna(), None).to_dict("records"))
+    if (
+        isinstance(records, str | bytes | Mapping)
+        or hasattr(records, "is_directed")
+        or not isinstance(records, Iterable)
+    ):
+        raise UserError("Give several records: a DataFrame, an array whose first axis counts them, or a list.")
+    return list(records)
+
+
+def as_file(records: Any) -> tuple[str, bytes]:
+    """The suffix and the contents of a file that has these records. Equal records give equal contents."""
+    if isinstance(records, Mapping):
+        return ".npz", _archive(records)
+    if not (items := as_list(records)):
+        raise UserError("records is empty.")
+    if hasattr(items[0], "shape") and len(items[0].shape):
+        return ".npz", _archive({"tokens": items})
+    return ".jsonl", json_lines([*map(_as_object, items)])
+
+
+def _archive(arrays: Mapping[str, Any]) -> bytes:
+    file = io.BytesIO()
+    try:
+        np.savez(file, allow_pickle=False, **{name: np.asarray(values) for name, values in arrays.items()})
+    except (ValueError, TypeError):
+        raise UserError("Each of the arrays in records must have one shape, and hold numbers or texts.") from None
+    return file.getvalue()
+
+
+def _as_object(record: Any) -> Any:
+    if hasattr(record, "is_directed"):
+        import networkx
+
+        return networkx.node_link_data(networkx.convert_node_labels_to_integers(record), edges="edges")
+    return dict(record) if isinstance(record, Mapping) else {"value": record}

@@ -1,0 +1,193 @@
+"""From files of records to a fitted structure and token stores, from the cache or by making them.
+
+A stored record is its L tokens. A token that is given has V added to it.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.corpora import Located
+from ..data.labels import label_of
+from ..errors import UserError
+from ..structures.structure import CannotEncode, Example, Structure, check_length, plain
+from ..system.cache import VERSION, cache_root, cached, digest
+from ..system.console import progress
+from .leaks import recurring
+from .prepare import Corpora, Prepared, distinct_names
+from .pretrained import cached_tokenizer
+from .store import Store, StoreWriter
+from .tokenizers import Identity, RecordIds, Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RecordFiles:
+    """A corpus, as a kind of structure reads it."""
+
+    kind: type[Structure]
+    corpus: Located
+
+    @cached_property
+    def examples(self) -> list[Example]:
+        corpus, reading = self.corpus, self.corpus.reading
+        if corpus.kind != "files":
+            raise UserError(f"Records are read from files, and {corpus.path} is none. In Python, give records=.")
+        stream = chain.from_iterable(self.kind.read(file, reading) for file in corpus.files)
+        examples = list(islice(stream, reading.max_documents))
+        corpus.check_unchanged()
+        if not examples:
+            raise UserError(f"{corpus.path} is empty: it holds no records.")
+        return examples
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordStore(Store):
+    numbers: np.ndarray
+    """Each document's place among the corpus's records."""
+    files: RecordFiles
+
+    def example(self, index: int) -> Example:
+        """As it was read, with all that its tokens do not hold."""
+        return self.files.examples[self.numbers[index]]
+
+    def records(self, structure: Structure, most: int | None = None) -> list[Any]:
+        count = len(self.documents)
+        return [structure.tidy(self.example(index).record) for index in range(0, count, -(-count // (most or count)))]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A kind of structure, with what identifies its code in the cache."""
+
+    kind: type[Structure]
+    code: Any
+    cache_dir: str | None
+
+    def structure(self, tokenizer: Tokenizer) -> Structure:
+        return self.kind(**json.loads(tokenizer.spec["state"]))
+
+    def fitted(self, corpora: Corpora, fit: Callable[[list[Any]], Any], options: Any) -> Tokenizer:
+        """It is fitted to the validation records too, so that it can encode them."""
+
+        def make() -> Tokenizer:
+            everything = (RecordFiles(self.kind, corpus).examples for corpus in (*corpora.train, *corpora.valid))
+            records = [example.record for example in chain.from_iterable(everything)]
+            state = json.dumps(fit(records), default=plain)
+            structure = self.kind(**json.loads(state))
+            check_length(len(structure.fields), "A record")
+            return RecordIds(state, max(structure.sizes))
+
+        key = ("records", self.kind.__name__, self.code, options, corpora.fingerprints())
+        return cached_tokenizer(self.cache_dir, key, make)
+
+    def prepared(self, corpora: Corpora, tokenizer: Tokenizer) -> Prepared:
+        """Records repeat by nature, so none is removed for being among the validation records."""
+        train = [self.stores(corpus, tokenizer)[0] for corpus in corpora.train]
+        valid = self.named_stores(corpora.valid or corpora.train, tokenizer)
+        for name, store in valid.items():
+            if (found := recurring(store, train)).any():
+                log.info(f"{found.mean():.1%} of the {len(found):,} validation records of {name} recur in training.")
+        fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
+        return Prepared(tokenizer, [*train], valid, fingerprints)
+
+    def named_stores(self, corpora: Sequence[Located], tokenizer: Tokenizer) -> dict[str, Store]:
+        return dict(zip(distinct_names(corpora), (self.stores(each, tokenizer)[-1] for each in corpora), strict=True))
+
+    def stores(self, corpus: Located, tokenizer: Tokenizer) -> list[RecordStore]:
+        """The corpus's store, followed by that of its held-out part, if it has one."""
+        files, sides = RecordFiles(self.kind, corpus), ["all"] if corpus.holdout is None else ["train", "valid"]
+
+        def fill(folder: Path) -> None:
+            structure = self.structure(tokenizer)
+            for side, numbers in zip(sides, _split(len(files.examples), corpus), strict=True):
+                _write(folder / side, files, numbers, structure, tokenizer.vocab_size)
+
+        key = digest(VERSION, corpus.fingerprint, tokenizer.spec, self.kind.__name__, self.code)
+        folder = cached(cache_root(self.cache_dir) / "records" / key, fill)
+        return [
+            RecordStore(**vars(Store.open(folder / side)), numbers=np.load(folder / side / "numbers.npy"), files=files)
+            for side in sides
+        ]
+
+
+def _split(count: int, corpus: Located) -> list[np.ndarray]:
+    """A share is held out at random, since a table is often sorted. A number of records is taken from the end."""
+    if corpus.holdout is None:
+        return [np.arange(count)]
+    is_a_share = corpus.holdout < 1
+    order = np.random.default_rng(0).permutation(count) if is_a_share else np.arange(count)
+    held_out = max(1, round(corpus.holdout * count)) if is_a_share else int(corpus.holdout)
+    if held_out >= count:
+        raise UserError(f"{corpus.path} has {count:,} record(s), too few to hold out {held_out:,}. Set data.valid.")
+    return [np.sort(order[:-held_out]), np.sort(order[-held_out:])]
+
+
+def _write(folder: Path, files: RecordFiles, numbers: np.ndarray, structure: Structure, vocab_size: int) -> None:
+    """The store's `counts` are those of each field's tokens, one field after the other."""
+    kept, left_out, has_given = [], {}, False
+    counts, first_counts = np.zeros(sum(structure.sizes), np.int64), np.cumsum([0, *structure.sizes])[structure.fields]
+    with (
+        closing(StoreWriter(folder, Identity(2 * vocab_size, None), None, None)) as writer,
+        progress(f"Encoding {files.corpus.name}", len(numbers), "records") as bar,
+    ):
+        for number in numbers.tolist():
+            example = files.examples[number]
+            bar.advance()
+            try:
+                with blamed(example.where or f"{files.corpus.path}, record {number + 1}"):
+                    ids = stored_ids(structure, example, vocab_size)
+            except CannotEncode as error:
+                left_out[number] = str(error)
+                continue
+            writer.add(ids, 0)
+            writer.end_document(label_of(example.label), None)
+            np.add.at(counts, first_counts + ids % vocab_size, 1)
+            kept.append(number)
+            has_given |= example.given is not None
+        if left_out:
+            said = f"{len(left_out):,} of {len(numbers):,} records cannot be encoded"
+            if not kept:
+                raise UserError(f"{said}. The first: {next(iter(left_out.values()))}")
+            log.warning(f"{said}, and are left out. The first: {next(iter(left_out.values()))}")
+        writer.summary |= {"prompted": has_given, "left_out": left_out}
+        writer.finish()
+    np.save(folder / "counts.npy", counts)
+    np.save(folder / "numbers.npy", kept)
+
+
+def stored_ids(structure: Structure, example: Example, vocab_size: int) -> np.ndarray:
+    tokens = checked(structure.encode(example.record), structure, least=0)
+    if example.given is None:
+        return tokens
+    partial = checked(structure.encode_partial(example.given), structure)
+    if (partial != tokens)[partial >= 0].any():
+        raise UserError("what is given differs from the record itself.")
+    return tokens + vocab_size * (partial >= 0)
+
+
+def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
+    """A user's structure may give anything."""
+    ids, fields = np.asarray(tokens), structure.fields
+    fits = ids.shape == fields.shape and ids.dtype.kind in "iu"
+    if not fits or ids.min() < least or (ids >= np.asarray(structure.sizes)[fields]).any():
+        raise UserError(f"data.structure must give {len(fields):,} tokens, each from 0 to below its field's size.")
+    return ids.astype(np.int64, copy=False)
+
+
+@contextmanager
+def blamed(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        kind = CannotEncode if isinstance(error, CannotEncode) else UserError
+        raise kind(f"{where}: {error}") from None
