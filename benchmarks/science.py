@@ -1,5 +1,4 @@
-"""Tasks, molecules and proteins:  python benchmarks/science.py sudoku FOLDER TEST.csv | molecules FOLDER qm9.csv
-| proteins P62593.fasta blat_dms.csv
+"""SMILES and proteins:  python benchmarks/science.py molecules FOLDER qm9.csv | proteins P62593.fasta blat_dms.csv
 
 A flow and the autoregressive baseline train side by side, on one thread each. They are kept in FOLDER, and a second
 call finds them finished.
@@ -43,28 +42,6 @@ def evaluated(run: Path, *keys: str) -> dict[str, Any]:
     return json.loads((run / "result.json").read_text())
 
 
-def sudoku(folder: Path, test: Path | None = None) -> None:
-    """Without a file of 4 × 4 puzzles, it is 9 × 9."""
-    from sudoku import trained
-
-    side, steps, rows = (4, 1200, 64) if test else (9, 700, 16)
-    keys = {"training.batch_size": rows, "training.eval_freq": 10**6, "training.metric_samples": 16}
-    flow, baseline = folder / "flow", folder / "autoregressive"
-    train_both(
-        partial(trained, flow, side, steps, **keys),
-        partial(trained, baseline, side, steps * 5 // 9, **keys, **AUTOREGRESSIVE),
-    )
-    sets = {"held-out grids": folder / "flow-data/test.csv"} | ({test.name: test} if test else {})
-    orders = {f"`{name}`": (flow, name) for name in ("margin", "confidence", "random_order")}
-    table = []
-    for name, (run, sampler) in (orders | {"autoregressive": (baseline, "random_order")}).items():
-        options = [f"metrics={EXAMPLES}/sudoku.py:solved", f"sampler={sampler}", "temperature=0"]
-        options += [] if test else ["num_samples=100"]
-        found = [evaluated(run, f"data={file}", *options)["solved"] for file in sets.values()]
-        table.append([name, *(f"{100 * each['mean']:.1f} ± {100 * each['stderr']:.1f}" for each in found)])
-    print_table(["solved, %", *sets], table)
-
-
 def molecules(folder: Path, file: Path) -> None:
     from molecules import trained
 
@@ -104,7 +81,7 @@ def proteins(fasta: Path, measured: Path) -> None:
 
 
 def main() -> None:
-    parts = {"sudoku": sudoku, "molecules": molecules, "proteins": proteins}
+    parts = {"molecules": molecules, "proteins": proteins}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("paths", nargs="+", type=Path)

@@ -17,6 +17,8 @@ import numpy as np
 import jumpflow
 from jumpflow.structures import Array, Example
 
+COUNTS = {"train": 1000, "valid": 200, "test": 1000}  # of puzzles
+
 
 def units(side: int) -> np.ndarray:
     """[3, cells]: the number of each cell's row, column and box."""
@@ -27,8 +29,7 @@ def units(side: int) -> np.ndarray:
 class Sudoku(Array):
     """The network is told which cells share a unit, and nothing else: no positions, and no rules."""
 
-    default_keys: ClassVar = {"optim.n_iters": 3000, "training.batch_size": 32, "data.condition_dropout": 0}
-    epochs = 1000  # the symmetries make every example new
+    default_keys: ClassVar = {"optim.n_iters": 3200, "training.batch_size": 32, "data.condition_dropout": 0}
 
     @classmethod
     def read(cls, path: Path, reading: Any) -> Iterator[Example]:
@@ -58,12 +59,16 @@ class Sudoku(Array):
         cells = (cells.T if rng.random() < 0.5 else cells).ravel()
         return rng.permutation(side)[tokens[cells]], given[cells]
 
+    def epochs(self, count: int) -> float:
+        """The symmetries make every example new."""
+        return 1000
+
     def draw(self, figure: Any, records: Any, real: Any) -> None:
         """A digit that recurs in one of its units is red."""
         figure.set_size_inches(9, 2.3)
-        side, peers = self.shape[0], np.any(Sudoku.relations.fget(self), axis=0)
+        side, peers = self.shape[0], (units(self.shape[0])[:, None] == units(self.shape[0])[..., None]).any(0)
         for axes, grid in zip(figure.subplots(1, 4), records, strict=False):
-            clashes = (peers & (grid.ravel()[:, None] == grid.ravel())).any(1)
+            clashes = (peers & (grid.ravel()[:, None] == grid.ravel())).sum(1) > 1
             for ((row, column), digit), clash in zip(np.ndenumerate(grid), clashes, strict=True):
                 axes.text(column + 0.5, row + 0.55, digit, ha="center", va="center", color="red" if clash else "black")
             lines = range(0, side + 1, math.isqrt(side))
@@ -83,7 +88,7 @@ def solved(given: list[np.ndarray], values: list[np.ndarray]) -> list[bool]:
 
 
 def completed(grid: list[int], cell_units: list[list[int]], digits: list[int], barred: tuple[int, int] = (0, 0)) -> Any:
-    """A solution by backtracking, or None. It only makes the puzzles. `barred` is a cell with a digit it may not take."""
+    """A solution by backtracking, or None. It only makes the puzzles. `barred` keeps a digit out of a cell."""
     used, grid = [0] * (3 * len(digits)), list(grid)
     for digit, own in zip(grid, cell_units, strict=True):
         for unit in own:
@@ -148,11 +153,8 @@ def trained(folder: Path, data: Path, **keys: Any) -> jumpflow.Run:
     return jumpflow.train(config | keys)
 
 
-def main(folder: str = "runs/sudoku", steps: int | str | None = None, side: int | str = 9) -> None:
-    data, side = Path(f"{folder}-data"), int(side)
-    write_puzzles(
-        data, side, clues=30 if side == 9 else side**2 // 2, counts={"train": 1000, "valid": 200, "test": 1000}
-    )
+def main(folder: str = "runs/sudoku", steps: str | None = None) -> None:
+    write_puzzles(data := Path(f"{folder}-data"), side=9, clues=30, counts=COUNTS)
     trained(Path(folder), data, **({"optim.n_iters": int(steps)} if steps else {}))
 
 

@@ -35,7 +35,6 @@ class Graph(Structure):
 
     suffixes: ClassVar[Sequence[str]] = (".jsonl", ".g6")
     default_keys: ClassVar = {"optim.n_iters": 2500}
-    epochs = 100  # each time in another order
 
     def __init__(self, size: int, node_types: list[str], edge_types: list[str], **options: Any) -> None:
         self.size, self.node_types, self.edge_types, self.options = size, node_types, edge_types, options
@@ -154,6 +153,10 @@ class Graph(Structure):
             return tokens, given
         nodes, adjacency = self._arrays_of(tokens)
         return self._tokens(nodes, adjacency, self.order(adjacency, rng.permutation(len(nodes))), padding=0), given
+
+    def epochs(self, count: int) -> float:
+        """Each shows a graph in another order."""
+        return 100
 
     @property
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:

@@ -39,8 +39,7 @@ def parsed(smiles: Any) -> Any:
 
 class Molecule(Graph):
     suffixes = (".smi", ".csv", ".jsonl")
-    default_keys: ClassVar = {"optim.n_iters": 5000, "training.num_samples": 24}
-    epochs = 40
+    default_keys: ClassVar = {"optim.n_iters": 6000, "optim.muon_lr": 0.018, "training.num_samples": 24}
 
     @classmethod
     def read(cls, path: Path, reading: Reading) -> Iterator[Example]:
@@ -110,6 +109,9 @@ class Molecule(Graph):
     def augment(self, tokens: np.ndarray, given: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """One order for each molecule is learned far sooner than all of them."""
         return tokens, given
+
+    def epochs(self, count: int) -> float:
+        return 20
 
     def describe(self) -> str:
         lost = "".join(f" {count:,} have {what}, which is left out." for what, count in self.options["losses"].items())

@@ -49,8 +49,6 @@ class Structure(ABC):
     """The formats that `write` knows."""
     default_keys: ClassVar[Mapping[str, Any]] = {}
     """Defaults of config keys. Its steps and its batch size are the most that `defaults` gives."""
-    epochs: ClassVar[int] = 40
-    """By default, training ends after so many, since a model that goes on would copy a small data set."""
 
     @classmethod
     def read(cls, path: Path, reading: Reading) -> Iterator[Example]:
@@ -104,6 +102,10 @@ class Structure(ABC):
         """An equivalent training example. `given` is True at the positions that are not noised."""
         return tokens, given
 
+    def epochs(self, count: int) -> float:
+        """The most passes over `count` records, by default. A model that went on would learn to copy them."""
+        return 40
+
     def defaults(self, count: int) -> dict[str, Any]:
         """The defaults of a run on `count` records: a few minutes on a laptop, and less for a small data set."""
         keys: dict[str, Any] = {"model.architecture": "relational", "optim.n_iters": 2000, "training.batch_size": 64}
@@ -111,7 +113,7 @@ class Structure(ABC):
         keys.setdefault("training.precision", "float32")  # so small a network is slower in 16 bits
         length = len(self.fields)
         batch_size = max(2, min(keys["training.batch_size"], max(16, count // 32), 8192 // length))
-        steps = max(100, min(keys["optim.n_iters"], self.epochs * count // batch_size))
+        steps = max(50, min(keys["optim.n_iters"], int(self.epochs(count) * count / batch_size)))
         keys |= {"training.batch_size": batch_size, "optim.n_iters": steps, "training.eval_freq": -(-steps // 4)}
         return keys | ({"flow.sampling_steps": MOST_CALLS, "training.num_samples": 0} if length > MOST_CALLS else {})
 

@@ -136,6 +136,10 @@ class Table(Structure):
         """A given number stays what it was, whatever its bin."""
         return record | {name: value for name, value in self.tidy(given).items() if value is not None}
 
+    def epochs(self, count: int) -> float:
+        """With more, the samples of a small table come closer to its rows than to held-out ones."""
+        return min(40, count**0.5 / 4)
+
     def describe(self) -> str:
         width = min(40, max(map(len, self.columns)))
         lines = [
