@@ -178,7 +178,8 @@ class Graph(Structure):
 
     def describe(self) -> str:
         nodes, edges = (", ".join(names[:20]) or "none" for names in (self.node_types, self.edge_types))
-        return f"The graphs have up to {self.size} nodes. The nodes' types are {nodes}, and the edges' {edges}."
+        types = f" The nodes' types are {nodes}, and the edges' {edges}." if {nodes, edges} - {"{}", "none"} else ""
+        return f"The graphs have up to {self.size} nodes.{types}"
 
     def as_json(self, record: Any) -> Any:
         import networkx

@@ -19,6 +19,7 @@ from ..errors import UserError
 GENERATE = -1  # in a partial record's tokens, a position that is to be drawn
 GENERATE_PRESENT = -2  # the same, but never as the token 0, which then stands for a missing value
 MOST_POSITIONS = 4096  # attention and the relations cost their square
+WORK = 22_000_000  # positions that a default run trains on at most, which take two cores about ten minutes
 MOST_CALLS = 256  # by default, a longer record is drawn in this many steps, and not one token per call
 
 
@@ -107,13 +108,14 @@ class Structure(ABC):
         return 40
 
     def defaults(self, count: int) -> dict[str, Any]:
-        """The defaults of a run on `count` records: a few minutes on a laptop, and less for a small data set."""
+        """The defaults of a run on `count` records: minutes on a laptop, and fewer for a small data set."""
         keys: dict[str, Any] = {"model.architecture": "relational", "optim.n_iters": 2000, "training.batch_size": 64}
         keys |= {"model.hidden_size": 64, "model.n_blocks": 4, "training.num_samples": 16, **self.default_keys}
         keys.setdefault("training.precision", "float32")  # so small a network is slower in 16 bits
         length = len(self.fields)
         batch_size = max(2, min(keys["training.batch_size"], max(16, count // 32), 8192 // length))
-        steps = max(50, min(keys["optim.n_iters"], int(self.epochs(count) * count / batch_size)))
+        affordable = WORK / (batch_size * length * (1 + length / 200))  # the second term is attention's
+        steps = max(50, int(min(keys["optim.n_iters"], self.epochs(count) * count / batch_size, affordable)))
         keys |= {"training.batch_size": batch_size, "optim.n_iters": steps, "training.eval_freq": -(-steps // 4)}
         return keys | ({"flow.sampling_steps": MOST_CALLS, "training.num_samples": 0} if length > MOST_CALLS else {})
 

@@ -21,7 +21,6 @@ from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
-from ..system.logs import quiet
 from ..tokens.bins import label_edges, relabelled
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.prompt_format import USUAL_CONTEXT
@@ -77,10 +76,9 @@ def _defaults_of_structure(selection: Selection, origin: Checkpoint | None) -> d
     if "stdlib" in listed(selection.config.data.train):
         raise UserError(f"data.structure={selection.config.data.structure} needs records. Set data.train.")
     check_before_reading(selection)
-    with quiet():  # the plan speaks of the data when it opens it again
-        corpora = Corpora.find(selection.config.data)
-        tokenizer = origin.blueprint.tokenizer if origin else selection.fitted_structure(corpora)
-        count = sum(len(store.documents) for store in selection.encoder.prepared(corpora, tokenizer).train)
+    corpora = Corpora.find(selection.config.data)
+    tokenizer = origin.blueprint.tokenizer if origin else selection.fitted_structure(corpora)
+    count = sum(len(selection.encoder.stores(corpus, tokenizer)[0].documents) for corpus in corpora.train)
     return selection.encoder.structure(tokenizer).defaults(count)
 
 

@@ -28,7 +28,7 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: f
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
 
 # The changelog has an upgrade step for each of these. A default of None follows from the model or the data.
-OPENED_DEFAULTS = {"sampler", "chat", "data.crop"}
+OPENED_DEFAULTS = {"sampler", "chat", "data.crop", "batch_size"}
 REMOVED_KEYS = {"train": {"data.reading_rules"}, "prepare": {"data.reading_rules"}, "export": {"trust_code"}}
 
 

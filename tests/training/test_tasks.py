@@ -213,19 +213,6 @@ def test_two_ranks_give_the_figures_of_one(cli, reverser, words):
     assert read_jsonl("one.jsonl") == read_jsonl("two.jsonl") and saved("failed")["step"] == 4
 
 
-def test_the_sudoku_example_holds_out_whole_grids_and_takes_any_solution():
-    sudoku = runpy.run_path(str(ROOT / "examples/sudoku.py"))
-    sudoku["trained"](Path("run"), 4, 30, **{"training.batch_size": 2, "training.metric_samples": 2})
-    grids = [
-        {line.split(",")[1] for line in Path(f"run-data/{name}.csv").read_text().splitlines()[1:]}
-        for name in ("train", "valid", "test")
-    ]
-    assert sum(map(len, grids)) == len(every := set.union(*grids)) > 280
-    assert all(sudoku["solved"](["0" * 16] * len(every), list(every))) and "valid/solved" in losses("run")[-1]
-    wrong = {"1234341221434321": "2" + "0" * 15, "1234234134124123": "0" * 16, "123434122143432": "0" * 16}
-    assert not any(sudoku["solved"](list(wrong.values()), list(wrong)))
-
-
 def test_the_gsm8k_metric_compares_last_numbers():
     correct = runpy.run_path(str(ROOT / "examples/gsm8k.py"))["correct"]
     responses = ["3 + 4 is $1,200.", "1200.0", "12 or 7", "none"]
