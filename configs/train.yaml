@@ -52,9 +52,11 @@ data:
   label_bins: null                      # Turn numeric labels into the classes 0, 1, ...: N of equal size, or by a [list] of edges.
   label_edges: null                     # The edges that label_bins came to. The run fills them in.
   prompt_format: null                   # How a prompt and its response are joined: as one text, by an EOS, or in the chat template (default: chat for conversations, as init_from was trained, plain for a pretrained decoder, and else separator).
+  structure: text                       # What a record is. Any but text brings defaults of its own.
+  options: {}                           # How a structure is fitted, as in data.options.categories=[zip].
 
 model:
-  architecture: transformer             # Ours, the DiT of published checkpoints, or a pretrained model (set by init_from).
+  architecture: transformer             # Ours, ours for records, the DiT of published checkpoints, or a pretrained model (set by init_from).
   length: 128                           # Tokens in a sequence. Unless it is set, a pretrained decoder takes what its longest document needs.
   hidden_size: 128                      # The width.
   n_blocks: 2                           # The depth.

@@ -137,7 +137,7 @@ class _Line(NamedTuple):
 
     def is_title_of(self, below: "_Line") -> bool:
         is_comment = self.cells[0].startswith("#") and not below.cells[0].startswith("#") and self.shape != below.shape
-        is_alone = self.cells[0].strip() and self.shape[2] == 1 < below.shape[2] - 1  # a spreadsheet pads a title
+        is_alone = self.cells[0].strip() and self.shape[2] == 1 < below.shape[2]  # a spreadsheet pads a title
         return is_comment or bool(is_alone) or len(self.cells) == 1 < len(below.cells)
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from ..errors import UserError
 from .columns import (
-    AFFIXED,
     DAY,
     Categories,
     Column,
@@ -23,11 +22,13 @@ from .columns import (
     key_of,
     moment_in,
     number_in,
+    parts_of,
     seconds_of,
 )
 
 MISSING = ("", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "<NA>", "NaT", "\\N")
-MISSING_NUMBERS = ("-", "--", "–", ".", "None", "none", "na")  # among categories, these may well mean something
+# Among categories, these may well mean something.
+MISSING_NUMBERS = ("-", "--", "–", ".", "None", "none", "na", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!")
 MOST_CATEGORIES = 1000
 MOSTLY = 0.9  # of the distinct cells. If so many are numbers or dates, the others are probably mistakes.
 CODE = re.compile(r"[-+]?0\d+|\+?\d{16,}")  # a number would lose its leading zeros, or its last digits
@@ -106,9 +107,7 @@ class Inference:
                 f"In the column {name!r}, the comma of {doubtful} may be a decimal comma, or group the thousands. "
                 "Set data.options.decimal=comma or point."
             )
-        affixes = {
-            (parts["prefix"] or "", parts["suffix"] or "") for cell in texts if (parts := AFFIXED.fullmatch(cell))
-        }
+        affixes = {(parts["prefix"] or "", parts["suffix"] or "") for cell in texts if (parts := parts_of(cell))}
         if len({(prefix.strip(), suffix.strip()) for prefix, suffix in affixes} - {("", "")}) > 1:
             raise UserError(f"The column {name!r} mixes units, such as currencies. Convert it to one of them.")
         prefix, suffix = max(affixes, default=("", ""))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from bisect import bisect_left
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -15,7 +16,7 @@ import numpy as np
 from ..system.logs import inert
 from .structure import CannotEncode
 
-GROUPING = " '\u00a0\u202f"
+GROUPING = " '"
 AFFIXED = re.compile(r"(?P<sign>[-+−]?)(?P<prefix>[$€£¥]\s?)?(?P<digits>.*?)(?P<suffix>\s?[%$€£¥])?")
 DIGITS = {  # by the decimal mark. The other mark may group the thousands.
     mark: re.compile(
@@ -28,12 +29,18 @@ ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
 EPOCH, DAY = datetime(1970, 1, 1), 86_400
 
 
+def parts_of(text: str) -> re.Match[str] | None:
+    """A number's sign, prefix, digits and suffix. In accounts, a negative one is written as (8.5) or 8.5-."""
+    plain = unicodedata.normalize("NFKC", text).strip()
+    return AFFIXED.fullmatch(re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", plain))
+
+
 def number_in(cell: Any, mark: str) -> Decimal | None:
     """The finite number that a cell holds, or that it spells with this decimal mark."""
     if not isinstance(cell, str):
         is_number = isinstance(cell, int | float | Decimal) and not isinstance(cell, bool) and math.isfinite(cell)
         return Decimal(str(cell)) if is_number else None
-    parts = AFFIXED.fullmatch(cell.strip())
+    parts = parts_of(cell)
     if not parts or not DIGITS[mark].fullmatch(digits := parts["sign"].replace("−", "-") + parts["digits"]):
         return None
     return Decimal(re.sub(rf"[^-+eE\d{mark}]", "", digits).replace(",", "."))

@@ -257,9 +257,12 @@ def _from_node_link(row: Any, where: str) -> Any:
 
     try:
         edges = "links" if "links" in row else "edges"  # networkx has written both
-        return networkx.node_link_graph(row, multigraph=False, edges=edges)
+        graph = networkx.node_link_graph(row, multigraph=False, edges=edges)
     except (LookupError, TypeError, AttributeError, ValueError):
         raise UserError(
             f'{where}: expected a graph such as {{"nodes": [{{"id": 0}}, {{"id": 1}}], '
             '"edges": [{"source": 0, "target": 1}]}.'
         ) from None
+    if (len(graph), len(graph.edges)) != (len(row["nodes"]), len(row[edges])):
+        raise UserError(f"{where}: a node or an edge is listed twice, or an edge ends at a node that is not listed.")
+    return graph

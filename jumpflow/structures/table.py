@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -24,6 +25,7 @@ from .structure import GENERATE, GENERATE_PRESENT, CannotEncode, Example, Struct
 MARKS = {None: None, "point": ".", "comma": ","}
 MOST_DRAWN = 24
 MOST_BARS = 12
+TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 Row = dict[str, Any]
 
 
@@ -51,7 +53,13 @@ class Table(Structure):
             raise UserError(
                 "All of a table's columns are modelled, and any can be given. Name no text or label column."
             )
-        return (Example(row, where) for where, row in rows_of(path, reading))
+        rows = [
+            Example({name.strip(): cell for name, cell in row.items()}, where) for where, row in rows_of(path, reading)
+        ]
+        for name, cell in rows[-1].record.items() if rows else ():
+            if TOTAL.fullmatch(str(cell)) and all(row.record.get(name) != cell for row in rows[:-1]):
+                raise UserError(f"{rows[-1].where} seems to hold the table's totals. Remove it, or move it further up.")
+        return iter(rows)
 
     @classmethod
     def fit(
@@ -90,7 +98,7 @@ class Table(Structure):
             raise UserError(f"a row is a dict from columns to values, and not a {type(record).__name__}.")
         row = {}
         for name, cell in record.items():
-            column = self._column(str(name))
+            column = self._column(str(name).strip())
             cell = cell.item() if isinstance(cell, np.generic) else cell
             row[column.name] = None if column.is_missing(cell) else column.value(cell)
         return row

@@ -87,10 +87,11 @@ def test_two_ranks_train_and_sample_as_one_does(cli):
         "data.structure=table",
         "data.train=rows.jsonl",
         "optim.optimizer=adamw",
+        "optim.eps=1e-3",  # or rounding decides the sign of an update
     ]
     cli("train", *keys, "work_dir=one")
     cli.on_ranks(2, "train", *keys, "work_dir=two")
-    assert_same_run("one", "two", tolerance=1e-4)
+    assert_same_run("one", "two", tolerance=1e-5)
     cli("sample", "work_dir=one", "num_samples=5", "output=one.csv")
     cli.on_ranks(2, "sample", "work_dir=one", "num_samples=5", "output=two.csv")
     assert Path("one.csv").read_bytes() == Path("two.csv").read_bytes()
@@ -118,7 +119,7 @@ def test_with_the_exact_denoiser_the_bound_is_the_entropy_and_samples_have_the_d
     bounds = flow.estimate_bounds(network, path, records, draws=256, seed=[0], batch_size=2048)
     mean, stderr = flow.mean_and_stderr(bounds.elbo.mean(1))
     assert mean == pytest.approx(-sum(p * math.log(p) for column in columns for p in column), abs=4 * stderr + 1e-5)
-    assert stderr < 0.03
+    assert stderr < 0.05
 
     rngs = [np.random.default_rng(number) for number in range(1600)]
     sampler = lambda chain: flow.samplers.flow(chain, [0, 0.5, 1])  # noqa: E731

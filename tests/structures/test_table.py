@@ -66,6 +66,7 @@ def test_a_column_gives_typed_values_and_is_written_back_as_it_was_spelt(cells, 
 
 def test_thousands_are_told_from_decimals_by_the_column_or_else_by_the_table():
     assert column_of(["1,234.5", "20"])[0] == [1234.5, 20] and column_of(["1.234,5", "20"])[0] == [1234.5, 20]
+    assert column_of(["(8.5)", "8.5-", "－８．５", "1\u202f000", "#DIV/0!"])[0] == [-8.5, -8.5, -8.5, 1000, None]
     table, rows = fitted("a;b\n" + "1.250;0,5\n3.400;1,5\n" * 4)
     assert table.tidy(rows[0]) == {"a": 1250, "b": 0.5}
     assert table.write([table.tidy(rows[0])], ".csv") == b"a;b\r\n1250;0,5\r\n"
@@ -94,6 +95,7 @@ def test_what_can_be_read_in_two_ways_is_asked_about(cells, options, message):
         "\ufeffsize,kind\r\n" + "1.5,a\r\n2.5,b\r\n" * 3,
         "sep=;\nsize;kind\n" + "1,5;a\n2,5;b\n" * 3,
         "Sales of 2024\nDraft\n\nsize\tkind\n" + "1.5\ta\n2.5\tb\n" * 3 + "\n",
+        "Sales,\n,\nsize ,kind \n" + "1.5,a\n2.5,b\n" * 3,
         "size, kind\n" + "1.5, a\n2.5, b \n" * 3,
         "size,kind,,\n" + "1.5,a,,\n2.5,b,,\n" * 3 + ",,,\n",
     ],
@@ -108,6 +110,7 @@ def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_rows(text):
     [
         ("a,b,a\n1,2,3\n", "several columns named 'a'"),
         ("1.5,x\n2.5,x\n3.5,y\n", "no header"),
+        ("a,b\nx,1\nx,2\nTotal,3\n", "line 4 seems to hold the table's totals"),
         ("a\nb\nc\n", "Every column"),
     ],
 )
