@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from ..flow.sequences import TokenSequence
 from ..structures import Structure
-from ..tokens.records import checked
+from ..structures.structure import checked
 from ..tokens.store import Store
 from ..tokens.tokenizers import Ids
 from .layout import Layout

@@ -16,6 +16,7 @@ from ..data.corpora import Located, are_as_stored, data_files, locate, validatio
 from ..data.overlap import sources
 from ..data.tables import READERS
 from ..errors import UserError
+from ..parts.encoding import encoder_of
 from ..parts.model import Model
 from ..system.cache import digest
 from ..system.logs import quiet
@@ -66,7 +67,7 @@ def find_data(config: Judging, checkpoint: Checkpoint, model: Model, needs_repli
     if data.has_records:
         if idle := [name for name in ONLY_FOR_TEXT if getattr(config, name, None)]:
             raise UserError(f"{idle[0]} is for text, and this is a model of records.")
-        stores = replace(model.blueprint.parts.encoder, cache_dir=data.cache_dir).named_stores(corpora, tokenizer)
+        stores = encoder_of(model.blueprint.parts, data.cache_dir).named_stores(corpora, tokenizer)
     else:
         stores = named_stores(corpora, prompt_format, data, needs_replies)
     training = _training_stores(checkpoint, model, data.cache_dir) if config.data or data.has_records else []
@@ -121,7 +122,7 @@ def _training_stores(checkpoint: Checkpoint, model: Model, cache_dir: str | None
             is_local = all(corpus.kind != "hub" for corpus in (*corpora.train, *corpora.valid))
             if is_local and are_as_stored(corpora.train, checkpoint.data["train"]):
                 if data.has_records:
-                    encoder = replace(model.blueprint.parts.encoder, cache_dir=cache_dir)
+                    encoder = encoder_of(model.blueprint.parts, cache_dir)
                     return [encoder.stores(corpus, blueprint.tokenizer)[0] for corpus in corpora.train]
                 context = blueprint.longest_history(blueprint.config.model.length)
                 return prepare(data, corpora, blueprint.tokenizer, context=context).train

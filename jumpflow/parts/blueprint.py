@@ -69,7 +69,9 @@ class Blueprint:
     @cached_property
     def structure(self) -> Structure | None:
         """None for text."""
-        return self.parts.encoder.structure(self.tokenizer) if self.config.data.has_records else None
+        return (
+            self.parts.structure(**json.loads(self.tokenizer.spec["state"])) if self.config.data.has_records else None
+        )
 
     @cached_property
     def layout(self) -> Layout:

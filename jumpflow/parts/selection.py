@@ -10,9 +10,6 @@ from ..config.parts import bare_name, is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
 from ..structures import Structure
-from ..tokens.prepare import Corpora
-from ..tokens.records import Encoder
-from ..tokens.tokenizers import Tokenizer
 from .code import FROM_PYTHON, Code
 from .resolver import Part, resolve
 
@@ -80,20 +77,11 @@ class Selection:
         return self.config.flow.source_distribution if self[PATH].takes("source") else None
 
     @property
-    def encoder(self) -> Encoder:
-        """What turns the files of `data.structure` into tokens."""
-        part, code = self[STRUCTURE], self.code.get(STRUCTURE)
+    def structure(self) -> type[Structure]:
+        part = self[STRUCTURE]
         if not (inspect.isclass(part.target) and issubclass(part.target, Structure)):
             raise UserError(f"{part} must be a class that is derived from jumpflow.structures.Structure.")
-        return Encoder(part.target, dict(code.files) if code else None, self.config.data.cache_dir)
-
-    def fitted_structure(self, corpora: Corpora) -> Tokenizer:
-        encoder, options = self.encoder, self.config.data.options
-        fit = replace(self[STRUCTURE], target=encoder.kind.fit, leading=1)
-        if idle := next((name for name in options if not fit.takes_option(name)), None):
-            hint = f" Did you mean data.options.{near}?" if (near := fit.nearest_argument(idle)) else ""
-            raise UserError(f"{fit} has no option {idle}.{hint}")
-        return encoder.fitted(corpora, fit.bind({}, options), options)
+        return part.target
 
     @property
     def needs_replies(self) -> bool:

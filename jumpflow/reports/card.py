@@ -19,7 +19,7 @@ from .results import as_markdown, bound_name, formatted, markdown_text, result_t
 
 CARD = """---
 library_name: {library}
-pipeline_tag: text-generation
+pipeline_tag: {task}
 tags: [discrete-flow-matching, discrete-diffusion]
 {base_model}---
 
@@ -93,6 +93,7 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
     results = _results(run_folder(export.work_dir or ""), checkpoint, which)
     is_stock = checkpoint.blueprint.is_causal_lm
     return CARD.format(
+        task="other" if config.data.has_records else "text-generation",
         library="transformers" if is_stock and flow.ar_weight else "jumpflow",
         base_model=f"base_model: {base}\n" if is_on_the_hub else "",
         transformers=_with_transformers(checkpoint.blueprint.config) if is_stock else "",

@@ -146,6 +146,15 @@ class Structure(ABC):
         """Show samples on an empty matplotlib figure, for the report and for `output=FILE.png`."""
 
 
+def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
+    """A user's structure may give anything."""
+    ids, fields = np.asarray(tokens), structure.fields
+    fits = ids.shape == fields.shape and ids.dtype.kind in "iu"
+    if not fits or ids.min() < least or (ids >= np.asarray(structure.sizes)[fields]).any():
+        raise UserError(f"data.structure must give {len(fields):,} tokens, each from 0 to below its field's size.")
+    return ids.astype(np.int64, copy=False)
+
+
 def plain(value: Any) -> Any:
     """What JSON is given in place of an array, a date or a decimal number."""
     if hasattr(value, "isoformat"):

@@ -18,7 +18,7 @@ import numpy as np
 from ..data.corpora import Located
 from ..data.labels import label_of
 from ..errors import UserError
-from ..structures.structure import CannotEncode, Example, Structure, check_length, plain
+from ..structures.structure import CannotEncode, Example, Structure, check_length, checked, plain
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import recurring
@@ -173,15 +173,6 @@ def stored_ids(structure: Structure, example: Example, vocab_size: int) -> np.nd
     if (partial != tokens)[partial >= 0].any():
         raise UserError("what is given differs from the record itself.")
     return tokens + vocab_size * (partial >= 0)
-
-
-def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
-    """A user's structure may give anything."""
-    ids, fields = np.asarray(tokens), structure.fields
-    fits = ids.shape == fields.shape and ids.dtype.kind in "iu"
-    if not fits or ids.min() < least or (ids >= np.asarray(structure.sizes)[fields]).any():
-        raise UserError(f"data.structure must give {len(fields):,} tokens, each from 0 to below its field's size.")
-    return ids.astype(np.int64, copy=False)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ..data.labels import check_labels, classes_among, known_as
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
+from ..parts.encoding import encoder_of, fitted_structure
 from ..parts.selection import Selection
 from ..parts.weights import State, tensors_of
 from ..tokens.bins import label_edges, relabelled
@@ -77,9 +78,10 @@ def _defaults_of_structure(selection: Selection, origin: Checkpoint | None) -> d
         raise UserError(f"data.structure={selection.config.data.structure} needs records. Set data.train.")
     check_before_reading(selection)
     corpora = Corpora.find(selection.config.data)
-    tokenizer = origin.blueprint.tokenizer if origin else selection.fitted_structure(corpora)
-    count = sum(len(selection.encoder.stores(corpus, tokenizer)[0].documents) for corpus in corpora.train)
-    return selection.encoder.structure(tokenizer).defaults(count)
+    tokenizer = origin.blueprint.tokenizer if origin else fitted_structure(selection, corpora)
+    encoder = encoder_of(selection, selection.config.data.cache_dir)
+    count = sum(len(encoder.stores(corpus, tokenizer)[0].documents) for corpus in corpora.train)
+    return encoder.structure(tokenizer).defaults(count)
 
 
 def _check_same_tokens(data: Prepared, checkpoint: Checkpoint, folder: WorkDir) -> None:
@@ -124,7 +126,7 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
 
 def _prepared_for(model: Blueprint, tokenizer: Tokenizer, selection: Selection, corpora: Corpora) -> Prepared:
     if selection.config.data.has_records:
-        return selection.encoder.prepared(corpora, tokenizer)
+        return encoder_of(selection, selection.config.data.cache_dir).prepared(corpora, tokenizer)
     context = model.longest_history(selection.config.model.length)
     return prepare(selection.config.data, corpora, tokenizer, selection.needs_replies, context)
 
@@ -143,7 +145,9 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     if old:
         data = _prepared_for(old, tolerant(old.tokenizer, config.data.allow_unknown), selection, corpora)
     elif config.data.has_records:
-        data = selection.encoder.prepared(corpora, selection.fitted_structure(corpora))
+        data = encoder_of(selection, selection.config.data.cache_dir).prepared(
+            corpora, fitted_structure(selection, corpora)
+        )
     else:
         data = prepare(config.data, corpora, context=max(USUAL_CONTEXT, config.model.length))
     edges = label_edges(data, config.data, keys)
