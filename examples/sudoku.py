@@ -29,7 +29,7 @@ def units(side: int) -> np.ndarray:
 class Sudoku(Array):
     """The network is told which cells share a unit, and nothing else: no positions, and no rules."""
 
-    default_keys: ClassVar = {"optim.n_iters": 3200, "training.batch_size": 32, "data.condition_dropout": 0}
+    default_keys: ClassVar = {"optim.n_iters": 2900, "training.batch_size": 32, "data.condition_dropout": 0}
 
     @classmethod
     def read(cls, path: Path, reading: Any) -> Iterator[Example]:

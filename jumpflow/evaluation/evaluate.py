@@ -21,7 +21,7 @@ from ..reports.results import bounds_in, result_tables
 from ..system.atomic import write_text
 from ..system.cache import digest, file_hash
 from ..system.console import print_table
-from ..tokens.records import RecordStore
+from ..tokens.record_store import RecordStore
 from .job import Evaluation, evaluating_each
 from .likelihood import DEFAULT_DRAWS, Likelihood, measure, measure_until, require_bounds
 from .metrics import Metric, distinct

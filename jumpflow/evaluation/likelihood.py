@@ -19,9 +19,10 @@ from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..flow.causal import autoregressive_sums
 from ..parts.model import Model
 from ..structures import CannotEncode, Example
+from ..structures.structure import blamed
 from ..system.console import progress
 from ..system.ranks import Ranks
-from ..tokens.records import blamed, stored_ids
+from ..tokens.records import stored_ids
 from ..tokens.store import Store
 
 AUTOREGRESSIVE = "autoregressive"  # no bound, but the exact likelihood of a model's causal side

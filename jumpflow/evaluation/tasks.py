@@ -16,7 +16,7 @@ from ..sampling.prompts import Prompt, asked_for, evenly_spaced, has_prompts
 from ..structures import Structure
 from ..system.console import progress
 from ..system.ranks import Ranks
-from ..tokens.records import RecordStore
+from ..tokens.record_store import RecordStore
 from ..tokens.store import Store
 from .metrics import Metric
 

@@ -20,7 +20,7 @@ from ..data.labels import label_of
 from ..data.tables import READERS, MissingColumn
 from ..errors import UserError
 from ..parts.model import Model
-from ..tokens.records import RecordStore
+from ..tokens.record_store import RecordStore
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)

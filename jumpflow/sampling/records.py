@@ -20,10 +20,9 @@ from ..flow.steering.exclusion import ExcludesZero
 from ..parts.model import Model
 from ..structures import Structure
 from ..structures.pictures import PICTURES, picture
-from ..structures.structure import GENERATE, GENERATE_PRESENT, checked
+from ..structures.structure import GENERATE, GENERATE_PRESENT, blamed, checked
 from ..system.atomic import write_bytes
 from ..tokens.prompt_format import PromptFormat
-from ..tokens.records import blamed
 from .canvas import Canvas
 from .partial import PartialSample
 from .prompts import Prompt

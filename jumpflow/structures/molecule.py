@@ -39,7 +39,7 @@ def parsed(smiles: Any) -> Any:
 
 class Molecule(Graph):
     suffixes = (".smi", ".csv", ".jsonl")
-    default_keys: ClassVar = {"optim.n_iters": 6000, "optim.muon_lr": 0.018, "training.num_samples": 24}
+    default_keys: ClassVar = {"optim.n_iters": 4800, "optim.muon_lr": 0.018, "training.num_samples": 24}
 
     @classmethod
     def read(cls, path: Path, reading: Reading) -> Iterator[Example]:

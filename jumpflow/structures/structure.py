@@ -7,6 +7,7 @@ own, and *relations* tell the network which positions belong together.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +20,7 @@ from ..errors import UserError
 GENERATE = -1  # in a partial record's tokens, a position that is to be drawn
 GENERATE_PRESENT = -2  # the same, but never as the token 0, which then stands for a missing value
 MOST_POSITIONS = 4096  # attention and the relations cost their square
-WORK = 22_000_000  # positions that a default run trains on at most, which take two cores about ten minutes
+WORK = 20_000_000  # positions that a default run trains on at most, which take two cores about ten minutes
 MOST_CALLS = 256  # by default, a longer record is drawn in this many steps, and not one token per call
 
 
@@ -153,6 +154,15 @@ def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
     if not fits or ids.min() < least or (ids >= np.asarray(structure.sizes)[fields]).any():
         raise UserError(f"data.structure must give {len(fields):,} tokens, each from 0 to below its field's size.")
     return ids.astype(np.int64, copy=False)
+
+
+@contextmanager
+def blamed(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        kind = CannotEncode if isinstance(error, CannotEncode) else UserError
+        raise kind(f"{where}: {error}") from None
 
 
 def plain(value: Any) -> Any:

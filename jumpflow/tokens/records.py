@@ -5,11 +5,10 @@ A stored record is its L tokens. A token that is given has V added to it.
 
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,51 +17,17 @@ import numpy as np
 from ..data.corpora import Located
 from ..data.labels import label_of
 from ..errors import UserError
-from ..structures.structure import CannotEncode, Example, Structure, check_length, checked, plain
+from ..structures.structure import CannotEncode, Example, Structure, blamed, check_length, checked, plain
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import recurring
 from .prepare import Corpora, Prepared, distinct_names
 from .pretrained import cached_tokenizer
+from .record_store import RecordFiles, RecordStore
 from .store import Store, StoreWriter
 from .tokenizers import Identity, RecordIds, Tokenizer
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class RecordFiles:
-    """A corpus, as a kind of structure reads it."""
-
-    kind: type[Structure]
-    corpus: Located
-
-    @cached_property
-    def examples(self) -> list[Example]:
-        corpus, reading = self.corpus, self.corpus.reading
-        if corpus.kind != "files":
-            raise UserError(f"Records are read from files, and {corpus.path} is none. In Python, give records=.")
-        stream = chain.from_iterable(self.kind.read(file, reading) for file in corpus.files)
-        examples = list(islice(stream, reading.max_documents))
-        corpus.check_unchanged()
-        if not examples:
-            raise UserError(f"{corpus.path} is empty: it holds no records.")
-        return examples
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecordStore(Store):
-    numbers: np.ndarray
-    """Each document's place among the corpus's records."""
-    files: RecordFiles
-
-    def example(self, index: int) -> Example:
-        """As it was read, with all that its tokens do not hold."""
-        return self.files.examples[self.numbers[index]]
-
-    def records(self, structure: Structure, most: int | None = None) -> list[Any]:
-        count = len(self.documents)
-        return [structure.tidy(self.example(index).record) for index in range(0, count, -(-count // (most or count)))]
 
 
 @dataclass(frozen=True)
@@ -173,12 +138,3 @@ def stored_ids(structure: Structure, example: Example, vocab_size: int) -> np.nd
     if (partial != tokens)[partial >= 0].any():
         raise UserError("what is given differs from the record itself.")
     return tokens + vocab_size * (partial >= 0)
-
-
-@contextmanager
-def blamed(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        kind = CannotEncode if isinstance(error, CannotEncode) else UserError
-        raise kind(f"{where}: {error}") from None

@@ -29,7 +29,7 @@ from ..structures.pictures import picture
 from ..system.atomic import write_bytes, write_text
 from ..system.ranks import Ranks
 from ..tokens.prepare import Prepared
-from ..tokens.records import RecordStore
+from ..tokens.record_store import RecordStore
 
 log = logging.getLogger(__name__)
 QUALITIES = ("generative_perplexity", "entropy", "repetition")
