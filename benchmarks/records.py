@@ -115,23 +115,21 @@ def sudoku(folder: Path) -> None:
     for name in ("Sudoku", "Unrelated"):
         files = [f"data.train={data}/train.csv", f"data.valid={data}/valid.csv"]
         seconds = command("train", f"data.structure={code}:{name}", *files, f"work_dir={folder / name}")
-        for sampler in ("margin", "random_order"):
-            keys = [f"data={data}/test.csv", f"metrics={code}:solved", f"sampler={sampler}", "temperature=0"]
-            solved = evaluated(folder / name, *keys, "trust_code=true")["solved"]
-            rows.append([name, sampler, f"{seconds:.0f}", f"{100 * solved['mean']:.1f} ± {100 * solved['stderr']:.1f}"])
-            print(rows[-1], file=sys.stderr)
-    print_table(["model", "sampler", "training, s", "solved, %"], [*rows, autoregressive_sudoku(folder)])
+        keys = [f"data={data}/test.csv", f"metrics={code}:solved", "sampler=margin", "temperature=0", "trust_code=true"]
+        solved = evaluated(folder / name, *keys)["solved"]
+        rows.append([name, f"{seconds:.0f}", f"{100 * solved['mean']:.1f} ± {100 * solved['stderr']:.1f}"])
+    print_table(["model", "training, s", "solved, %"], [*rows, autoregressive_sudoku(folder)])
 
 
-def autoregressive_sudoku(folder: Path, steps: int = 2000, batch_size: int = 16) -> list[str]:
+def autoregressive_sudoku(folder: Path, steps: int = 1500, batch_size: int = 16) -> list[str]:
     """It reads the puzzle as text, and writes the solution. Its examples are augmented as the flows' are."""
-    from sudoku import Sudoku
+    from sudoku import COUNTS, Sudoku
 
     def pairs(name: str) -> list[list[str]]:
         return list(csv.reader((folder / f"data/{name}.csv").read_text().splitlines()))[1:]
 
     structure, rng, lines = Sudoku((9, 9), 1, 9), np.random.default_rng(0), ["puzzle,solution"]
-    for puzzle, solution in pairs("train") * (steps * batch_size // 1000):
+    for puzzle, solution in pairs("train") * (steps * batch_size // COUNTS["train"]):
         tokens, given = structure.augment(np.array([*solution], int) - 1, np.array([*puzzle]) != "0", rng)
         lines.append(",".join("".join(map(str, grid)) for grid in ((tokens + 1) * given, tokens + 1)))
     (folder / "text.csv").write_text("\n".join(lines))
@@ -145,7 +143,7 @@ def autoregressive_sudoku(folder: Path, steps: int = 2000, batch_size: int = 16)
         prompt=puzzles, num_samples=1, temperature=0, batch_size=250
     )
     solved = np.mean([sample.response == solution for sample, solution in zip(samples, solutions, strict=True)])
-    return ["autoregressive", "", f"{seconds:.0f}", f"{100 * solved:.1f}"]
+    return ["autoregressive", f"{seconds:.0f}", f"{100 * solved:.1f}"]
 
 
 def qm9(folder: Path, file: Path) -> None:

@@ -29,7 +29,16 @@ def units(side: int) -> np.ndarray:
 class Sudoku(Array):
     """The network is told which cells share a unit, and nothing else: no positions, and no rules."""
 
-    default_keys: ClassVar = {"optim.n_iters": 2900, "training.batch_size": 32, "data.condition_dropout": 0}
+    default_keys: ClassVar = {
+        "model.n_blocks": 8,  # a deduction takes a layer or two, so depth pays more than width
+        "model.hidden_size": 48,
+        "model.n_heads": 1,
+        "flow.exponent": 2,  # more examples with few cells filled, where the mistakes are made
+        "data.condition_dropout": 0,
+        "training.batch_size": 16,
+        "optim.muon_lr": 0.018,
+        "optim.n_iters": 2900,
+    }
 
     @classmethod
     def read(cls, path: Path, reading: Any) -> Iterator[Example]:
