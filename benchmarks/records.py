@@ -90,8 +90,8 @@ def adult(folder: Path, train_file: Path, test_file: Path) -> None:
 
     def copula() -> list[float]:
         started, peer = time.perf_counter(), GaussianCopulaSynthesizer(Metadata.load_from_dict(kinds))
-        peer.fit(real)
-        fitted, rows = time.perf_counter(), peer.sample(len(real))
+        peer.fit({"table": real})
+        fitted, rows = time.perf_counter(), peer.sample(len(real))["table"]
         seconds = [fitted - started, time.perf_counter() - fitted]
         return [*scores(rows), *seconds]
 

@@ -25,6 +25,7 @@ from .structure import GENERATE, GENERATE_PRESENT, CannotEncode, Example, Struct
 MARKS = {None: None, "point": ".", "comma": ","}
 MOST_DRAWN = 24
 MOST_BARS = 12
+HISTOGRAM_BARS = 30
 TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 Row = dict[str, Any]
 
@@ -209,11 +210,12 @@ def _check_has_header(cells: Mapping[str, Sequence[Any]]) -> None:
 
 
 def _histograms(axes: Any, column: Any, sets: Mapping[str, Sequence[Any]]) -> None:
-    is_coarse = column.lows == column.highs and column.classes <= 30 and not column.decimals
+    """Each bar spans equally many of the column's possible values, or else some would stand out for no reason."""
     low, high = column.lows[0], column.highs[-1]
-    edges = np.linspace(
-        low - 0.5 * is_coarse, high + 0.5 * is_coarse, int(min(high - low + 1, 30)) + 1 if is_coarse else 31
-    )
+    step = max(10.0**-column.decimals, (high - low) / 1e6)
+    width = step * np.ceil((high - low + step) / step / HISTOGRAM_BARS)
+    edges = low - step / 2 + width * np.arange((high - low + step / 2) // width + 2)
+    axes.locator_params(axis="x", nbins=4)
     for name, values in sets.items():
         counts, _ = np.histogram([column.number(value) for value in values if value is not None], edges)
         axes.stairs(counts / len(values), edges, label=name, fill=name == "real", color=_colour(name), linewidth=1.3)
