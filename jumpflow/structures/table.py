@@ -36,7 +36,7 @@ class Table(Structure):
     suffixes = (".csv", ".tsv", ".parquet", ".jsonl")
     default_keys: ClassVar = {
         "model.n_blocks": 2,
-        "optim.n_iters": 3600,
+        "optim.n_iters": 2400,
         "training.batch_size": 256,
         "training.num_samples": 1000,
     }
