@@ -18,7 +18,7 @@ from .paths.mixture import MaskSource, MixturePath, Source
 from .paths.path import Path, stratified_levels
 from .paths.process import Process
 from .paths.tokens import TokenSource
-from .posterior import log_posterior, position_logits
+from .posterior import log_posterior, named_outputs, position_logits
 from .requirements import needs
 from .schedules import Cosine, Polynomial, Schedule, SineSquared
 from .sequences import Noised, Sequences
@@ -54,6 +54,7 @@ __all__ = [
     "estimate_bounds",
     "log_posterior",
     "mean_and_stderr",
+    "named_outputs",
     "needs",
     "position_logits",
     "row_losses",

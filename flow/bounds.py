@@ -12,9 +12,10 @@ from einops import rearrange, reduce
 from torch import Tensor
 
 from .losses import block_losses, cross_entropy
-from .network import as_network
+from .network import STATE, as_network
 from .paths.path import stratified_levels
 from .paths.process import Process
+from .posterior import named_outputs
 from .sequences import Sequences
 
 REPLICATES = 8
@@ -43,6 +44,7 @@ class Bounds:
     """Every bound that the path has, or else its loss. One of the two above that it lacks is NaN."""
 
 
+@torch.no_grad()
 def estimate_bounds(
     network: Any,
     path: Process,
@@ -61,8 +63,12 @@ def estimate_bounds(
     sequence's passes and across the sequences. `share=(i, n)` does the i-th of n parts of the work. Neither it nor
     `batch_size` changes what is drawn. With `own_seeds`, a sequence's noise follows from its own one, wherever it
     stands: levels are then not stratified across the sequences.
+
+    A network that carries state gets it from a first pass on the same noise. So the bounds are those of the model that
+    makes two passes in every step. They do not hold for a sampler that carries the state from step to step.
     """
-    path = path.for_bounds(as_network(network, path).predicts_posterior)
+    network = as_network(network, path)
+    path = path.for_bounds(network.predicts_posterior)
     strata = [len(part) for part in np.array_split(range(draws), min(draws, REPLICATES))]
     measures = path.bounds or {path.loss_name: cross_entropy}
     integrands = list(dict.fromkeys(measures.values()))  # a path may have one bound under two names
@@ -74,6 +80,8 @@ def estimate_bounds(
         rngs = [np.random.default_rng([*seed, 1, each.replicate, each.stratum, each.seed]) for each in batch]
         x_1 = sequences[[each.sequence for each in batch]]
         noised = path.noise(x_1, [each.level for each in batch], rngs, for_bound=bool(path.bounds))
+        if network.carries_state:
+            noised = noised.with_inputs(**named_outputs(network, path, noised, STATE))
         losses = block_losses(network, path, noised, [*integrands, cross_entropy])
 
         by_pass = reduce(losses[:-1], "bound (passes blocks) -> bound passes", "sum", passes=len(batch))

@@ -4,9 +4,9 @@ It decides without the network which positions need the posterior, yields an `As
 A causal sampler yields an `AskNext`, and gets `NextTokens` back. With blocks, a chain is one block of a sequence.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -30,6 +30,13 @@ class Chain:
     """The `Process`."""
     sequence: TokenSequence
     """The whole sequence. A process that changes its length works on this, and not on `tokens`."""
+    carries_state: bool = False
+    """Whether the network takes the `state` that its last call on this sequence gave."""
+
+    def idle_step(self, kappa: float) -> "Steps":
+        """A step in which no token moves. It takes no call, unless the network carries state, which a call advances."""
+        if self.carries_state:
+            yield Ask(self.free[:0], kappa)
 
     def masked(self) -> np.ndarray:
         """The indices that are still to be revealed."""
@@ -60,8 +67,16 @@ class Ask:
     """A positive one, in place of the sampling's own."""
     top_two: bool = False
     """Also give each posterior's two largest probabilities."""
+    want: Sequence[str] = field(default=(), kw_only=True)
+    """Names for `Draws.outputs`: `log_p`, `logits`, or any further output of the network."""
+    inputs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Arrays for the network's arguments of these names. One named `state` replaces the carried one, also if None."""
     block: range | None = field(default=None, kw_only=True)
     """The block that the sampler is at. The wrapper that runs it block by block sets this, and shifts `at`."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.want, str):
+            raise UserError(f"The sampler must want a list of names, as in want=[{self.want!r}].")
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,8 @@ class Draws:
     entropy: np.ndarray
     top_two: np.ndarray
     """[n, 2], the larger first."""
+    outputs: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    """What the ask wanted, each [n, ...]."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +103,8 @@ class AskNext:
     drafts: Sequence[int] = ()
     drafting: bool = False
     """Also let the flow draft what follows each of those tokens."""
+    want: ClassVar[Sequence[str]] = ()
+    inputs: ClassVar[Mapping[str, Any]] = {}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """A sampling step as a CUDA graph: the network's hundreds of kernels are recorded once, and launched as one."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from jumpflow.errors import UserError
 
 from .network import Network
 from .view import View
@@ -26,8 +29,11 @@ class Replayed(Network):
     def device_of_weights(self) -> torch.device:
         return self.network.device_of_weights()
 
+    def run_with_outputs(self, view: View, wanted: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        raise UserError(f"cuda_graph records the logits alone, and the sampler wants {min(wanted)}.")
+
     def run(self, view: View) -> Tensor:
-        if not len(view.at) or view.inputs:
+        if not len(view.at):
             return self.network.run(view)
         self.most_sequences = max(self.most_sequences, len(view.tokens))
         tensors: dict[str, Any] = {

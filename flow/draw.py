@@ -1,7 +1,7 @@
 """From the head's outputs to the posterior, p(x | x_t) ∝ u(x)·p_t(z | x), and from that to tokens."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, cast
 
@@ -35,6 +35,8 @@ class LazyOutputs:
     """[n, D], or [n, 2, D] with the unconditional states second."""
     fields: Tensor | None = None
     guidance: float = 1.0
+    named: Mapping[str, Tensor] = field(default_factory=dict)
+    """The network's further outputs, [n, ...]. They are those of the conditional pass."""
 
     def __len__(self) -> int:
         return len(self.hidden)
@@ -42,7 +44,9 @@ class LazyOutputs:
     def __getitem__(self, positions: np.ndarray) -> "LazyOutputs":
         index = torch.from_numpy(positions)
         fields = None if self.fields is None else self.fields[index]
-        return replace(self, hidden=self.hidden[to_device(index, self.hidden.device)], fields=fields)
+        index = to_device(index, self.hidden.device)
+        named = {name: values[index] for name, values in self.named.items()}
+        return replace(self, hidden=self.hidden[index], fields=fields, named=named)
 
     def in_chunks(self) -> Iterator[tuple[Chunk, Tensor]]:
         for chunk, hidden in Chunks(self.process, len(self), self.fields, self.hidden.device, DRAW_BYTES).of(
@@ -81,8 +85,8 @@ class Posteriors:
 
     def in_chunks(self) -> Iterator[tuple[slice | Tensor, Tensor]]:
         """Which positions each chunk has, and their logits."""
-        for (index, field), logits in self.outputs.in_chunks():
-            path = cast("Path", field.process)
+        for (index, own_field), logits in self.outputs.in_chunks():
+            path = cast("Path", own_field.process)
             z, kappa = path.own_ids(self.z[index], self.outputs.process), self.kappa[index]
             if not self.outputs.network.predicts_posterior:
                 path.add_log_likelihood(logits, z, kappa, (1 - kappa).clamp_min(1e-30), +1)

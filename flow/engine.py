@@ -22,9 +22,11 @@ from .chains import Chain, Sampler
 from .decoding import Decoding, HasEnded, Query, decoding_for
 from .draw import LazyOutputs, Shaping
 from .kv_cache import KVCache
-from .network import as_network, hidden_states
+from .named import OF_THE_HEAD, shapes_of_inputs, wanted_outputs, with_inputs
+from .network import STATE, as_network, hidden_and_named
 from .paths.process import Process
 from .sequences import Sequences, TokenSequence
+from .view import View
 
 T = TypeVar("T")
 
@@ -68,6 +70,10 @@ class Request:
     can_fork: bool = False
     context: Any = None
     """For the caller. A fork has the same."""
+    carries_state: bool = False
+    """The engine sets this, as its network does or does not."""
+    states: Sequence[Tensor] = ()
+    """What its last call gave, [L, ...], on the network's device. With guidance, its twin has one of its own."""
     sequence: TokenSequence = field(init=False)
     """What the sampler writes to."""
     ask: Any = field(default=None, init=False)
@@ -77,7 +83,7 @@ class Request:
 
     def begin(self, path: Process, sequence: TokenSequence) -> None:
         self.sequence = sequence
-        chain = Chain(sequence.tokens, np.flatnonzero(sequence.free), self.rng, path, sequence)
+        chain = Chain(sequence.tokens, np.flatnonzero(sequence.free), self.rng, path, sequence, self.carries_state)
         self._steps = self.decoding.run(self.sampler, chain, self.has_ended)
         self._start = sequence.copy() if self.can_fork else sequence
         self._history: list[tuple[Any, Any]] = []  # each answer, with the state that the generator then had
@@ -122,8 +128,11 @@ class Engine:
         self.caches: dict[int, KVCache] = defaultdict(KVCache)
         """By the number of slots per request, so that a request's slots are always neighbours."""
         self.calls = 0
+        self.idle_inputs = set(self.network.input_names) - {STATE}
+        """Those of the network's inputs that no call has had."""
 
     def add(self, request: Request) -> None:
+        request.carries_state = self.network.carries_state
         request.begin(self.path, self.path.begin(request.given, request.rng))
         request.send(None)
         self._admit(request)
@@ -142,34 +151,41 @@ class Engine:
 
     def step(self) -> None:
         """Answer every running request's ask, and let its sampler go on to the next. Those that finish leave."""
-        for request, answer in self.answers({request: request.ask for request in self.slots}).items():
+        for request, answer in self.answers({request: request.ask for request in self.slots}, advance=True).items():
             request.send(answer)
             if request.ask is None:
                 self.cancel(request)
 
-    def answers(self, asks: dict[Request, Any]) -> dict[Request, Any]:
-        """Requests share a call of the network if they are decoded and guided alike."""
+    def answers(self, asks: dict[Request, Any], advance: bool = False) -> dict[Request, Any]:
+        """Requests share a call if they are decoded and guided alike. Their states stay as they are, or `advance`."""
+
+        def kind_of_call(each: Request) -> Any:
+            return each.decoding, each.guidance, shapes_of_inputs(asks[each]), *each.given.inputs
+
         answers: dict[Request, Any] = {}
-        in_slot_order = sorted(asks, key=self.slots.__getitem__)
-        for alike in _grouped(in_slot_order, lambda each: (each.decoding, each.guidance, *each.given.inputs)):
+        for alike in _grouped(sorted(asks, key=self.slots.__getitem__), kind_of_call):
             size = self.batch_size or len(alike)
             for first in range(0, len(alike), size):
-                answers |= self._answers_of_one_call(alike[first : first + size], asks)
+                answers |= self._answers_of_one_call(alike[first : first + size], asks, advance)
         return answers
 
-    def _answers_of_one_call(self, batch: list[Request], asks: dict[Request, Any]) -> dict[Request, Any]:
+    def _answers_of_one_call(self, batch: list[Request], asks: dict[Request, Any], advance: bool) -> dict[Request, Any]:
         """Those that are shaped and filtered alike share a draw too."""
         queries = [Query(each.sequence, each.filter.widened(each, asks[each]), self.slots[each][0]) for each in batch]
-        outputs, counts = self._call(batch, queries)
+        outputs, counts = self._call(batch, queries, advance)
         answers: dict[Request, Any] = {}
         for numbers in _grouped(range(len(batch)), lambda number: (batch[number].shaping, batch[number].filter.kind)):
             requests, own_queries = [batch[number] for number in numbers], [queries[number] for number in numbers]
             own_outputs = outputs if len(requests) == len(batch) else outputs[_outputs_of(numbers, counts)]
-            drawn = requests[0].filter.answers(requests, [asks[each] for each in requests], own_queries, own_outputs)
+            own_asks = [asks[each] for each in requests]
+            drawn = requests[0].filter.answers(requests, own_asks, own_queries, own_outputs)
+            if any(ask.want for ask in own_asks):
+                wanted = wanted_outputs(own_asks, own_queries, own_outputs, requests[0].shaping)
+                drawn = [replace(draws, outputs=own) for draws, own in zip(drawn, wanted, strict=True)]
             answers |= zip(requests, drawn, strict=True)
         return answers
 
-    def _call(self, requests: list[Request], queries: list[Query]) -> tuple[LazyOutputs, list[int]]:
+    def _call(self, requests: list[Request], queries: list[Query], advance: bool) -> tuple[LazyOutputs, list[int]]:
         """Run the network once. Returns its outputs, and how many of them each request has."""
         decoding, guidance, copies = requests[0].decoding, requests[0].guidance, len(self.slots[requests[0]])
         if copies == 2:
@@ -178,16 +194,34 @@ class Engine:
             )
             queries = [each for pair in zip(queries, twins, strict=True) for each in pair]
         view, counts = decoding.view(queries, self.network, self.path, self.caches[copies])
-        hidden, fields = hidden_states(self.network, view), None
+        hidden, named = self._run(view, requests, [each.ask for each in queries], advance)
+        fields = None
         if view.fields is not None:
             fields = torch.from_numpy(np.concatenate([each.sequence.fields[each.ask.at] for each in queries[::copies]]))  # type: ignore[index]
         if copies == 2:
             pairs = np.stack([_outputs_of(range(twin, len(queries), 2), counts) for twin in (0, 1)], axis=1)
-            hidden = hidden[to_device(torch.from_numpy(pairs), hidden.device)]
+            index = to_device(torch.from_numpy(pairs), hidden.device)
+            hidden, named = hidden[index], {name: values[index[:, 0]] for name, values in named.items()}
         self.calls += 1
         for request in requests:
             request.passes += copies
-        return LazyOutputs(self.network, self.path, hidden, fields, guidance), counts[::copies]
+        return LazyOutputs(self.network, self.path, hidden, fields, guidance, named), counts[::copies]
+
+    def _run(
+        self, view: View, requests: list[Request], asks: list[Any], advance: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The hidden states, and the further outputs that are wanted. There is an ask for each sequence of the view."""
+        copies, carries_state = len(asks) // len(requests), self.network.carries_state
+        if carries_state or any(ask.inputs for ask in asks):
+            states = [state for each in requests for state in each.states or [None] * copies]  # type: ignore[list-item]
+            view = with_inputs(view, asks, states, self.network.device_of_weights())
+        self.idle_inputs.difference_update(view.inputs)
+        names = {name for ask in asks for name in ask.want if name not in OF_THE_HEAD}
+        hidden, named, state = hidden_and_named(self.network, view, names, with_state=carries_state and advance)
+        if state is not None:
+            for request, own in zip(requests, state.split(copies), strict=True):
+                request.states = own[:, : len(request.sequence)].unbind()
+        return hidden, named
 
     def _admit(self, request: Request) -> None:
         if request.ask is not None:

@@ -7,13 +7,13 @@ is p(x | x_t) ∝ u(x)·p_t(z | x), with z the position's current token, so the 
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from jumpflow.errors import UserError
@@ -32,6 +32,8 @@ CHUNK_LOGITS = {"cpu": 8_000_000}
 ACCELERATOR_CHUNK_BYTES = 512_000_000
 LOSS_BYTES = 4  # per logit, in float32
 DRAW_BYTES = 64  # per logit, with its copies in float64 as it is shaped, sorted and summed
+DENOISERS_ARGUMENTS = ("t", "at", "free", "present")
+STATE = "state"  # the output that returns to the network as an input, at a sequence's next call
 
 
 class Denoiser(Protocol):
@@ -65,13 +67,39 @@ class Network:
     keeps_narrow_weights: bool = False
     """Frozen weights stay in the 16 bits that they are stored in, whatever type computes."""
 
+    @property
+    def input_names(self) -> Collection[str]:
+        """What `View.inputs` may have. The network must also run without any of them."""
+        return ()
+
+    @property
+    def carries_state(self) -> bool:
+        return STATE in self.input_names
+
     def run(self, view: View) -> Tensor:
         """Hidden states [n, D] at `view.at`. The view is on the network's device."""
         raise NotImplementedError
 
-    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
+    def run_with_outputs(self, view: View, wanted: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """`run`, and each further output that is `wanted`, at indices that are `view.at` or else all there are.
+
+        Each comes from a module in `heads`, an `nn.ModuleDict`, which acts on the hidden states.
+        """
+        heads = heads if isinstance(heads := getattr(self, "heads", None), nn.ModuleDict) else nn.ModuleDict()
+        _check_has_outputs(wanted, heads.keys())
+        widest = max([view.at, *wanted.values()], key=len)
+        hidden = self.run(replace(view, at=widest))
+
+        def at(indices: Tensor) -> Tensor:
+            return hidden if indices is widest else hidden[indices]
+
+        return at(view.at), {name: _applied(heads[name], at(indices)) for name, indices in wanted.items()}
+
+    def encode(
+        self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None, **inputs: Tensor
+    ) -> Tensor:
         """`run`, as a `Denoiser`."""
-        return self.run(whole_view(Sequences(tokens, free, present), t, at, self.shifts))
+        return self.run(whole_view(Sequences(tokens, free, present, inputs=inputs), t, at, self.shifts))
 
     def clean_states(self, x_1: Sequences, process: "Process") -> Tensor:
         """What represents each clean token, for embeddings: [B·L, D]."""
@@ -87,8 +115,47 @@ class BlockDenoiser(Network):
 
 
 def hidden_states(network: Network, view: View) -> Tensor:
-    """The one way into a network: [n, D], on its device."""
-    return network.run(view.to(network.device_of_weights()))
+    """The way into a network: [n, D], on its device."""
+    return network.run(_placed(view, network))
+
+
+def hidden_and_named(
+    network: Network, view: View, names: Collection[str], with_state: bool
+) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+    """`hidden_states`, the further outputs of these names at the same positions, and perhaps the state, [B, T, ...]."""
+    view = _placed(view, network)
+    wanted = dict.fromkeys(names, view.at)
+    if not with_state:
+        return (*network.run_with_outputs(view, wanted), None) if names else (network.run(view), {}, None)
+    everywhere = torch.arange(view.tokens.numel(), device=view.at.device)
+    hidden, named = network.run_with_outputs(view, wanted | {STATE: everywhere})
+    state = named.pop(STATE)
+    if STATE in names:
+        named[STATE] = state[view.at]
+    return hidden, named, state.unflatten(0, view.tokens.shape)
+
+
+def _placed(view: View, network: Network) -> View:
+    if view.inputs and (unknown := view.inputs.keys() - set(network.input_names)):
+        raise UserError(f"model.architecture has no argument for the input {min(unknown)}, with the default None.")
+    return view.to(network.device_of_weights())
+
+
+def _check_has_outputs(wanted: Collection[str], there: Collection[str]) -> None:
+    if missing := set(wanted) - set(there):
+        others = f"Its further outputs are: {', '.join(there)}." if there else "It gives logits alone."
+        raise UserError(f"model.architecture gives no output named {min(missing)}. {others}")
+
+
+def _applied(head: nn.Module, hidden: Tensor) -> Tensor:
+    return head(hidden.to(next(head.parameters(), hidden).dtype))
+
+
+@cache
+def optional_arguments(function: Callable[..., Any]) -> tuple[str, ...]:
+    """Those whose default is None. In a network's method, they are its named inputs."""
+    parameters = inspect.signature(function).parameters.values()
+    return tuple(each.name for each in parameters if each.default is None and each.name not in DENOISERS_ARGUMENTS)
 
 
 def training_view(network: Network, process: "Process", noised: Noised) -> View:
@@ -199,29 +266,32 @@ def _has_encode(kind: type) -> bool:
 class _Adapter(Network):
     """It holds no weights, so the user's module stays what is trained and saved."""
 
-    def __init__(self, module: Any, head: nn.Module) -> None:
-        self.module, self.head = module, head
+    def __init__(self, module: Any, head: nn.Module, method: Any) -> None:
+        self.module, self.head, self.method = module, head, getattr(method, "__func__", method)
         self.predicts_posterior = getattr(module, "predicts_posterior", False)
         self.fits_a_graph = getattr(module, "fits_a_graph", False)
+
+    @property
+    def input_names(self) -> Collection[str]:
+        return optional_arguments(self.method)
 
     def parameters(self) -> Any:
         return self.module.parameters()
 
-    def _named_inputs(self, view: View, method: Any) -> dict[str, Tensor]:
+    @staticmethod
+    def _check_is_whole(view: View) -> None:
         if view.spans:
             raise UserError("Blocks need a network that can hide the later ones, such as jumpflow.model.Transformer.")
-        if view.inputs and (unknown := view.inputs.keys() - inspect.signature(method).parameters.keys()):
-            raise UserError(f"model.architecture: {method.__name__} has no argument for the input {min(unknown)}.")
-        return dict(view.inputs)
 
 
 class ThroughEncode(_Adapter):
     def __init__(self, module: Denoiser) -> None:
-        super().__init__(module, module.head)
+        super().__init__(module, module.head, module.encode)
+        self.heads = getattr(module, "heads", None)
 
     def run(self, view: View) -> Tensor:
-        inputs = self._named_inputs(view, self.module.encode)
-        hidden = self.module.encode(view.tokens, view.t[:, 0], view.at, view.free, view.present, **inputs)
+        self._check_is_whole(view)
+        hidden = self.module.encode(view.tokens, view.t[:, 0], view.at, view.free, view.present, **view.inputs)
         shape = {"len(at)": len(view.at), "D": None}
         return check_shape(hidden, "model.architecture: encode must give hidden states", shape)
 
@@ -234,31 +304,57 @@ class ThroughForward(_Adapter):
     """
 
     def __init__(self, module: nn.Module, process: "Process") -> None:
-        super().__init__(module, IDENTITY)
+        super().__init__(module, IDENTITY, module.forward)
         self.process = process
 
     def run(self, view: View) -> Tensor:
-        tokens, t, inputs = view.tokens, view.t[:, 0], self._named_inputs(view, self.module.forward)
-        if view.present is None:
-            return rearrange(self._logits(tokens, t, inputs), "b l v -> (b l) v").index_select(0, view.at)
-        lengths, logits = view.present.sum(1), torch.empty(0)
-        for length in lengths.unique().tolist():
-            alike = lengths == length
-            part = self._logits(tokens[alike, :length], t[alike], {name: own[alike] for name, own in inputs.items()})
-            if not len(logits):
-                logits = part.new_zeros(*tokens.shape, part.shape[2])
-            logits[alike, :length] = part
-        return rearrange(logits, "b l v -> (b l) v").index_select(0, view.at)
+        return self.run_with_outputs(view, {})[0]
 
-    def _logits(self, tokens: Tensor, t: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+    def run_with_outputs(self, view: View, wanted: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        self._check_is_whole(view)
+        tokens, t, indices = view.tokens, view.t[:, 0], {"logits": view.at, **wanted}
+        if view.present is None:
+            outputs = self._outputs(tokens, t, view.inputs, indices)
+        else:
+            lengths, outputs = view.present.sum(1), {}
+            for length in lengths.unique().tolist():
+                alike = lengths == length
+                inputs = {name: own[alike] for name, own in view.inputs.items()}
+                for name, part in self._outputs(tokens[alike, :length], t[alike], inputs, indices).items():
+                    if name not in outputs:
+                        outputs[name] = part.new_zeros(*tokens.shape, *part.shape[2:])
+                    outputs[name][alike, :length] = part
+        picked = {name: outputs[name].flatten(0, 1).index_select(0, at) for name, at in indices.items()}
+        return picked.pop("logits"), picked
+
+    def _outputs(
+        self, tokens: Tensor, t: Tensor, inputs: Mapping[str, Tensor], names: Collection[str]
+    ) -> dict[str, Tensor]:
+        """Those of these names, each [B, L, ...]."""
         count, length = tokens.shape
         if (missing := getattr(self.module, "fixed_length", length) - length) > 0:
             blank = TokenSequence.join(([0] * missing, True))
             noise = torch.from_numpy(self.process.begin(blank, np.random.default_rng(0)).tokens)
             tokens = torch.cat([tokens, noise.to(tokens).expand(count, -1)], dim=1)
-        shape = {"B": count, "L": tokens.shape[1], "V": self.process.output_size}
-        logits = self.module(tokens, t, **inputs)
-        return check_shape(logits, "model.architecture: forward must give logits", shape)[:, :length]
+        if (state := inputs.get(STATE)) is not None:
+            zeros = state.new_zeros(count, tokens.shape[1] - length, *state.shape[2:])
+            inputs = {**inputs, STATE: torch.cat([state[:, :length], zeros], dim=1)}
+        given = self.module(tokens, t, **inputs)
+        outputs = given if isinstance(given, Mapping) and "logits" in given else {"logits": given}
+        shape = {"B": count, "L": tokens.shape[1]}
+        check_shape(
+            outputs["logits"], "model.architecture: forward must give logits", shape | {"V": self.process.output_size}
+        )
+        further = [name for name in outputs if name != "logits"]
+        _check_has_outputs(set(names) - {"logits"}, further)
+        if STATE in further and not self.carries_state:
+            raise UserError("model.architecture gives an output named state, and forward has no argument state=None.")
+        for name in names:
+            if not isinstance(outputs[name], Tensor) or outputs[name].shape[:2] != tokens.shape:
+                check_shape(
+                    outputs[name], f"model.architecture: forward must give {name} for each position, as one", shape
+                )
+        return {name: outputs[name][:, :length] for name in names}
 
     def clean_states(self, x_1: Sequences, process: "Process") -> Tensor:
         raise UserError("This network gives logits alone. For embeddings it needs `encode` and `head`.")

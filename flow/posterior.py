@@ -1,8 +1,9 @@
-"""The posterior as one tensor, for a user's objective and for inspection.
+"""The posterior and a network's further outputs as whole tensors, for a user's objective and for inspection.
 
-The losses and the samplers never build it.
+The losses and the samplers never build the posterior so.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from jumpflow.errors import UserError
 
 from .draw import CERTAIN, LazyOutputs, Posteriors
-from .network import Network, as_network, head_outputs, hidden_states, training_view
+from .network import STATE, Network, as_network, head_outputs, hidden_and_named, hidden_states, training_view
 from .paths.path import Path
 from .paths.process import Process
 from .sequences import Noised, Sequences
@@ -39,6 +40,20 @@ def position_logits(network: Any, path: Process, noised: Noised) -> Tensor:
         z, block = noised.x_t.tokens.flatten()[noised.at], noised.block
         path.add_log_likelihood(logits, z, noised.kappa[block], noised.rest[block], +1)
     return logits
+
+
+def named_outputs(network: Any, path: Process, noised: Noised, *names: str) -> dict[str, Tensor]:
+    """From one pass, these outputs at every position, [B, L, ...], with their gradient.
+
+    `logits` is the head's own output. A network's `state` is always among them, if it has one.
+    """
+    network, shape = as_network(network, path), noised.x_t.tokens.shape
+    names += (STATE,) * network.carries_state
+    view = training_view(network, path, replace(noised, at=torch.arange(shape.numel())))
+    hidden, named, _ = hidden_and_named(network, view, set(names) - {"logits"}, with_state=False)
+    if "logits" in names:
+        named["logits"] = head_outputs(network, path, hidden, slice(0, path.output_size))
+    return {name: named[name].unflatten(0, shape) for name in names}
 
 
 def lazy_posteriors(network: Network, path: Path, noised: Noised) -> Posteriors:

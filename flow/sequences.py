@@ -135,6 +135,11 @@ class Noised:
     """What to divide the summed loss by: scored positions for cross-entropy, free positions for a bound."""
     block_size: int | None = None
 
+    def with_inputs(self, **inputs: Tensor | None) -> "Noised":
+        """The same batch, with these further inputs for the network, each [B, ...]. One that is None is not given."""
+        given = {name: value for name, value in {**self.x_t.inputs, **inputs}.items() if value is not None}
+        return replace(self, x_t=replace(self.x_t, inputs=given))
+
     @property
     def block(self) -> Tensor:
         """[n]: the block of each scored position, as an index into the flattened [B·blocks]."""

@@ -2,6 +2,7 @@
 
 from .backbone import Shape
 from .dit import DiT
+from .relational import RelationalTransformer
 from .transformer import Transformer
 
-__all__ = ["DiT", "Shape", "Transformer"]
+__all__ = ["DiT", "RelationalTransformer", "Shape", "Transformer"]

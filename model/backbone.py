@@ -1,12 +1,13 @@
 """What the built-in networks share."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from jumpflow.flow.network import Network
+from jumpflow.flow.network import Network, optional_arguments
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,22 @@ class Backbone(Network, nn.Module):
     blocks: nn.ModuleList
     head: nn.Linear
 
-    def forward(self, x_t: Tensor, t: Tensor) -> Tensor:
+    def forward(self, x_t: Tensor, t: Tensor, **inputs: Tensor) -> Tensor:
         """Both halves, at every position: from ids [B, L] and times [B] to logits [B, L, V]."""
         everywhere = torch.arange(x_t.numel(), device=x_t.device)
-        hidden = self.encode(x_t, t, everywhere, torch.ones_like(x_t, dtype=torch.bool), None)
+        hidden = self.encode(x_t, t, everywhere, torch.ones_like(x_t, dtype=torch.bool), None, **inputs)
         return rearrange(self.head(hidden), "(b l) v -> b l v", b=len(x_t))
+
+
+class Extensible(Backbone):
+    """A subclass adds inputs by overriding `with_inputs`, and outputs as the modules of an `nn.ModuleDict`, `heads`."""
+
+    def with_inputs(self, h: Tensor) -> Tensor:
+        """From the embeddings, [B, L, D], to the first layer's input. Further arguments, with the default None, are
+        the network's named inputs.
+        """
+        return h
+
+    @property
+    def input_names(self) -> Collection[str]:
+        return optional_arguments(type(self).with_inputs)

@@ -8,7 +8,7 @@ from jumpflow.flow.network import BlockDenoiser
 from jumpflow.flow.view import View
 from jumpflow.system.kernels import Linear, full_precision
 
-from .backbone import Backbone, Shape
+from .backbone import Extensible, Shape
 from .layers import TIME_FEATURES, normal, time_features, zeroed
 from .mixing import Mixer, mixer_for, picked
 
@@ -49,7 +49,7 @@ class DiTLayer(nn.Module):
         return torch.addcmul(h, mlp_gate, self.dropout(self.down(wide)))
 
 
-class DiT(Backbone, BlockDenoiser):
+class DiT(Extensible, BlockDenoiser):
     _only_weights = True
     fits_a_graph = True
 
@@ -70,7 +70,7 @@ class DiT(Backbone, BlockDenoiser):
 
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
-        mixer = mixer_for(view, self.head_size, h.dtype)
+        h, mixer = self.with_inputs(h, **view.inputs), mixer_for(view, self.head_size, h.dtype)
         c = self.time(time_features(view.t.to(h.dtype) * self.time_conditioning))
         for number, layer in enumerate(self.blocks):
             h = layer(h, c, mixer.layer(number), view.at if layer is self.blocks[-1] else None)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from jumpflow.flow.view import View
 from jumpflow.system.kernels import attention, full_precision, norm
 
-from .backbone import Backbone, Shape
+from .backbone import Extensible, Shape
 from .layers import normal, zeroed
 from .mixing import picked
 from .transformer import Layer, Timing
@@ -44,7 +44,7 @@ class RelationMixer:
         return mixed if at is None else picked(mixed, at)
 
 
-class RelationalTransformer(Timing, Backbone):
+class RelationalTransformer(Timing, Extensible):
     """Its embedding has the widest field's tokens, then the mask, then the other fields' tokens, and any labels."""
 
     fits_a_graph = True
@@ -54,7 +54,7 @@ class RelationalTransformer(Timing, Backbone):
 
     def __init__(self, shape: Shape, structure: Any) -> None:
         super().__init__()
-        size, self.vocab_size, self.heads = shape.hidden_size, shape.vocab_size, shape.n_heads
+        size, self.vocab_size, self.n_heads = shape.hidden_size, shape.vocab_size, shape.n_heads
         self.predicts_posterior = shape.predicts_posterior
         is_widest = np.arange(len(structure.sizes)) == np.argmax(structure.sizes)
         others = np.where(is_widest, 0, structure.sizes)
@@ -81,7 +81,7 @@ class RelationalTransformer(Timing, Backbone):
         rows = torch.where(tokens < self.vocab_size, tokens + F.pad(self.first_rows, (labels, 0)), tokens)
         h = full_precision(self.embedding(rows + (tokens > self.vocab_size) * self.label_shift))
         h = self.timed(h + F.pad(self.places[self.coordinates].sum(0), (0, 0, labels, 0)), view, lambda time: time)
-        mixer = RelationMixer(self.relations.to(h.dtype), self.heads)
+        h, mixer = self.with_inputs(h, **view.inputs), RelationMixer(self.relations.to(h.dtype), self.n_heads)
         for layer in self.blocks:
             h = layer(h, mixer, view.at if layer is self.blocks[-1] else None)
         return norm(h)

@@ -10,7 +10,7 @@ from jumpflow.flow.network import BlockDenoiser
 from jumpflow.flow.view import View
 from jumpflow.system.kernels import Linear, full_precision, norm, squared_relu
 
-from .backbone import Backbone, Shape
+from .backbone import Extensible, Shape
 from .layers import TIME_FEATURES, normal, time_features, zeroed
 from .mixing import REACH, mixer_for, picked
 
@@ -65,7 +65,7 @@ class Timing:
         return h + spread(time) + ~view.free[..., None] * self.given
 
 
-class Transformer(Timing, Backbone, BlockDenoiser):
+class Transformer(Timing, Extensible, BlockDenoiser):
     _only_weights = True
     fits_a_graph = True
 
@@ -84,7 +84,7 @@ class Transformer(Timing, Backbone, BlockDenoiser):
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
         mixer = mixer_for(view, self.head_size, h.dtype)
-        h = self.timed(h, view, mixer.spread)
+        h = self.with_inputs(self.timed(h, view, mixer.spread), **view.inputs)
         for number, layer in enumerate(self.blocks):
             h = layer(h, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
         return norm(h)

@@ -36,6 +36,8 @@ class Batch:
     """Counted from 1."""
     examples: Sequence[int] = ()
     """Each sequence's number among all that the run draws from its data."""
+    assigned: Sequence[Any] = ()
+    """What `Objective.before_split` gave for each sequence."""
 
     def noise(self, *, for_bound: bool = False) -> Noised:
         """The sequences with noise, for a cross-entropy or for a bound.
@@ -96,6 +98,13 @@ class Objective(nn.Module):
 
     def before_step(self, step: int, ema: Callable[[], nn.Module]) -> None:
         """Called once a step, before its micro-batches. `ema()` makes a frozen copy of the averaged network."""
+
+    def before_split(self, batch: Batch) -> Sequence[Any]:
+        """Sees a step's whole batch, the same on every rank, and gives a value for each sequence, as a coupling does.
+
+        `forward` finds those of its micro-batch in `Batch.assigned`.
+        """
+        return ()
 
     def prepared_data(self, data: Any) -> Any:
         """What to train on, given the run's `TrainingData`. It is called once, before the ranks join."""

@@ -1,9 +1,12 @@
 """A probability path p_t(z | x): the process in which every position is noised on its own, and keeps its place."""
 
+import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +32,10 @@ def stratified_levels(count: int, rng: Generator) -> np.ndarray:
 
 
 class Path(Process):
-    """A subclass gives the three abstract methods, and the steps that it allows. `Process` has the attributes."""
+    """A subclass gives the three abstract methods, and the steps that it allows. `Process` has the attributes.
+
+    If `start` or `corrupt` has a further argument `positions`, it gets the indices of its tokens in the sequence, [n].
+    """
 
     gives_logits = True
     log_p0: Tensor = torch.empty(0)
@@ -86,7 +92,8 @@ class Path(Process):
                 block_levels = ((level + rng.permutation(len(used_blocks)) / max(1, len(used_blocks))) % 1).clip(EDGE)
             else:  # the same for one block, at a third of the cost for a short sequence
                 used_blocks, block, block_levels = ONLY_BLOCK, np.zeros_like(places), np.array([level])
-            corruption = self.corrupt(tokens[number, places], block, block_levels, rng, for_bound)
+            where = _positions_for(type(self).corrupt, places)
+            corruption = self.corrupt(tokens[number, places], block, block_levels, rng, for_bound, **where)
             tokens[number, places], one_minus_kappa[number, used_blocks], weight[number, used_blocks] = corruption
 
         one_minus_kappa = one_minus_kappa.ravel().clip(EDGE**2, 1 - EDGE)
@@ -105,7 +112,7 @@ class Path(Process):
 
     def scored(self, outputs: Tensor, targets: Targets, index: slice | Tensor) -> Scored:
         self.make_logits_of_u(outputs, targets, index)
-        return self.scored_from_log_u(outputs.log_softmax(-1), targets, index)
+        return self.scored_from_log_u(outputs.log_softmax(-1) if self.gives_logits else outputs, targets, index)
 
     def make_logits_of_u(self, logits: Tensor, targets: Targets, index: slice | Tensor) -> None:
         """If the network's logits are the posterior's, turn them into those of u(x) ∝ p(x | x_t) / p_t(z | x)."""
@@ -134,8 +141,8 @@ class Path(Process):
         return z if whole.vocab_size == self.vocab_size else z.clamp_max(self.vocab_size)
 
     def begin(self, start: TokenSequence, rng: Generator) -> TokenSequence:
-        sequence = start.copy()
-        sequence.tokens[start.free] = self.start(rng, int(start.free.sum()))
+        sequence, places = start.copy(), np.flatnonzero(start.free)
+        sequence.tokens[places] = self.start(rng, len(places), **_positions_for(type(self).start, places))
         return sequence
 
     def draw(
@@ -147,3 +154,12 @@ class Path(Process):
         shaping: Shaping,
     ) -> list[Draws]:
         return draw_tokens(asks, rngs, Posteriors.asked_for(asks, sequences, outputs).in_chunks(), shaping)
+
+
+def _positions_for(method: Callable[..., Any], positions: np.ndarray) -> dict[str, np.ndarray]:
+    return {"positions": positions} if _takes_positions(method) else {}
+
+
+@cache
+def _takes_positions(method: Callable[..., Any]) -> bool:
+    return "positions" in inspect.signature(method).parameters

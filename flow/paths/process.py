@@ -51,7 +51,10 @@ class Process(ABC):
     masks: bool = False
     """True if a position holds its clean token with probability κ, and else the mask. Time then tells nothing."""
     gives_logits: bool = False
-    """True if the head's outputs are the logits of one distribution over the V tokens."""
+    """True if the head's outputs are the logits of one distribution over the V tokens.
+
+    If a `Path` sets it to False, a loss gets them as they are in `Scored.log_u`, without a softmax.
+    """
     mends: bool = False
     """True if a token that shows late may be wrong, so that the network learns to correct one."""
     bounds: Mapping[str, Term] = {}

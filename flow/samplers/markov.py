@@ -1,6 +1,7 @@
 """Samplers in which every position jumps independently at each step of a time grid. The path knows the steps."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 from ..chains import Chain, Steps
@@ -18,13 +19,25 @@ def flow(chain: Chain, kappas: Sequence[float], eta: float = 0.0, greedy_last: b
     for kappa_t, kappa_s in pairwise(kappas):
         greedy = greedy_last and kappa_s == 1
         if b := min(eta / steps, 1 - kappa_s):
-            yield from chain.path.corrector_step(chain, kappa_t, kappa_s, greedy, b)
+            step = chain.path.corrector_step(chain, kappa_t, kappa_s, greedy, b)
         else:
-            yield from chain.path.flow_step(chain, kappa_t, kappa_s, greedy)
+            step = chain.path.flow_step(chain, kappa_t, kappa_s, greedy)
+        yield from _or_idle(step, chain, kappa_t)
 
 
 @needs("ancestral_step")
 def ancestral(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
     """Reverse the noising process: draw x from the posterior, and then the next state given x and the current one."""
     for kappa_t, kappa_s in pairwise(kappas):
-        yield from chain.path.ancestral_step(chain, kappa_t, kappa_s, greedy_last and kappa_s == 1)
+        step = chain.path.ancestral_step(chain, kappa_t, kappa_s, greedy_last and kappa_s == 1)
+        yield from _or_idle(step, chain, kappa_t)
+
+
+def _or_idle(step: Steps, chain: Chain, kappa: float) -> Steps:
+    """The path's step, or an idle one if that asks nothing."""
+    if (ask := next(step, None)) is None:
+        yield from chain.idle_step(kappa)
+        return
+    with suppress(StopIteration):
+        while True:
+            ask = step.send((yield ask))

@@ -33,6 +33,8 @@ def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> 
         if len(positions):
             draws = yield Ask(positions, kappa_t, greedy=greedy_last and kappa_s == 1)
             chain.tokens[positions] = draws.tokens
+        else:
+            yield from chain.idle_step(kappa_t)
 
 
 @needs("masks")
@@ -61,6 +63,8 @@ def _best_first(
             draws = yield Ask(masked, chain.revealed_share(), greedy=greedy, top_two=top_two)
             kept = np.argsort(-rank(draws), kind="stable")[:to_reveal]
             chain.tokens[masked[kept]] = draws.tokens[kept]
+        else:
+            yield from chain.idle_step(chain.revealed_share())
 
 
 @needs("masks")

@@ -70,7 +70,8 @@ class ParticleGroup:
             block = request.ask.block or range(len(copy))
             copy.tokens[block.stop :][copy.free[block.stop :]] = engine.path.vocab_size
             is_open = (copy.free & engine.path.uncertain(copy.tokens))[block.start : block.stop]
-            asks[request] = Ask(block.start + np.flatnonzero(is_open), request.ask.kappa, block=request.ask.block)
+            at = block.start + np.flatnonzero(is_open)
+            asks[request] = Ask(at, request.ask.kappa, inputs=request.ask.inputs, block=request.ask.block)
         for request, draws in engine.answers(asks).items():
             copies[request].tokens[asks[request].at] = draws.tokens
             request.filter.log_weight = None  # these draws are not kept

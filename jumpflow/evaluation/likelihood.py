@@ -17,6 +17,7 @@ from ..errors import UserError
 from ..flow import Process, estimate_bounds, mean_and_stderr
 from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..flow.causal import autoregressive_sums
+from ..flow.network import STATE, as_network
 from ..parts.model import Model
 from ..structures import CannotEncode, Example
 from ..structures.structure import blamed
@@ -42,6 +43,8 @@ class Score:
     bits_per_byte: float | None
     bound: str = "elbo"
     """Which one it is: `elbo`, unless the path has only another."""
+    network: str = ""
+    """For a network with named inputs, how it was run: `in two passes`, or `without` some."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Likelihood:
     by_noise: Tensor
     draws: int
     path: Process
+    network: str = ""
+    """How a network with named inputs was run, which says what model the bounds are for."""
 
     @property
     def first(self) -> str:
@@ -65,7 +70,7 @@ class Likelihood:
         text_tokens = int(self.sequences.counts.sum())
         tokens, text_bytes = text_tokens + self.sequences.frame_tokens, text_tokens * self.sequences.bytes_per_token
         to_bits = tokens / text_bytes / math.log(2) if text_bytes and self.path.bounds else None
-        result = {}
+        result: dict[str, dict[str, Any]] = {}
         for name, nats in self.bounds.items():
             mean, stderr = mean_and_stderr(nats.sum(1) / tokens)
             if name == AUTOREGRESSIVE:
@@ -81,6 +86,8 @@ class Likelihood:
             }
             if self.path.bound_steps:
                 result[name]["steps"] = self.path.bound_steps
+            if self.network:
+                result[name]["network"] = self.network
         return result
 
     def loss_by_noise(self) -> dict[float, float]:
@@ -101,7 +108,7 @@ class Likelihood:
         ):
             mean, stderr = mean_and_stderr(replicates)
             bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
-            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first))
+            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first, self.network))
         return scores
 
 
@@ -165,7 +172,13 @@ def measure(
     if exact:  # every replicate would be the same, and there are no levels of noise
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
         return Likelihood(sequences, twice, torch.zeros_like(mine.by_noise), draws, path)
-    return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path)
+    return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path, _how_it_is_run(model))
+
+
+def _how_it_is_run(model: Model) -> str:
+    network = as_network(model.network, model.path)
+    left_out = [name for name in network.input_names if name != STATE]
+    return " and ".join(["in two passes"] * network.carries_state + [f"without {name}" for name in left_out])
 
 
 def record_scores(model: Model, records: Sequence[Any], labels: Sequence[Any] | None, **keys: Any) -> list[Score]:

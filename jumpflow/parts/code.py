@@ -23,9 +23,9 @@ class Given(str):
 
     target: Callable[..., Any]
 
-    def __new__(cls, target: Callable[..., Any]) -> "Given":
-        name = re.sub(r"\W", "", getattr(target, "__name__", type(target).__name__))
-        given = super().__new__(cls, f"{FROM_PYTHON}:{name}")
+    def __new__(cls, target: Callable[..., Any], name: str | None = None) -> "Given":
+        own_name = re.sub(r"\W", "", getattr(target, "__name__", type(target).__name__))
+        given = super().__new__(cls, name or f"{FROM_PYTHON}:{own_name}")
         given.target = target
         return given
 

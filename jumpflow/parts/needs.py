@@ -55,6 +55,14 @@ NEEDS = {
         lambda model, network: isinstance(as_network(network, model.path), BlockDenoiser),
         "a network that can hide positions and keep a KV cache, as transformer and dit can. {network} cannot.",
     ),
+    "no inputs": Need(
+        lambda model, network: not as_network(network, model.path).input_names,
+        "a network without named inputs, and {network} has some.",
+    ),
+    "state": Need(
+        lambda model, network: as_network(network, model.path).carries_state,
+        "a network that takes an input named state, and {network} does not.",
+    ),
     "own head": Need(
         lambda model, _: model.network_takes("output_size"),
         "a head of its own width, and {network} has no argument output_size.",
@@ -99,18 +107,18 @@ ONLY_FOR_TEXT = (
     *("live", "replay", "training.perplexity_freq"),
 )
 OF_KEYS = {
-    "flow.block_size": ["any view"],
+    "flow.block_size": ["any view", "no inputs"],
     "flow.ar_weight": ["masks", "causal", "no time"],
     "data.source_column": ["a source"],
     "model.compile": ["layers"],
     "model.activation_checkpointing": ["layers"],
     "compile": ["layers"],
-    "approximate_cache": ["text", "whole sequences", "masks", "any view"],
+    "approximate_cache": ["text", "whole sequences", "masks", "any view", "no inputs"],
     "corrections": ["mends"],
     "regex": ["text", "fixed positions"],
     "given": ["records"],
     **{key: ["text"] for key in ONLY_FOR_TEXT},
-    "cuda_graph": ["fixed positions", "whole sequences", "fits_a_graph"],
+    "cuda_graph": ["fixed positions", "whole sequences", "fits_a_graph", "no inputs"],
 }
 
 

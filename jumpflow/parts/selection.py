@@ -18,6 +18,8 @@ NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
 STRUCTURE = "data.structure"
 METRICS, REWARD = SCORERS = "training.metrics", "rl.reward"
+SAMPLER = "training.sampling.sampler"
+WITH_CODE = [*BUILT_IN, SAMPLER]
 FOR_INFERENCE = [key for key in BUILT_IN if key not in (OBJECTIVE, *SCORERS)]
 # The keys that the parts under `flow` are offered, by the name of the argument.
 FLOW_KEYS = {
@@ -31,20 +33,20 @@ OBJECTIVE_KEYS = FLOW_KEYS | {
 }
 
 
-def users_parts(values: Mapping[str, Any], keys: Iterable[str] = BUILT_IN) -> dict[str, str]:
+def users_parts(values: Mapping[str, Any], keys: Iterable[str] = WITH_CODE) -> dict[str, str]:
     """The names of the user's parts, by the key that their code is stored under. Each scorer has one of its own."""
     return {
         f"{key}.{bare_name(name)}" if key in SCORERS else key: name
         for key in keys
         for name in listed(values.get(key))
-        if is_users(name)
+        if isinstance(name, str) and is_users(name)
     }
 
 
 def is_code_key(key: str) -> bool:
     """Whether code may be stored under it. It becomes the name of a folder."""
     is_a_scorers = any(key.startswith(f"{scorers}.") for scorers in SCORERS)
-    return key in BUILT_IN or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
+    return key in WITH_CODE or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
 
 
 @dataclass(frozen=True)
@@ -90,18 +92,7 @@ class Selection:
 
     def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
-        names = users_parts(as_flat(self.config), keys)
-        code = {key: self.code.get(key, Code()) for key in names}
-        stored = {
-            key: own for key, own in code.items() if not own.is_trusted and not names[key].startswith(FROM_PYTHON)
-        }
-        if stored and not trust_code:
-            parts = "; ".join(f"{key}={names[key]}, in {_files(key, own)}" for key, own in stored.items())
-            raise UserError(
-                f"This would run code that is stored with the model: {parts}. "
-                "Read it, and if you trust it, add trust_code=true (in Python, trust_code=True)."
-            )
-        return replace(self, code={**self.code, **{key: replace(own, is_trusted=True) for key, own in stored.items()}})
+        return replace(self, code=trusted(users_parts(as_flat(self.config), keys), self.code, trust_code))
 
     def flow_parts(self) -> list[Part]:
         """The parts under `flow` that are in use: a path may have no source, or no schedule."""
@@ -139,6 +130,19 @@ class Selection:
         """The keys whose values the objective is given."""
         objective = self[OBJECTIVE]
         return [key for argument, key in OBJECTIVE_KEYS.items() if objective.takes(argument)]
+
+
+def trusted(names: Mapping[str, str], code: Mapping[str, Code], trust_code: bool) -> dict[str, Code]:
+    """The code, in which the parts of these `names` may run. Without consent, the error lists all that are stored."""
+    stored = {key: code.get(key, Code()) for key, name in names.items() if not name.startswith(FROM_PYTHON)}
+    stored = {key: own for key, own in stored.items() if not own.is_trusted}
+    if stored and not trust_code:
+        parts = "; ".join(f"{key}={names[key]}, in {_files(key, own)}" for key, own in stored.items())
+        raise UserError(
+            f"This would run code that is stored with the model: {parts}. "
+            "Read it, and if you trust it, add trust_code=true (in Python, trust_code=True)."
+        )
+    return {**code, **{key: replace(own, is_trusted=True) for key, own in stored.items()}}
 
 
 def _files(key: str, code: Code) -> str:

@@ -30,20 +30,22 @@ def as_markdown(table: Table) -> str:
     return "\n".join([header, "|---" * len(table[0]) + "|", *rows])
 
 
-def name_of_bound(key: str, steps: int | None = None) -> str:
-    """In words, from its key in a result."""
+def name_of_bound(key: str, bound: Mapping[str, Any] | None = None) -> str:
+    """In words, from its key and its entry in a result."""
+    steps, network = ((bound or {}).get(name) for name in ("steps", "network"))
+    of_the_network = f" of the network {network}" if network else ""
     if key in LOSSES:
-        return f"{LOSSES[key]}, which is no bound"
-    return BOUNDS.get(key, f"{key} bound") + (f" at {steps:,} steps" if steps else "")
+        return f"{LOSSES[key]}{of_the_network}, which is no bound"
+    return BOUNDS.get(key, f"{key} bound") + (f" at {steps:,} steps" if steps else "") + of_the_network
 
 
 def bound_name(path: str | None, metrics: Sequence[Mapping[str, Any]]) -> str:
-    """What a run's validation reports. Its lines of metrics name anything but the ELBO."""
+    """What a run's validation reports. Its lines of metrics name anything but the ELBO of a plain network."""
     line: Mapping[str, Any] = next((line for line in reversed(metrics) if "valid/nats_per_token" in line), {})
-    for key in ("step_bound", *LOSSES):
-        if f"valid/{key}" in line:
-            return name_of_bound(key, line.get("valid/bound_steps"))
-    return "path's own bound" if is_users(path or "") else name_of_bound("elbo")
+    network = next((key.removeprefix("valid/network/") for key in line if key.startswith("valid/network/")), None)
+    usual = "path's own" if is_users(path or "") else "elbo"
+    key = next((key for key in ("step_bound", *LOSSES) if f"valid/{key}" in line), usual)
+    return name_of_bound(key, {"steps": line.get("valid/bound_steps") if key != usual else None, "network": network})
 
 
 def bounds_in(data: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -56,7 +58,7 @@ def _kind(key: str, bound: Mapping[str, Any]) -> str:
         return "none: exact, autoregressive" if key == "autoregressive" else "none: exact"
     if key in LOSSES:
         return f"none: {LOSSES[key]}"
-    return name_of_bound(key, bound.get("steps")).replace(" bound", "")
+    return name_of_bound(key, bound).replace(" bound", "")
 
 
 def bound_table(result: dict[str, Any]) -> Table | None:

@@ -135,7 +135,7 @@ class Record:
         for contents, _, data, result in self.evaluations:
             key, bound = next(bounds_in(data), ("", None))
             if bound:
-                which = "" if key == "elbo" else f", {name_of_bound(key, bound.get('steps'))}"
+                which = "" if (name := name_of_bound(key, bound)) == name_of_bound("elbo") else f", {name}"
                 stated = {name: result["config"].get(name) for name in OF_THE_BOUND}
                 which += "".join(f", {name}={value}" for name, value in stated.items() if value not in (None, {}))
                 found[Column(f"{bound['tokens']:,} tokens{which} (nats per token)", contents)] = bound["nats_per_token"]

@@ -18,7 +18,7 @@ from ..flow.requirements import needs_of
 from ..flow.samplers.correcting import corrected
 from ..flow.samplers.ending import end_first
 from ..parts.checks import check_schedule
-from ..parts.code import Code
+from ..parts.code import Code, Given
 from ..parts.model import Model
 from ..parts.needs import check_part
 from ..parts.resolver import Part, resolve
@@ -71,7 +71,10 @@ def _entry(name: str) -> _Entry:
 
 
 def _sampler(name: str, entry: _Entry) -> Part:
-    target = resolve("sampler", entry.function, {}, Code.named("sampler", entry.function))
+    if isinstance(name, Given):
+        target = name.target
+    else:
+        target = resolve("sampler", entry.function, {}, Code.named("sampler", entry.function))
     return Part("sampler", name, target, "options", leading=1)
 
 

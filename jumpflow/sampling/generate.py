@@ -108,6 +108,7 @@ class Sampling:
         self.seeds = seeds
         self.watchers: list[Watcher] = []
         self.cost, self.cut_off = Cost(), 0
+        self.idle_inputs: set[str] = set()
         self.format, self.stop = model.prompt_format(options), listed(options.stop)
         self.is_chat = self.format.style == "chat" or any(prompt.conversation for prompt in prompts)
         check_keys(vars(options), model.blueprint, model.network)
@@ -192,6 +193,8 @@ class Sampling:
                 yield sample
         if effective_sizes:
             self.steering.report(effective_sizes)
+        for name in sorted(self.idle_inputs) if self.cost.calls else ():
+            log.warning(f"The network takes {name}, which sampler={self.sampler_name} never gave it.")
 
     def steps(self, numbers: Iterable[int]) -> Iterator[Sample | dict[int, ParticleGroup]]:
         """Draw these samples.
@@ -200,6 +203,7 @@ class Sampling:
         """
         batch_size = self.model.sequences_at_once(self.options.batch_size, self.longest)
         engine, packed = Engine(self.network, self.model.path, batch_size), PackedWeights()
+        self.idle_inputs = engine.idle_inputs
         waiting, at_once = iter(numbers), max(1, batch_size // self.steering.particles)
         running: dict[int, ParticleGroup] = {}
         started: dict[int, Sample | None] = {}  # in order, until they are yielded

@@ -18,7 +18,7 @@ from ..config.train import TrainConfig
 from ..data.conversations import is_chat_record
 from ..errors import UserError
 from ..parts.code import Given
-from ..parts.selection import BUILT_IN, FOR_INFERENCE
+from ..parts.selection import FOR_INFERENCE, WITH_CODE
 from ..run import Run, load
 from ..structures.from_python import as_file
 from ..system import console
@@ -90,7 +90,7 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: An
 
 def _plain(key: str, value: Any) -> Any:
     """A value as a config file could hold it."""
-    if key in BUILT_IN and callable(value):
+    if key in WITH_CODE and callable(value):
         if key in FOR_INFERENCE:
             raise UserError(f"{key} is needed to open the run again, so it must be in a file. Give FILE.py:NAME.")
         if isinstance(value, torch.nn.Module):

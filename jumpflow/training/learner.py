@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -16,7 +16,7 @@ from ..batches.examples import Examples, keyed_hash
 from ..checkpoints.format import Checkpoint
 from ..config.train import TrainingConfig
 from ..errors import UserError
-from ..flow import Batch, stratified_levels
+from ..flow import Batch, Objective, stratified_levels
 from ..flow.sequences import Sequences
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
@@ -126,18 +126,24 @@ class Learner:
         return tally
 
     def _batches(self, step: int) -> list[Batch]:
-        training = self.config.training
-        levels = stratified_levels(training.batch_size, np.random.default_rng([training.seed, 0, step]))
-        batches, first = [], (step - 1) // self.objective.steps_a_batch * training.batch_size
-        for numbers in self.parts:
-            indices = [first + number for number in numbers]
-            rngs = [
-                np.random.default_rng([training.seed, 1, (step - 1) * training.batch_size + number])
-                for number in numbers
-            ]
-            x_1 = Sequences.padded(list(map(self.examples.sequence, indices, rngs)))
-            batches.append(Batch(x_1, levels[numbers].tolist(), rngs, self.blueprint.path, step, indices))
-        return batches
+        """This rank's micro-batches. It reads the other ranks' sequences only for an objective that looks at them."""
+        training, size = self.config.training, self.config.training.batch_size
+        sees_all = type(self.objective).before_split is not Objective.before_split
+        needed = range(size) if sees_all else [number for part in self.parts for number in part]
+        levels = stratified_levels(size, np.random.default_rng([training.seed, 0, step]))
+        first = (step - 1) // self.objective.steps_a_batch * size
+        rngs = {number: np.random.default_rng([training.seed, 1, (step - 1) * size + number]) for number in needed}
+        sequences = {number: self.examples.sequence(first + number, rng) for number, rng in rngs.items()}
+
+        def batch_of(numbers: list[int], assigned: Sequence[Any] = ()) -> Batch:
+            x_1, own_rngs = Sequences.padded([sequences[each] for each in numbers]), [rngs[each] for each in numbers]
+            indices, own = [first + each for each in numbers], [assigned[each] for each in numbers if len(assigned)]
+            return Batch(x_1, levels[numbers].tolist(), own_rngs, self.blueprint.path, step, indices, own)
+
+        assigned = self.objective.before_split(batch_of([*needed])) if sees_all else ()
+        if sees_all and not (isinstance(assigned, Sized) and len(assigned) == size):
+            raise UserError(f"flow.loss_function: before_split must give a value for each of the {size} sequences.")
+        return [batch_of(numbers, assigned) for numbers in self.parts]
 
     @torch.no_grad()
     def _update_ema(self, step: int) -> None:

@@ -6,8 +6,11 @@ from collections.abc import Collection
 from torch import nn
 
 from ..config.fields import as_flat
+from ..config.parts import is_users
 from ..errors import UserError, extra
 from ..flow import Objective
+from ..flow.network import as_network
+from ..flow.objectives.objective import PerPosition
 from ..parts.blueprint import Blueprint
 from ..parts.needs import check_keys, check_part, require
 from ..parts.scorers import Scorer
@@ -26,7 +29,7 @@ SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_cond
 def check_before_reading(selection: Selection) -> None:
     """What can be rejected without the vocabulary is rejected before any data is read."""
     config = selection.config
-    sample_options(config.training.sampling, config.training.batch_size)
+    sample_options(selection, config.training.batch_size)
     for key in SCORERS:
         Scorer.all_of(key, selection)
     if config.logging.enable_wandb:
@@ -53,6 +56,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     _warn_of_idle_keys(blueprint, network, stated)
     objective = blueprint.objective(reference=blueprint.skeleton, rollouts=lambda: None)
     tensors_of(objective)
+    _check_state(blueprint, network, objective)
 
     if config.training.eval_freq and not path.bounds:
         log.info(f"{parts[PATH]} gives no bound here, so validation reports the loss. {path.why_no_bounds}".strip())
@@ -71,6 +75,19 @@ def _check_network(blueprint: Blueprint, network: nn.Module) -> None:
         raise UserError(f"{part} has no parameter that is not frozen.")
     if model.predicts_posterior and not network.predicts_posterior:
         raise UserError(f"model.predicts_posterior would have no effect: {part} sets it for itself.")
+
+
+def _check_state(blueprint: Blueprint, network: nn.Module, objective: Objective) -> None:
+    """Every sampler gives the network its state, so it must be trained with one."""
+    if not as_network(network, blueprint.path).carries_state:
+        return
+    who = f"{blueprint.parts[NETWORK]} takes a state, so it"
+    require(who, ["fixed positions"], blueprint, network)
+    if isinstance(objective, PerPosition) or not is_users(blueprint.config.flow.loss_function):
+        raise UserError(
+            f"{who} needs an objective that gives it one, with noised.with_inputs(state=...). "
+            f"{blueprint.parts[OBJECTIVE]} never does."
+        )
 
 
 def _check_size(blueprint: Blueprint, network: nn.Module) -> None:

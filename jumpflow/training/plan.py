@@ -14,13 +14,14 @@ import torch
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
 from ..config.fields import changed, flatten, listed
+from ..config.parts import is_users
 from ..data.defaults import conversation_keys, with_data_defaults
 from ..data.labels import check_labels, classes_among, known_as
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.encoding import encoder_of, fitted_structure
-from ..parts.selection import Selection
+from ..parts.selection import NETWORK, Selection
 from ..parts.weights import State, tensors_of
 from ..tokens.bins import label_edges, relabelled
 from ..tokens.prepare import Corpora, Prepared, prepare
@@ -167,7 +168,23 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     weights = _with_new_labels(origin.weights(None)[1], origin.blueprint, blueprint)
     if config.model.lora_rank and not origin.blueprint.config.model.lora_rank:
         weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)
+    if is_users(config.model.architecture) or config.model.architecture != origin.blueprint.config.model.architecture:
+        weights = _with_new_weights(weights, blueprint)
     return Plan(blueprint, _from_weights(data, [origin.weights_hash(None)]), weights)
+
+
+def _with_new_weights(weights: State, new: Blueprint) -> State:
+    """A network may add to the stored weights. What it adds starts as it makes it."""
+    part, made = new.parts[NETWORK], tensors_of(new.network())
+    if dropped := [name for name, tensor in weights.items() if name not in made or made[name].shape != tensor.shape]:
+        raise UserError(
+            f"{part} would drop {len(dropped):,} of the stored tensors of init_from, such as {', '.join(dropped[:3])}. "
+            "It must have each of them, under its name and with its shape."
+        )
+    added = {name: tensor.detach() for name, tensor in made.items() if name not in weights}
+    if added:
+        log.info(f"{part} has the {len(weights):,} tensors of init_from, and these new ones: {', '.join(added)}.")
+    return weights | added
 
 
 def _with_new_labels(weights: State, old: Blueprint, new: Blueprint) -> State:

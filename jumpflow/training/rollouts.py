@@ -39,7 +39,7 @@ class RolloutSampler:
         if not config.rl.reward:
             raise UserError(f"flow.loss_function={config.flow.loss_function} needs {REWARD}=FILE.py:NAME.")
         (self.reward,) = Scorer.all_of(REWARD, blueprint.parts)
-        self.options = sample_options(config.training.sampling, 2**22)  # a micro-batch's samples are drawn at once
+        self.options = sample_options(blueprint.parts, 2**22)  # a micro-batch's samples are drawn at once
         for store in examples.stores:
             require_references(self.reward, store, self.options)
 

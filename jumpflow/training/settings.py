@@ -17,7 +17,7 @@ from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
-from ..parts.selection import BUILT_IN, OBJECTIVE, PATH, SCORERS, Selection, users_parts
+from ..parts.selection import BUILT_IN, NETWORK, OBJECTIVE, PATH, SCORERS, WITH_CODE, Selection, trusted, users_parts
 from .history import is_finished
 from .length import with_label
 from .optim import rate_factor
@@ -46,12 +46,12 @@ class Stated:
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
         self.code = {key: Code.named(key, name) for key, name in users_parts(keys).items()}
-        for key in filter(keys.get, BUILT_IN):  # a `Given` is stored as its name
+        for key in filter(keys.get, WITH_CODE):  # a `Given` is stored as its name
             self.keys[key] = [*map(str, keys[key])] if isinstance(keys[key], list) else str(self.keys[key])
 
     @property
     def fixed_code(self) -> dict[str, Code]:
-        """Of the parts that a resume cannot change. It may fix a metric or a reward."""
+        """Of the parts that a resume cannot change. It may fix a metric, a reward or a sampler."""
         return {key: code for key, code in self.code.items() if key in BUILT_IN}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
@@ -67,9 +67,10 @@ class Stated:
         values = self.defaults | values
         code = {key: own for key, own in stored_code.items() if key in users_parts(values)} | self.code
         parts_alone = build(TrainConfig, {key: values[key] for key in BUILT_IN if key in values and key not in SCORERS})
-        own_defaults = Selection(parts_alone, code).consented(BUILT_IN, self.trust_code)[PATH].default_keys(values)
+        code = trusted(users_parts(values), code, self.trust_code)
+        own_defaults = Selection(parts_alone, code)[PATH].default_keys(values)
         config = build(TrainConfig, values | {key: own for key, own in own_defaults.items() if values.get(key) is None})
-        return Selection(replace(config, data=anchored(config.data)), code).consented(BUILT_IN, self.trust_code)
+        return Selection(replace(config, data=anchored(config.data)), code)
 
 
 def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str, Code] | None = None) -> Selection:
@@ -145,14 +146,16 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         raise UserError("The model of init_from has no training data of its own to go on with. Set data.train.")
     values = _carried(stated, origin) | stated.keys
 
-    # The user's own code may be given anew, fixed or moved. The weights must still fit it.
-    given_anew = [key for key in stated.fixed_code if is_users(before[key])]
+    # The user's own code may be given anew, and the network may be another. The weights must still fit.
+    given_anew = [key for key in stated.fixed_code if is_users(before[key])] + [NETWORK]
+    if values[NETWORK] != before[NETWORK]:
+        given_anew += _names_within(values, "model.options")
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
     of_its_adapter = ["model.lora_rank", *_names_within(values, "model.options")] if before["model.lora_rank"] else []
     if changes := _changes(of_its_adapter, before, values):
         raise UserError(f"The model of init_from has an adapter, which must stay as it is: {', '.join(changes)}.")
     if changes := _changes(fixed, before, values):
-        raise UserError(f"init_from fixes the architecture, source and tokenizer. Leave out {', '.join(changes)}.")
+        raise UserError(f"init_from fixes the network's sizes, source and tokenizer. Leave out {', '.join(changes)}.")
 
     selection = stated.selection(values, old.code)
     if idle := selection.idle_keys():  # those that were carried over were for a part that has been replaced

@@ -12,15 +12,17 @@ from ..batches.scoring import ScoredSequences
 from ..config.criterion import BOUND, is_of_a_metric
 from ..config.fields import build
 from ..config.inference import SampleOptions
-from ..config.parts import SCHEDULES
+from ..config.parts import SCHEDULES, is_users
 from ..errors import UserError
 from ..evaluation.likelihood import AUTOREGRESSIVE, distinct_bounds, measure, summary_line
 from ..evaluation.metrics import Metric, distinct
 from ..evaluation.quality import Judge, quality
 from ..evaluation.tasks import Task
 from ..parts.blueprint import Blueprint
+from ..parts.code import Given
 from ..parts.model import Model
-from ..parts.selection import METRICS
+from ..parts.resolver import resolve
+from ..parts.selection import METRICS, SAMPLER, Selection
 from ..reports.results import LOSSES, formatted, metric_values, name_of_bound
 from ..sampling.choice import built_in_samplers
 from ..sampling.generate import Sampling
@@ -47,7 +49,7 @@ class Validation:
             for name, store in stores.items()
         }
         self.judge = Judge(self.training.judge, min(4, batch_size)) if self.training.perplexity_freq else None
-        self.options = sample_options(self.training.sampling, batch_size)
+        self.options = sample_options(blueprint.parts, batch_size)
         self.metrics = distinct(Metric.all_of(METRICS, blueprint.parts))
         self._check_best(blueprint)
 
@@ -110,9 +112,7 @@ class Validation:
             )
             summary = likelihood.summary()
             first = summary[likelihood.first]
-            log.info(
-                f"step {step:,}: {name} {summary_line(first)} ({name_of_bound(likelihood.first, first.get('steps'))})"
-            )
+            log.info(f"step {step:,}: {name} {summary_line(first)} ({name_of_bound(likelihood.first, first)})")
             guessing = math.log(model.tokenizer.vocab_size)
             if step and model.path.masks and first["nats_per_token"] > 2 * guessing:
                 log.warning(f"Blind guesses would score {guessing:.1f}. Check the loss's sign and the learning rates.")
@@ -121,6 +121,8 @@ class Validation:
             values = {key: first[key] for key in ("nats_per_token", "stderr", "bits_per_byte")}
             values |= {bound: measured["nats_per_token"] for bound, measured in summary.items() if bound != "elbo"}
             values["bound_steps"] = first.get("steps")
+            if likelihood.network:
+                values[f"network/{likelihood.network}"] = first["nats_per_token"]
             values |= {f"loss_at_noise/{noise:.2f}": loss for noise, loss in likelihood.loss_by_noise().items()}
             for prefix in self._prefixes(name):
                 metrics |= {f"{prefix}/{key}": value for key, value in values.items() if value is not None}
@@ -161,8 +163,9 @@ class Validation:
         return Sampling(model, self.options, prompts, self.ranks)
 
 
-def sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
-    """They name no code: a resume would run it from the stored config, without consent."""
+def sample_options(selection: Selection, batch_size: int) -> SampleOptions:
+    """A user's sampler is the run's stored copy. They name no other code: a resume would run it without consent."""
+    keys = selection.config.training.sampling
     if "num_samples" in keys:
         raise UserError("training.sampling takes no num_samples. Set training.metric_samples or training.num_samples.")
     try:
@@ -171,6 +174,11 @@ def sample_options(keys: dict[str, Any], batch_size: int) -> SampleOptions:
         raise UserError(f"In training.sampling: {error}") from None
     if options.reward:
         raise UserError("training.sampling takes no reward. To learn from one, use experiment=rl.")
-    if options.sampler not in (None, *built_in_samplers()) or options.scheduler_type not in (None, *SCHEDULES):
-        raise UserError(f"training.sampling takes built-in schedules and samplers: {', '.join(built_in_samplers())}.")
-    return options
+    if options.scheduler_type not in (None, *SCHEDULES):
+        raise UserError(f"training.sampling takes only built-in schedules: {', '.join(SCHEDULES)}.")
+    if options.sampler is None or options.sampler in built_in_samplers():
+        return options
+    if not is_users(options.sampler):
+        raise UserError(f"{SAMPLER} must be FILE.py:NAME, or one of {', '.join(built_in_samplers())}.")
+    sampler = resolve(SAMPLER, options.sampler, {}, selection.code.get(SAMPLER))
+    return replace(options, sampler=Given(sampler, options.sampler))

@@ -25,7 +25,7 @@ FEATURES = {
 }
 PROMPTS = {"prefix": ["the"], "gaps": ["a<mask:5>og"], "uneven": ["a d<mask:2>", "the cat<mask:4>", "o"]}
 REFUSALS = {
-    "architecture, source and tokenizer": lambda c: c["network"] == "encoder" and c["source"] != "mask",
+    "sizes, source and tokenizer": lambda c: c["network"] == "encoder" and c["source"] != "mask",
     "a network that can hide": lambda c: c["network"] == "encoder" and c["blocks"],
     "takes no labels": lambda c: c["network"] == "encoder" and c["rows"] == "labels",
     "needs the mask source": lambda c: c["source"] != "mask" and c["sampler"] not in ("flow", "ancestral"),
