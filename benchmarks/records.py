@@ -95,8 +95,12 @@ def adult(folder: Path, train_file: Path, test_file: Path) -> None:
         seconds = [fitted - started, time.perf_counter() - fitted]
         return [*scores(rows), *seconds]
 
-    resampled = [scores(real.sample(len(real), replace=True, random_state=0))]
-    results = {"Gaussian copula": [copula()], "held-out rows": [scores(test)], "training rows, resampled": resampled}
+    resampled = [scores(real.sample(len(real), replace=True, random_state=1))]  # not the subsample's seed
+    results = {
+        "Gaussian copula": [copula()],
+        "held-out rows": [scores(test)[:2]],
+        "training rows, resampled": resampled,
+    }
     results["jumpflow"] = [ours(seed) for seed in range(3)]
     rows = [
         [name, *(mean_and_spread(column, 2) for column in zip(*found, strict=True))] for name, found in results.items()

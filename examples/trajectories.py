@@ -16,7 +16,7 @@ from torch import Tensor
 from jumpflow import flow
 
 
-@flow.needs("masks", "one vocabulary")
+@flow.needs("masks")
 class OnTrajectories(flow.Objective):
     def __init__(self, stages: int = 4) -> None:
         super().__init__()

@@ -11,8 +11,9 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
+from .adapters import as_network
 from .losses import block_losses, cross_entropy
-from .network import STATE, as_network
+from .network import STATE
 from .paths.path import stratified_levels
 from .paths.process import Process
 from .posterior import named_outputs

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .adapters import as_network
 from .losses import Scoring, Term, cross_entropy
-from .network import Network, as_network, hidden_states, training_view
+from .network import Network, hidden_states, training_view
 from .paths.process import Process
 from .sequences import Noised, Sequences
 from .view import clean_view

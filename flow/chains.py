@@ -18,6 +18,8 @@ from .sequences import TokenSequence
 if TYPE_CHECKING:
     from .draw import Shaping
 
+ROUNDING = 1e-6
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -77,6 +79,13 @@ class Ask:
     def __post_init__(self) -> None:
         if isinstance(self.want, str):
             raise UserError(f"The sampler must want a list of names, as in want=[{self.want!r}].")
+        if callable(self.kappa) or not -ROUNDING <= self.kappa <= 1 + ROUNDING:
+            raise UserError(f"The sampler must ask at a kappa from 0 to 1, not {str(self.kappa)[:40]}.")
+
+
+class Outputs(dict[str, np.ndarray]):
+    def __missing__(self, name: str) -> np.ndarray:
+        raise KeyError(f"{name} is not among the outputs. Ask for it with want=[{name!r}].")
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,7 @@ class Draws:
     entropy: np.ndarray
     top_two: np.ndarray
     """[n, 2], the larger first."""
-    outputs: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    outputs: Outputs = field(default_factory=Outputs, kw_only=True)
     """What the ask wanted, each [n, ...]."""
 
 

@@ -18,12 +18,13 @@ from torch import Tensor
 from jumpflow.errors import UserError
 from jumpflow.system.kernels import fixed_weights, to_device
 
+from .adapters import as_network
 from .chains import Chain, Sampler
 from .decoding import Decoding, HasEnded, Query, decoding_for
 from .draw import LazyOutputs, Shaping
 from .kv_cache import KVCache
 from .named import OF_THE_HEAD, shapes_of_inputs, wanted_outputs, with_inputs
-from .network import STATE, as_network, hidden_and_named
+from .network import STATE, hidden_and_named
 from .paths.process import Process
 from .sequences import Sequences, TokenSequence
 from .view import View

@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from jumpflow.system.kernels import to_device
 
 from . import fused
+from .adapters import as_network
 from .network import (
     LOSS_BYTES,
     Chunk,
     Chunks,
     Network,
-    as_network,
     check_shape,
     head_outputs,
     hidden_states,

@@ -11,11 +11,12 @@ from torch import Tensor
 from jumpflow.errors import UserError
 from jumpflow.system.kernels import full_precision, to_device
 
-from .chains import Ask
+from .chains import Ask, Outputs
 from .decoding import Query
 from .draw import CERTAIN, LazyOutputs, Posteriors, Shaping
 from .network import STATE
 from .paths.path import Path
+from .sequences import as_input
 from .view import View
 
 OF_THE_HEAD = ("log_p", "logits")  # every network has these outputs
@@ -32,9 +33,9 @@ def _own_inputs(ask: Ask) -> dict[str, Any]:
 
 def with_inputs(view: View, asks: Sequence[Ask], states: Sequence[Tensor | None], device: torch.device) -> View:
     """The view with its asks' inputs, and with the state that each sequence carries, unless its ask gives another."""
-    inputs = {name: torch.stack([_as_tensor(ask.inputs[name]) for ask in asks]) for name in _own_inputs(asks[0])}
+    inputs = {name: torch.stack([as_input(ask.inputs[name]) for ask in asks]) for name in _own_inputs(asks[0])}
     states = [ask.inputs.get(STATE, state) for ask, state in zip(asks, states, strict=True)]
-    if known := {number: _as_tensor(state) for number, state in enumerate(states) if state is not None}:
+    if known := {number: as_input(state) for number, state in enumerate(states) if state is not None}:
         like = next(iter(known.values()))
         inputs[STATE] = like.new_zeros(*view.tokens.shape, *like.shape[1:], device=device)
         for number, state in known.items():
@@ -42,20 +43,12 @@ def with_inputs(view: View, asks: Sequence[Ask], states: Sequence[Tensor | None]
     return replace(view, inputs={**view.inputs, **inputs})
 
 
-def _as_tensor(value: Any) -> Tensor:
-    """NumPy's floats are twice as wide as a network's."""
-    if isinstance(value, Tensor):
-        return value
-    tensor = torch.from_numpy(np.array(value))
-    return tensor.float() if tensor.is_floating_point() else tensor
-
-
 def wanted_outputs(
     asks: Sequence[Ask], queries: Sequence[Query], outputs: LazyOutputs, shaping: Shaping
-) -> list[dict[str, np.ndarray]]:
+) -> list[Outputs]:
     """What each ask wants, at its own positions. `outputs` is for the `queries`, which a filter may have widened."""
     starts = np.cumsum([0, *(len(query.ask.at) for query in queries)])
-    found: list[dict[str, np.ndarray]] = [{} for _ in asks]
+    found = [Outputs() for _ in asks]
     for name in {name for ask in asks for name in ask.want}:
         numbers = [number for number, ask in enumerate(asks) if name in ask.want]
         indices = [starts[number] + _among(queries[number].ask.at, asks[number].at) for number in numbers]

@@ -1,6 +1,6 @@
 """The way into a network: a view goes in, hidden states come out, and the head makes logits of them, in chunks.
 
-A user's `forward` or `encode` is adapted to that at the end of this file.
+A user's `forward` or `encode` is adapted to that in `adapters.py`.
 
 The logits are those of u(x), the distribution of a position's clean token given all *other* positions. The posterior
 is p(x | x_t) ∝ u(x)·p_t(z | x), with z the position's current token, so the network never has to learn to copy z.
@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +19,7 @@ from jumpflow.errors import UserError
 from jumpflow.system import kernels
 from jumpflow.system.kernels import full_precision, to_device
 
-from .sequences import Noised, Sequences, TokenSequence
+from .sequences import Noised, Sequences
 from .view import View, block_training_view, whole_view
 
 if TYPE_CHECKING:
@@ -85,8 +84,8 @@ class Network:
 
         Each comes from a module in `heads`, an `nn.ModuleDict`, which acts on the hidden states.
         """
-        heads = heads if isinstance(heads := getattr(self, "heads", None), nn.ModuleDict) else nn.ModuleDict()
-        _check_has_outputs(wanted, heads.keys())
+        heads = heads_of(self)
+        check_has_outputs(wanted, heads.keys())
         widest = max([view.at, *wanted.values()], key=len)
         hidden = self.run(replace(view, at=widest))
 
@@ -141,9 +140,16 @@ def _placed(view: View, network: Network) -> View:
     return view.to(network.device_of_weights())
 
 
-def _check_has_outputs(wanted: Collection[str], there: Collection[str]) -> None:
+def heads_of(network: Any) -> nn.ModuleDict:
+    """An attribute of that name may also be a count of attention heads."""
+    heads = getattr(network, "heads", None)
+    return heads if isinstance(heads, nn.ModuleDict) else nn.ModuleDict()
+
+
+def check_has_outputs(wanted: Collection[str], there: Collection[str]) -> None:
     if missing := set(wanted) - set(there):
         others = f"Its further outputs are: {', '.join(there)}." if there else "It gives logits alone."
+        others += " They are the modules of an nn.ModuleDict named heads, or the entries of a dict from forward."
         raise UserError(f"model.architecture gives no output named {min(missing)}. {others}")
 
 
@@ -226,13 +232,6 @@ def head_outputs(network: Network, process: "Process", hidden: Tensor, outputs: 
     return logits[:, outputs].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 
 
-def as_network(module: Any, process: "Process") -> Network:
-    """A built-in network as it is, and any other in its adapter. So is a subclass that has an `encode` of its own."""
-    if isinstance(module, Network) and type(module).encode is Network.encode:
-        return module
-    return ThroughEncode(module) if has_two_halves(module) else ThroughForward(module, process)
-
-
 def check_shape(output: Any, what: str, expected: Mapping[str, int | None]) -> Tensor:
     """Return a user's `output`, if it is a tensor with these axes. None allows any size."""
     sizes, is_tensor = list(expected.values()), isinstance(output, Tensor)
@@ -242,122 +241,3 @@ def check_shape(output: Any, what: str, expected: Mapping[str, int | None]) -> T
     shape = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in expected.items())
     found = f"shape {list(output.shape)}" if is_tensor else f"a {type(output).__name__}"
     raise UserError(f"{what} of shape [{shape}], not {found}.")
-
-
-def can_take(function: Any, count: int) -> bool:
-    """Whether a function can be called with so many arguments."""
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
-
-
-def has_two_halves(module: Any) -> bool:
-    """A network with only a `forward` may have a `head` too, and a helper that it calls `encode`."""
-    return hasattr(module, "head") and (_has_encode(module.__class__) or not isinstance(module, nn.Module))
-
-
-@cache
-def _has_encode(kind: type) -> bool:
-    return can_take(getattr(kind, "encode", None), 6)
-
-
-class _Adapter(Network):
-    """It holds no weights, so the user's module stays what is trained and saved."""
-
-    def __init__(self, module: Any, head: nn.Module, method: Any) -> None:
-        self.module, self.head, self.method = module, head, getattr(method, "__func__", method)
-        self.predicts_posterior = getattr(module, "predicts_posterior", False)
-        self.fits_a_graph = getattr(module, "fits_a_graph", False)
-
-    @property
-    def input_names(self) -> Collection[str]:
-        return optional_arguments(self.method)
-
-    def parameters(self) -> Any:
-        return self.module.parameters()
-
-    @staticmethod
-    def _check_is_whole(view: View) -> None:
-        if view.spans:
-            raise UserError("Blocks need a network that can hide the later ones, such as jumpflow.model.Transformer.")
-
-
-class ThroughEncode(_Adapter):
-    def __init__(self, module: Denoiser) -> None:
-        super().__init__(module, module.head, module.encode)
-        self.heads = getattr(module, "heads", None)
-
-    def run(self, view: View) -> Tensor:
-        self._check_is_whole(view)
-        hidden = self.module.encode(view.tokens, view.t[:, 0], view.at, view.free, view.present, **view.inputs)
-        shape = {"len(at)": len(view.at), "D": None}
-        return check_shape(hidden, "model.architecture: encode must give hidden states", shape)
-
-
-class ThroughForward(_Adapter):
-    """Its hidden states are the logits themselves, so they are built at every position: [B, L, V].
-
-    The module cannot be told where padding is, so it never gets any: sequences of unequal length go through it apart.
-    If it has a `fixed_length`, shorter sequences are filled up to that with noise, which is the same in every call.
-    """
-
-    def __init__(self, module: nn.Module, process: "Process") -> None:
-        super().__init__(module, IDENTITY, module.forward)
-        self.process = process
-
-    def run(self, view: View) -> Tensor:
-        return self.run_with_outputs(view, {})[0]
-
-    def run_with_outputs(self, view: View, wanted: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        self._check_is_whole(view)
-        tokens, t, indices = view.tokens, view.t[:, 0], {"logits": view.at, **wanted}
-        if view.present is None:
-            outputs = self._outputs(tokens, t, view.inputs, indices)
-        else:
-            lengths, outputs = view.present.sum(1), {}
-            for length in lengths.unique().tolist():
-                alike = lengths == length
-                inputs = {name: own[alike] for name, own in view.inputs.items()}
-                for name, part in self._outputs(tokens[alike, :length], t[alike], inputs, indices).items():
-                    if name not in outputs:
-                        outputs[name] = part.new_zeros(*tokens.shape, *part.shape[2:])
-                    outputs[name][alike, :length] = part
-        picked = {name: outputs[name].flatten(0, 1).index_select(0, at) for name, at in indices.items()}
-        return picked.pop("logits"), picked
-
-    def _outputs(
-        self, tokens: Tensor, t: Tensor, inputs: Mapping[str, Tensor], names: Collection[str]
-    ) -> dict[str, Tensor]:
-        """Those of these names, each [B, L, ...]."""
-        count, length = tokens.shape
-        if (missing := getattr(self.module, "fixed_length", length) - length) > 0:
-            blank = TokenSequence.join(([0] * missing, True))
-            noise = torch.from_numpy(self.process.begin(blank, np.random.default_rng(0)).tokens)
-            tokens = torch.cat([tokens, noise.to(tokens).expand(count, -1)], dim=1)
-        if (state := inputs.get(STATE)) is not None:
-            zeros = state.new_zeros(count, tokens.shape[1] - length, *state.shape[2:])
-            inputs = {**inputs, STATE: torch.cat([state[:, :length], zeros], dim=1)}
-        given = self.module(tokens, t, **inputs)
-        outputs = given if isinstance(given, Mapping) and "logits" in given else {"logits": given}
-        shape = {"B": count, "L": tokens.shape[1]}
-        check_shape(
-            outputs["logits"], "model.architecture: forward must give logits", shape | {"V": self.process.output_size}
-        )
-        further = [name for name in outputs if name != "logits"]
-        _check_has_outputs(set(names) - {"logits"}, further)
-        if STATE in further and not self.carries_state:
-            raise UserError("model.architecture gives an output named state, and forward has no argument state=None.")
-        for name in names:
-            if not isinstance(outputs[name], Tensor) or outputs[name].shape[:2] != tokens.shape:
-                check_shape(
-                    outputs[name], f"model.architecture: forward must give {name} for each position, as one", shape
-                )
-        return {name: outputs[name][:, :length] for name in names}
-
-    def clean_states(self, x_1: Sequences, process: "Process") -> Tensor:
-        raise UserError("This network gives logits alone. For embeddings it needs `encode` and `head`.")
-
-
-IDENTITY = nn.Identity()

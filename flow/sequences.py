@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from jumpflow.errors import UserError
+
 
 @dataclass
 class TokenSequence:
@@ -108,6 +110,12 @@ class Sequences:
         return Sequences(self.tokens[index], self.free[index], present, fields, inputs)
 
 
+def as_input(value: Any) -> Tensor:
+    """NumPy's floats are twice as wide as a network's."""
+    tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    return tensor.float() if tensor.dtype == torch.float64 else tensor
+
+
 def stacked_inputs(sequences: Sequence[TokenSequence]) -> dict[str, Tensor]:
     """Each input of all the sequences, [B, ...]. Those that differ in length are padded with NaN."""
     return {
@@ -135,9 +143,13 @@ class Noised:
     """What to divide the summed loss by: scored positions for cross-entropy, free positions for a bound."""
     block_size: int | None = None
 
-    def with_inputs(self, **inputs: Tensor | None) -> "Noised":
+    def with_inputs(self, **inputs: Any) -> "Noised":
         """The same batch, with these further inputs for the network, each [B, ...]. One that is None is not given."""
-        given = {name: value for name, value in {**self.x_t.inputs, **inputs}.items() if value is not None}
+        merged = {**self.x_t.inputs, **inputs}
+        given = {name: as_input(value) for name, value in merged.items() if value is not None}
+        for name, value in given.items():
+            if value.shape[:1] != (len(self.x_t),):
+                raise UserError(f"The input {name} must have the shape [B={len(self.x_t)}, ...], not {[*value.shape]}.")
         return replace(self, x_t=replace(self.x_t, inputs=given))
 
     @property

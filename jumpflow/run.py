@@ -105,8 +105,7 @@ class Run:
     def _sampling(
         self, prompt: Any, label: Any, messages: Any, options: dict[str, Any], records: Any = None
     ) -> Sampling:
-        if callable(options.get("reward")):
-            options["reward"] = Given(options["reward"])
+        options |= {key: Given(options[key]) for key in ("reward", "sampler") if callable(options.get(key))}
         if prompt is not None or messages is not None:
             self._require("A prompt or a conversation", "text")
         if records is not None:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from jumpflow.errors import UserError
 from jumpflow.system.kernels import to_device
 
+from ..adapters import as_network
 from ..draw import Shaping, inverted
 from ..losses import Scored, Term, total_loss
-from ..network import DRAW_BYTES, as_network, head_outputs, hidden_states, slices, training_view
+from ..network import DRAW_BYTES, head_outputs, hidden_states, slices, training_view
 from ..paths.path import Path
 from ..requirements import needs
 from ..sequences import Noised

@@ -15,9 +15,10 @@ from ..batches.scoring import ScoredSequences
 from ..data.labels import stated_label
 from ..errors import UserError
 from ..flow import Process, estimate_bounds, mean_and_stderr
+from ..flow.adapters import as_network
 from ..flow.bounds import NOISE_BINS, REPLICATES
 from ..flow.causal import autoregressive_sums
-from ..flow.network import STATE, as_network
+from ..flow.network import STATE
 from ..parts.model import Model
 from ..structures import CannotEncode, Example
 from ..structures.structure import blamed

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..flow import Path, Sequences
-from ..flow.network import as_network
+from ..flow.adapters import as_network
 from ..flow.posterior import lazy_posteriors
 from ..flow.sequences import TokenSequence
 from ..parts.model import Model

@@ -72,9 +72,10 @@ def closer_to_training(ours: np.ndarray, training: np.ndarray, held_out: np.ndar
 
     It is 1/2 for new rows, and 1 for copies. With a share p of the real rows in training, new rows would give p. So the
     range from p to 1 is stretched to that from 1/2 to 1: leaving training rows out instead would hide their copies.
-    The distance is L1, over numbers that are scaled by their range and one-hot categories. Ties are broken at random.
+    The distance is L1, over numbers that are scaled by their range and one-hot categories.
+    Rows that are equally near share a sample evenly.
     """
-    rng, chance = np.random.default_rng(0), len(training) / (len(training) + len(held_out))
+    chance = len(training) / (len(training) + len(held_out))
     numbers = np.nan_to_num(training[:, is_number], nan=0.0)
     low, span = numbers.min(0), np.ptp(numbers, axis=0).clip(1e-30)
 
@@ -83,13 +84,15 @@ def closer_to_training(ours: np.ndarray, training: np.ndarray, held_out: np.ndar
         classes = np.hstack([rows[:, ~is_number], np.isnan(scaled)])
         return torch.tensor(np.nan_to_num(scaled), dtype=torch.float32), torch.tensor(classes, dtype=torch.float32)
 
-    def nearest(rows: np.ndarray) -> torch.Tensor:
-        (their_numbers, their_classes), jitter = points(rows), torch.from_numpy(1e-9 * rng.random(len(rows)))
-        chunks = zip(*(part.split(DISTANCES // len(rows) + 1) for part in points(ours)), strict=True)
-        distances = (torch.cdist(a, their_numbers, p=1) + 2 * torch.cdist(b, their_classes, p=0) for a, b in chunks)
-        return torch.cat([(each + jitter).amin(1) for each in distances])
+    their_numbers, their_classes = points(np.vstack([training, held_out]))
 
-    share = float((nearest(training) < nearest(held_out)).double().mean())
+    def shares_of_training(numbers: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
+        distances = torch.cdist(numbers, their_numbers, p=1) + 2 * torch.cdist(classes, their_classes, p=0)
+        is_nearest = distances == distances.amin(1, keepdim=True)
+        return is_nearest[:, : len(training)].sum(1).double() / is_nearest.sum(1)
+
+    chunks = (part.split(DISTANCES // len(their_numbers) + 1) for part in points(ours))
+    share = float(torch.cat([*map(shares_of_training, *chunks)]).mean())
     return max(0.0, 0.5 + (share - chance) / (1 - chance) / 2)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..errors import UserError
 from ..flow import Schedule
-from ..flow.network import can_take, has_two_halves
+from ..flow.adapters import can_take, has_two_halves
 from .resolver import Part
 
 TOLERANCE = 1e-6
@@ -52,7 +52,10 @@ def check_term(part: Part, term: Any) -> None:
 def check_network(part: Part, network: Any) -> None:
     has_forward = type(network).forward is not nn.Module.forward and can_take(network.forward, 2)
     if not has_two_halves(network) and not has_forward:
-        raise UserError(f"{part} must have forward(x_t, t), or else head and encode(tokens, t, at, free, present).")
+        raise UserError(
+            f"{part} must have forward(x_t, t), or else head and encode(tokens, t, at, free, present). "
+            "Any further argument needs the default None."
+        )
     if has_two_halves(network):
         if not isinstance(network.head, nn.Module):
             raise UserError(f"{part} must have an nn.Module as its head.")

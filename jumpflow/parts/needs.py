@@ -10,7 +10,8 @@ from torch import nn
 
 from ..errors import UserError
 from ..flow import BlockDenoiser, Path
-from ..flow.network import as_network
+from ..flow.adapters import as_network
+from ..flow.network import heads_of
 from ..flow.requirements import needs_of
 from ..structures import Graph
 from ..structures.molecule import Molecule
@@ -142,10 +143,10 @@ def require(who: str, needs: Collection[str], model: Blueprint, network: nn.Modu
 
 
 def _attribute(name: str) -> Need:
-    """Any other need is one of the path's bounds, or an attribute of the path, or else of the network."""
+    """Any other need is one of the path's bounds, or of the network's heads, or an attribute of either."""
 
     def is_met(model: Blueprint, network: nn.Module) -> bool:
         value = getattr(model.path if hasattr(model.path, name) else network, name, None)
-        return name in model.path.bounds or (value is not None and value is not False)
+        return name in (*model.path.bounds, *heads_of(network)) or (value is not None and value is not False)
 
     return Need(is_met, f"{name}, which neither {{path}} nor the network has.")

@@ -134,7 +134,8 @@ def bind_sampler(options: SampleOptions, model: Model, length: int, particles: i
         if not any(part.takes_option(name) for part in takers):
             unused.append(f"options.{name}")
     if unused:
-        raise UserError(f"{sampler} has no use for {', '.join(unused)}. Leave it out, or change sampler.")
+        advice = f"For its own argument, set options.{unused[0]}." if sampler.declares(unused[0]) else ""
+        raise UserError(f"{sampler} has no use for {', '.join(unused)}. {advice or 'Leave it out, or change sampler.'}")
     arguments = entry.options | {key: value for key, value in stated.items() if key not in GRID_KEYS} | options.options
     check_part(sampler, [name for name, value in arguments.items() if value], model.blueprint, model.network)
 

@@ -18,10 +18,10 @@ from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow import Path, Shaping
+from ..flow.adapters import as_network
 from ..flow.cuda_graphs import Replayed
 from ..flow.decoding import LeftToRight, decoding_for
 from ..flow.engine import Engine, Request
-from ..flow.network import as_network
 from ..flow.sequences import TokenSequence
 from ..flow.steering.particles import ParticleGroup
 from ..flow.steering.regex import MatchesAnywhere, MatchesFromTheLeft

@@ -1,5 +1,6 @@
 """One step of training, and the state that it changes: the weights, the objective, the optimizers and the EMA."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Sized
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ..batches.examples import Examples, keyed_hash
 from ..checkpoints.format import Checkpoint
+from ..config.parts import is_users
 from ..config.train import TrainingConfig
 from ..errors import UserError
 from ..flow import Batch, Objective, stratified_levels
@@ -27,6 +29,8 @@ from ..system.ranks import Ranks
 from .optim import Optimizers
 from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
 
+log = logging.getLogger(__name__)
+STEPS_TO_USE_ALL = 20  # an objective may use a weight in only some of its steps
 OWN_METRICS = ("loss", "grad_norm", "lr", "tokens", "tokens_per_second")  # logged for every run
 
 
@@ -81,18 +85,29 @@ class Learner:
         self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
         self.parameters = trainable(self.network)
         self.ema = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+        self.unused: list[str] = []
 
     def step(self, step: int) -> Tally:
         """Take the step with this number, counted from 1. It depends on the seed and the number alone."""
         torch.manual_seed(keyed_hash(self.config.training.seed, step, self.ranks.rank))  # for dropout
         self._begin(step)
         tally = self._compute_gradient(step)
+        self._note_unused_weights(step)
         self.optimizers.fill_missing_gradients()
         self.parallel.agree()
         tally.add("grad_norm", self.optimizers.clip_gradient(), 1)
         self.optimizers.step(step)
         self._update_ema(step)
         return tally
+
+    def _note_unused_weights(self, step: int) -> None:
+        """A head or an input that the objective never uses would be sampled with, untrained."""
+        if step == 1:
+            self.unused = list(self.parameters) if is_users(self.config.model.architecture) else []
+        self.unused = [name for name in self.unused if self.parameters[name].grad is None]
+        if self.unused and step == min(STEPS_TO_USE_ALL, self.config.optim.n_iters):
+            log.warning(f"In {step} steps, flow.loss_function has not trained these weights: {', '.join(self.unused)}.")
+            self.unused = []
 
     def _begin(self, step: int) -> None:
         before = dict(self.objective.named_children())

@@ -9,7 +9,7 @@ from ..config.fields import as_flat
 from ..config.parts import is_users
 from ..errors import UserError, extra
 from ..flow import Objective
-from ..flow.network import as_network
+from ..flow.adapters import as_network
 from ..flow.objectives.objective import PerPosition
 from ..parts.blueprint import Blueprint
 from ..parts.needs import check_keys, check_part, require

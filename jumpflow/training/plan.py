@@ -50,6 +50,8 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
     stated = Stated(keys)
     stored = flatten(folder.stored_config() or {}) if folder else {}
     checkpoint = folder.resumable() if folder else None
+    if checkpoint and not checkpoint.step and stated.edited_since(checkpoint.blueprint.code):
+        checkpoint = None  # it failed in its first step, and its code has been fixed
     if checkpoint:
         plan = _resume(settings.resumed(stated, stored, checkpoint), checkpoint)
     elif folder and stored and settings.goes_on_from(stated, stored):

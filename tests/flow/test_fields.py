@@ -71,6 +71,23 @@ def test_the_fused_loss_of_several_fields_has_the_plain_ones_gradient():
     torch.testing.assert_close(*results)
 
 
+def test_an_objective_and_a_sampler_get_each_positions_own_logits():
+    rng, answers, network = np.random.default_rng(0), [], Exact(True)
+    noised = PATH.noise(records(PAIRS), rng.random(len(PAIRS)), [rng] * len(PAIRS), for_bound=False)
+    logits = flow.named_outputs(network, PATH, noised, "logits")["logits"].flatten(0, 1)[noised.at]
+    by_hand = nn.functional.cross_entropy(logits, PAIRS.flatten()[noised.at], reduction="sum")
+    torch.testing.assert_close(by_hand, flow.total_loss(network, PATH, noised, "cross_entropy"))
+
+    def sampler(chain):
+        answers.append((yield flow.Ask(chain.free, 0.0, want=["logits", "log_p"])).outputs)
+
+    flow.sample(network, PATH, sampler, records(PAIRS[:1]), [rng])
+    masks = PATH.noised_as_given(records(torch.full((1, 2), PATH.vocab_size)), torch.zeros(1))
+    expected = flow.named_outputs(network, PATH, masks, "logits")["logits"][0].detach()
+    np.testing.assert_allclose(answers[0]["logits"], expected)
+    np.testing.assert_allclose(answers[0]["log_p"], expected.log_softmax(-1))
+
+
 class Told(nn.Module):
     """Its logits are its input `hint`, and are zero without one."""
 

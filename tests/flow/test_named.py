@@ -184,6 +184,15 @@ def test_a_second_head_runs_only_where_it_is_wanted():
     np.testing.assert_allclose(answers[0].outputs["second"], expected)
 
 
+def test_an_objectives_inputs_are_converted_and_checked():
+    noised = MASKS.noised_as_given(flow.Sequences.of(torch.full((2, 5), V)), torch.zeros(2))
+    assert noised.with_inputs(hint=np.ones((2, V))).x_t.inputs["hint"].dtype == torch.float32
+    with pytest.raises(UserError, match=r"shape \[B=2, ...\], not \[5\]"):
+        noised.with_inputs(hint=np.ones(5))
+    with pytest.raises(UserError, match="kappa from 0 to 1, not 16"):
+        flow.Ask(np.arange(2), 16)
+
+
 def test_a_block_model_gives_outputs_from_its_cache():
     path, answers = flow.MixturePath(SOURCES["mask"], block_size=2), []
     network = randomised(Transformer(Shape(V, 16, 2, 2))).double()

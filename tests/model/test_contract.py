@@ -9,9 +9,10 @@ import torch
 from support import ROOT, randomised, tiny_decoder
 
 from jumpflow import flow
+from jumpflow.flow.adapters import as_network
 from jumpflow.flow.decoding import ByBlocks, InWindows, LeftToRight, Query
 from jumpflow.flow.kv_cache import KVCache
-from jumpflow.flow.network import as_network, hidden_states, training_view
+from jumpflow.flow.network import hidden_states, training_view
 from jumpflow.flow.sequences import TokenSequence
 from jumpflow.flow.view import clean_view
 from jumpflow.model import DiT, Shape, Transformer

@@ -21,6 +21,14 @@ KINDS = {
         f"flow.path={ROOT}/examples/path.py:FrequentFirst",
         f"flow.loss_function={ROOT}/examples/learned_weights.py:LearnedWeights",
     ],
+    "state": [
+        f"model.architecture={ROOT}/examples/self_conditioning.py:Looping",
+        f"flow.loss_function={ROOT}/examples/trajectories.py:OnTrajectories",
+    ],
+    "planner": [
+        f"model.architecture={ROOT}/examples/planner.py:WithPlanner",
+        f"flow.loss_function={ROOT}/examples/planner.py:Planning",
+    ],
 }
 
 
@@ -36,6 +44,7 @@ def test_a_run_trains_resumes_samples_and_is_evaluated(cli, kind):
 
     options = ["sampler=confidence", "label=x", "guidance=2", "top_p=0.9"] if kind == "documents" else []
     options += ["prompt=x"] * (kind == "edits") + ["sampler=speculative"] * (kind == "causal")
+    options += ["prompt=a", "guidance=2", f"sampler={ROOT}/examples/planner.py:planned"] * (kind == "planner")
     assert len(cli.sample("parts", trust, *["steps=2"] * (kind != "causal"), "num_samples=2", *options)) == 2
     on_cuda, on_cpu = (
         cli.evaluate("parts", trust, "draws=2", "max_tokens=64", key) for key in ("seed=0", "device=cpu")

@@ -258,3 +258,8 @@ def test_closeness_is_a_half_for_new_rows_however_few_are_held_out_and_one_for_c
     assert table_metrics.closer_to_training(new, training, other, is_number) == pytest.approx(0.5, abs=0.07)
     if levels > 4:
         assert table_metrics.closer_to_training(training, training, other, is_number) == 1
+
+
+def test_rows_that_recur_in_both_sets_are_closer_to_neither():
+    rows = np.arange(10.0)[:, None]
+    assert table_metrics.closer_to_training(rows, rows.repeat(9, 0), rows, np.array([True])) == pytest.approx(0.5)

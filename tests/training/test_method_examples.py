@@ -156,10 +156,15 @@ def test_the_coupling_has_the_least_hamming_distance_of_all_pairings():
     )
 
 
-@pytest.mark.parametrize("name", ["sedd", "self_conditioning", "trajectories", "coupling"])
-def test_a_method_trains_alike_in_any_micro_batches(cli, name):
-    keys = [*KEYS[name], "optim.n_iters=4", "training.precision=float32", "optim.optimizer=adamw"]
-    assert_same_run(cli.train("whole", *keys), cli.train("split", *keys, "training.micro_batch_size=3"), tolerance=2e-4)
+def test_a_method_trains_alike_on_any_ranks_and_micro_batches(cli):
+    """One pair of processes runs all the jobs."""
+    keys = {name: [*own, "optim.n_iters=4", "optim.optimizer=adamw"] for name, own in KEYS.items()}
+    keys["self_conditioning"].append("training.strategy=fsdp")
+    jobs = [[*cli.small, *own, "training.micro_batch_size=3", f"work_dir=split-{name}"] for name, own in keys.items()]
+    Path("jobs.py").write_text(f"from jumpflow.cli import main\nfor job in {jobs!r}:\n    main(['train', *job])\n")
+    cli.on_ranks(2, script="jobs.py")
+    for name, own in keys.items():
+        assert_same_run(cli.train(name, *own), f"split-{name}", tolerance=2e-4)
 
 
 def test_a_run_with_state_says_what_its_bound_is_for(cli):
@@ -215,3 +220,24 @@ def test_an_input_that_nothing_gives_is_named_beside_every_number(cli):
     cli.train("run", "model.architecture=net.py:Net")
     assert "ELBO of the network without guess" in cli("eval", "work_dir=run", TRUST).out
     assert "takes guess, which sampler=flow never gave it" in cli("sample", "work_dir=run", TRUST).err
+
+
+def test_a_head_that_is_not_trained_is_named_and_a_sampler_can_ask_for_it(cli, trained):
+    Path("net.py").write_text(FILES["planner"].read_text().replace("self.requires_grad_(False)", "pass"))
+    said = cli("train", *cli.small, "model.architecture=net.py:WithPlanner", "work_dir=run").err
+    assert "has not trained these weights: heads.wrong.0.weight" in said
+    sampler = flow.needs("wrong")(lambda chain: flow.samplers.random_order(chain))
+    assert jumpflow.load("run", trust_code=True).sample(sampler=sampler, num_samples=1)[0].calls == 16
+    with pytest.raises(jumpflow.UserError, match="needs wrong"):
+        jumpflow.load(trained()).sample(sampler=sampler)
+
+
+def test_code_that_fails_in_the_first_step_can_be_fixed_in_the_same_folder(cli, trained):
+    keys = [f"init_from={trained()}", KEYS["planner"][0], "flow.loss_function=my.py:Planning", "optim.n_iters=2"]
+    keys += ["training.batch_size=4", "training.num_samples=0", "training.eval_tokens=64"]
+    Path("my.py").write_text(FILES["planner"].read_text().replace('filled, "wrong"', 'filled, "rong"'))
+    assert "no output named rong" in cli.error("train", *keys, "work_dir=run")
+    shutil.copy(FILES["planner"], "my.py")
+    for folder in ("run", "right"):
+        cli("train", *keys, f"work_dir={folder}")
+    assert_same_run("run", "right")
