@@ -94,11 +94,9 @@ class Network:
 
         return at(view.at), {name: _applied(heads[name], at(indices)) for name, indices in wanted.items()}
 
-    def encode(
-        self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None, **inputs: Tensor
-    ) -> Tensor:
+    def encode(self, tokens: Tensor, t: Tensor, at: Tensor, free: Tensor, present: Tensor | None) -> Tensor:
         """`run`, as a `Denoiser`."""
-        return self.run(whole_view(Sequences(tokens, free, present, inputs=inputs), t, at, self.shifts))
+        return self.run(whole_view(Sequences(tokens, free, present), t, at, self.shifts))
 
     def clean_states(self, x_1: Sequences, process: "Process") -> Tensor:
         """What represents each clean token, for embeddings: [B·L, D]."""

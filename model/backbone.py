@@ -39,10 +39,10 @@ class Backbone(Network, nn.Module):
     blocks: nn.ModuleList
     head: nn.Linear
 
-    def forward(self, x_t: Tensor, t: Tensor, **inputs: Tensor) -> Tensor:
+    def forward(self, x_t: Tensor, t: Tensor) -> Tensor:
         """Both halves, at every position: from ids [B, L] and times [B] to logits [B, L, V]."""
         everywhere = torch.arange(x_t.numel(), device=x_t.device)
-        hidden = self.encode(x_t, t, everywhere, torch.ones_like(x_t, dtype=torch.bool), None, **inputs)
+        hidden = self.encode(x_t, t, everywhere, torch.ones_like(x_t, dtype=torch.bool), None)
         return rearrange(self.head(hidden), "(b l) v -> b l v", b=len(x_t))
 
 

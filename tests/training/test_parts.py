@@ -39,10 +39,13 @@ def assert_same_objective(a, b, tolerance=0.0):
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda file: file.stem)
 def test_an_example_is_short_and_its_command_gives_a_model_that_has_learned(cli, trained, example):
     text = example.read_text()
-    assert len(text.splitlines()) <= 60
-    command, arguments = re.search(r"^python (\w+)\.py (.*)", text, re.MULTILINE).groups()
-    keys = [word.replace("examples/", f"{ROOT}/examples/") for word in shlex.split(arguments)]
+    assert len(text.splitlines()) <= (80 if example.stem == "planner" else 60)  # that has three parts
+    command, arguments = re.search(r"^python (\w+)\.py (.*)", text.replace("\\\n", ""), re.MULTILINE).groups()
+    words = [word for word in shlex.split(arguments) if not word.startswith("work_dir=")]
+    keys = [word.replace("examples/", f"{ROOT}/examples/") for word in words]
     if command == "train":
+        if "init_from=runs/quickstart" in keys:
+            cli.train("runs/quickstart", "optim.n_iters=100")
         cli.train("run", *keys, "optim.n_iters=100")
         first_bound = next(iter(cli.evaluate("run", TRUST, "draws=4").values()))
         assert first_bound["nats_per_token"] < 2.3  # ln V is 3.1
