@@ -167,6 +167,10 @@ def planar(folder: Path, train_file: Path, test_file: Path) -> None:
     samples, test, train = (networkx.read_graph6(file) for file in (folder / "samples.g6", test_file, train_file))
     found = graph(samples, test, train)
     found["valid"] = np.mean([networkx.is_connected(each) and networkx.is_planar(each) for each in samples])
+    random = [networkx.gnm_random_graph(len(each), each.size(), seed) for seed, each in enumerate(train[:20])]
+    found |= {
+        f"random_{name}": graph(random, test, train)[name] for name in ("degree_mmd", "clustering_mmd", "spectrum_mmd")
+    }
     found |= {"training, s": seconds, "sampling, s": sampling}
     print_table(["", "value"], [[name, f"{value:.4f}"] for name, value in found.items()])
 

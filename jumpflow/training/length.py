@@ -22,7 +22,7 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
         if "model.length" in stated and length != blueprint.layout.length:
             log.warning(f"model.length has no effect: a record takes {blueprint.layout.length:,} positions.")
         return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)})
-    if "model.length" not in stated:
+    if "model.length" not in stated and not (is_trained and _goes_on_with_its_data(blueprint, stated)):
         length = _default_length(blueprint, stores, is_trained)
     elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):
         length = with_label(length, config.flow.block_size)
@@ -42,6 +42,12 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
             f"data.rows={layout.rows} needs an EOS id, and the model of init_from has none. Set data.rows=packed."
         )
     return blueprint
+
+
+def _goes_on_with_its_data(blueprint: Blueprint, stated: Collection[str]) -> bool:
+    """Its length was then chosen for this data. But a decoder that writes its own replies may need a longer one."""
+    has_other_data = any(key == "data.train" or key.endswith("_column") for key in stated)
+    return not has_other_data and (blueprint.parts.needs_replies or not blueprint.context)
 
 
 def with_label(length: int, block_size: int | None) -> int:

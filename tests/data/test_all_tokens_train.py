@@ -141,3 +141,11 @@ def test_a_bin_file_is_rejected_if_its_ids_need_more_bits():
     np.arange(70_000, dtype=np.uint32).tofile("a.bin")
     with pytest.raises(jumpflow.UserError, match="uint16"):
         make_plan(IDS | {"data.train": "a.bin", "data.vocab_size": 70_000}, None)
+
+
+def test_a_run_that_goes_on_with_its_data_keeps_the_length_that_was_chosen(cli):
+    write_jsonl("a.jsonl", [{"q": LETTERS[:3], "text": LETTERS[i % 5 :] * 3} for i in range(30)])
+    cli.train("first", "data.train=a.jsonl", "data.prompt_column=q")
+    keys = {"init_from": "first", "optim.n_iters": 1, "training.batch_size": 2, "training.eval_freq": 0}
+    assert jumpflow.train(keys).config.model.length == 16
+    assert jumpflow.train(keys | {"data.train": "a.jsonl", "data.prompt_column": "q"}).config.model.length > 16
