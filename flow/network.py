@@ -86,7 +86,7 @@ class Network:
         """
         heads = heads_of(self)
         check_has_outputs(wanted, heads.keys())
-        widest = max([view.at, *wanted.values()], key=len)
+        widest = next((indices for indices in wanted.values() if indices is not view.at), view.at)
         hidden = self.run(replace(view, at=widest))
 
         def at(indices: Tensor) -> Tensor:

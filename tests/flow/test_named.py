@@ -184,6 +184,13 @@ def test_a_second_head_runs_only_where_it_is_wanted():
     np.testing.assert_allclose(answers[0].outputs["second"], expected)
 
 
+def test_the_state_does_not_depend_on_the_order_of_the_asked_positions():
+    network, requests = extended(Transformer), [request(asking([], at), [1]) for at in ([0, 1, 2], [2, 1, 0])]
+    for each in requests:
+        run_to_the_end(Engine(network, MASKS), [each])
+    torch.testing.assert_close(requests[0].states, requests[1].states)
+
+
 def test_an_objectives_inputs_are_converted_and_checked():
     noised = MASKS.noised_as_given(flow.Sequences.of(torch.full((2, 5), V)), torch.zeros(2))
     assert noised.with_inputs(hint=np.ones((2, V))).x_t.inputs["hint"].dtype == torch.float32
