@@ -1,4 +1,4 @@
-"""Steering:  python benchmarks/steering.py validity FOLDER qm9.csv | qed RUN FOLDER | regex shakespeare.txt
+"""Steering:  python benchmarks/steering.py validity FOLDER qm9.csv | letter FOLDER | qed RUN FOLDER | regex TEXT
 
 RUN is a run of examples/molecules.py. New runs are kept in FOLDER, and a second call finds them finished.
 """
@@ -11,6 +11,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from measuring import now, print_table
 
 import jumpflow
@@ -48,6 +49,20 @@ def validity(folder: Path, file: Path) -> None:
         samples = run.sample(num_samples=1000, batch_size=250, seed=1)
         table.append([name, *shares(samples), f"{fmean(len(sample.text) for sample in samples):.1f}"])
     print_table(["", "valid", "valid and distinct", "mean length"], table)
+
+
+def letter(folder: Path) -> None:
+    """An easy reward: the share of one letter, in texts of eight that are equally likely."""
+
+    def share(responses: list[str]) -> list[float]:
+        return [response.count("b") / max(1, len(response)) for response in responses]
+
+    texts = ["".join(letters) for letters in np.random.default_rng(1).choice([*"abcdefgh"], (100, 2000))]
+    keys = {"data.tokenizer": "char", "model.length": 32, "optim.n_iters": 100, "training.eval_freq": 0}
+    runs = {"before": jumpflow.train(keys | {"work_dir": folder / "start"}, texts=texts)}
+    runs["after"] = learned(folder / "start", folder / "rl", share, {"optim.n_iters": 150})
+    for name, run in runs.items():
+        print(f"{name}: {fmean(share([each.text for each in run.sample(num_samples=250, batch_size=250)])):.3f}")
 
 
 def qed(start: Path, folder: Path) -> None:
@@ -99,7 +114,7 @@ def regex(text: Path) -> None:
 
 
 def main() -> None:
-    parts = {"validity": validity, "qed": qed, "regex": regex}
+    parts = {"validity": validity, "letter": letter, "qed": qed, "regex": regex}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("paths", nargs="+", type=Path)

@@ -10,5 +10,4 @@ training:
   snapshot: 200
 optim:
   optimizer: adamw
-  lr: 3.0e-4
   n_iters: 500

@@ -6,7 +6,7 @@ length. With ρ = exp((E − E_old)/L), its loss is
     −min(ρ·A, clip(ρ, 1 ± ε)·A) + β·(E − E_ref)²/(2L)
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -42,6 +42,12 @@ class Reinforcement(Objective):
 
     inherits = ("flow.block_size", "flow.ar_weight")
 
+    @staticmethod
+    def default_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
+        """AdamW's rate was tuned at a width of 128. A step of equal rate moves a wider network's outputs further."""
+        width = max(128, stated.get("model.hidden_size", 128))
+        return {"optim.lr": 1e-3 * 128 / width} if stated.get("optim.optimizer") == "adamw" else {}
+
     def __init__(
         self,
         reference: nn.Module,
@@ -51,7 +57,7 @@ class Reinforcement(Objective):
         group_size: int = 8,
         updates: int = 4,
         clip: float = 0.2,
-        kl_weight: float = 0.01,
+        kl_weight: float = 0.02,
     ) -> None:
         """It takes `ar_weight`, so that no autoregressive term on the data's own texts is added."""
         super().__init__()

@@ -46,6 +46,8 @@ def _from_format_2(contents: Contents) -> Contents:
         config["data"]["crop"] = None
     if config["flow"].get("path") == "metric":
         config["flow"].setdefault("options", {}).setdefault("scale", 3.0)
+    if config["flow"].get("loss_function") == "rl":
+        config["flow"].setdefault("options", {}).setdefault("kl_weight", 0.01)
     sampling = config["training"].setdefault("sampling", {})
     if config["flow"].get("ar_weight"):
         sampling.setdefault("sampler", "flow")

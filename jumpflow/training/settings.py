@@ -68,7 +68,8 @@ class Stated:
         code = {key: own for key, own in stored_code.items() if key in users_parts(values)} | self.code
         parts_alone = build(TrainConfig, {key: values[key] for key in BUILT_IN if key in values and key not in SCORERS})
         code = trusted(users_parts(values), code, self.trust_code)
-        own_defaults = Selection(parts_alone, code)[PATH].default_keys(values)
+        parts = Selection(parts_alone, code)
+        own_defaults = parts[PATH].default_keys(values) | parts[OBJECTIVE].default_keys(values)
         config = build(TrainConfig, values | {key: own for key, own in own_defaults.items() if values.get(key) is None})
         return Selection(replace(config, data=anchored(config.data)), code)
 
