@@ -35,34 +35,30 @@ CALLS, SAMPLES, PUZZLES = (8, 32), 64, 200
 class Method:
     keys: dict[str, Any]
     samplers: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Its own, beside those of the task."""
+    """On text they take the place of `flow`. On Sudoku they stand beside `margin`."""
     start: float = 0.0
     """The share of the time that first trains the default, for `init_from`."""
 
 
-def methods(code: Path) -> dict[str, Method]:
-    """`code` holds the examples."""
+def methods(code: Path, strength: float) -> dict[str, Method]:
+    """`code` holds the examples, and `strength` is the planner's. All settings were tuned on other data and seeds."""
     looping = {"model.architecture": f"{code}/self_conditioning.py:Looping"}
+    two_passes = {"flow.loss_function": f"{code}/self_conditioning.py:SelfConditioning", "flow.options.share": 0.3}
     trajectories = {"flow.loss_function": f"{code}/trajectories.py:OnTrajectories"}
+    trajectories |= {"flow.options.stages": 2, "training.batch_size": 8}
     planner = {"model.architecture": f"{code}/planner.py:WithPlanner"}
+    planner |= {"flow.loss_function": f"{code}/planner.py:Planning"}
+    planned = {"planned": {"sampler": f"{code}/planner.py:planned", "options": {"strength": strength}}}
+    score_model = {"flow.path": f"{code}/sedd.py:ScoreEntropy", "flow.loss_function": "elbo"}
     uniform = {"flow.source_distribution": "uniform", "model.predicts_posterior": True}
+    both = {name: {"sampler": name} for name in ("flow", "confidence")}
     return {
-        "default": Method({}),
-        "SEDD": Method(
-            {"flow.path": f"{code}/sedd.py:ScoreEntropy", "flow.loss_function": "elbo"},
-            {"euler": {"sampler": f"{code}/sedd.py:euler"}},
-        ),
-        "self-conditioning": Method(looping | {"flow.loss_function": f"{code}/self_conditioning.py:SelfConditioning"}),
-        "trajectories": Method(trajectories),
-        "trajectories, with a state": Method(looping | trajectories),
-        "planner": Method(
-            {
-                "model.architecture": f"{code}/planner.py:WithPlanner",
-                "flow.loss_function": f"{code}/planner.py:Planning",
-            },
-            {"planned": {"sampler": f"{code}/planner.py:planned"}},
-            start=0.8,
-        ),
+        "default": Method({}, both),
+        "SEDD": Method(score_model, {"euler": {"sampler": f"{code}/sedd.py:euler"}}),
+        "self-conditioning": Method(looping | two_passes),
+        "trajectories": Method(trajectories, both),
+        "trajectories, with a state": Method(looping | trajectories, both),
+        "planner": Method(planner, planned, start=0.8),
         "uniform source": Method(uniform),
         "optimal transport": Method(uniform | {"flow.loss_function": f"{code}/coupling.py:OptimalTransport"}),
     }
@@ -111,12 +107,13 @@ def on_sudoku(file: Path, run: jumpflow.Run, method: Method) -> dict[Any, Any]:
     rows = list(csv.reader(file.read_text().splitlines()))[1 : 1 + PUZZLES]
     puzzles = [np.array([int(digit) or -1 for digit in puzzle]).reshape(9, 9) for puzzle, _ in rows]
     samplers = {"margin": {"sampler": "margin"}} if run.config.flow.source_distribution == "mask" else {"flow": {}}
+    samplers |= {name: own for name, own in method.samplers.items() if name != "confidence"}  # margin is the better
 
     def share(**options: Any) -> float:
         samples = run.sample(given=puzzles, num_samples=1, temperature=0, batch_size=100, **options)
         return 100 * np.mean(solved(puzzles, [sample.value for sample in samples]))
 
-    return {name: [share(steps=steps, **own) for steps in CALLS] for name, own in (samplers | method.samplers).items()}
+    return {name: [share(steps=steps, **own) for steps in CALLS] for name, own in samplers.items()}
 
 
 def one_run(measure: Callable[..., dict[Any, Any]], task: dict[str, Any], method: Method, *budget: Any) -> Any:
@@ -125,9 +122,8 @@ def one_run(measure: Callable[..., dict[Any, Any]], task: dict[str, Any], method
         return {"seconds": seconds, "steps": run.step} | measure(run, method)
 
 
-def compared(task: dict[str, Any], code: Path, steps: int, measure: Callable[..., Any]) -> dict[str, list[Any]]:
+def compared(task: dict[str, Any], chosen: dict[str, Method], steps: int, measure: Any) -> dict[str, list[Any]]:
     """Each method's results, by seed."""
-    chosen = methods(code)
     costs = dict(zip(chosen, side_by_side([partial(seconds_per_step, task, m) for m in chosen.values()]), strict=True))
     jobs = [
         partial(one_run, measure, task | {"training.seed": seed}, method, steps, costs[name] / costs["default"])
@@ -149,7 +145,8 @@ def samplers_of(runs: list[Any]) -> list[str]:
 def text(file: Path, scratch: Path) -> None:
     train_judge(file, scratch)
     judge = jumpflow.load(scratch / "judge")
-    results = compared({"data.train": file, "data.tokenizer": "char"}, EXAMPLES, 600, partial(on_text, file))
+    task = {"data.train": file, "data.tokenizer": "char"}
+    results = compared(task, methods(EXAMPLES, strength=0.1), 400, partial(on_text, file))
     table = [
         [*training_of(name, runs), mean_and_spread([run["bound"] for run in runs]), sampler]
         + [judged(judge, list(by_seed)) for by_seed in zip(*(run[sampler] for run in runs), strict=True)]
@@ -174,7 +171,8 @@ def sudoku_task(folder: Path) -> dict[str, Any]:
 
 
 def sudoku(scratch: Path) -> None:
-    results = compared(sudoku_task(scratch), scratch, 300, partial(on_sudoku, scratch / "test.csv"))
+    task = sudoku_task(scratch)
+    results = compared(task, methods(scratch, strength=1.0), 300, partial(on_sudoku, scratch / "test.csv"))
     table = [
         [*training_of(name, runs), sampler]
         + [mean_and_spread(by_seed, 1) for by_seed in zip(*(run[sampler] for run in runs), strict=True)]

@@ -46,7 +46,7 @@ class Reinforcement(Objective):
     def default_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
         """AdamW's rate was tuned at a width of 128. A step of equal rate moves a wider network's outputs further."""
         width = max(128, stated.get("model.hidden_size", 128))
-        return {"optim.lr": 1e-3 * 128 / width} if stated.get("optim.optimizer") == "adamw" else {}
+        return {"optim.lr": 7e-4 * 128 / width} if stated.get("optim.optimizer") == "adamw" else {}
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Reinforcement(Objective):
         group_size: int = 8,
         updates: int = 4,
         clip: float = 0.2,
-        kl_weight: float = 0.02,
+        kl_weight: float = 0.013,
     ) -> None:
         """It takes `ar_weight`, so that no autoregressive term on the data's own texts is added."""
         super().__init__()
