@@ -54,6 +54,8 @@ data:
   prompt_format: null                   # How a prompt and its response are joined: as one text, by an EOS, or in the chat template (default: chat for conversations, as init_from was trained, plain for a pretrained decoder, and else separator).
   structure: text                       # What a record is. Any but text brings defaults of its own.
   options: {}                           # How a structure is fitted, as in data.options.categories=[zip].
+  conditions: {}                        # Columns to condition on: data.conditions.COLUMN=vector, aligned, sequence, a text encoder as hf://owner/name or a folder, or FILE.py:NAME.
+  codebooks: false                      # The last axis of an array holds codebooks, whose tokens share a position.
 
 model:
   architecture: transformer             # Ours, ours for records, the DiT of published checkpoints, or a pretrained model (set by init_from).

@@ -4,7 +4,7 @@ The output at a clean token predicts the next one. The first token has nothing b
 masks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,12 +35,14 @@ def autoregressive_sums(module: Any, path: Process, x_1: Sequences, terms: Seque
     is_first = at % x_1.tokens.shape[1] == 0
     hidden = hidden_states(network, clean_view(x_1, at[~is_first] - 1, clean_block=1))
     if is_first.any():
-        hidden = torch.cat([hidden, first_state(network, path).expand(int(is_first.sum()), -1)])
+        inputs = x_1[(at[is_first] // x_1.tokens.shape[1]).tolist()].inputs
+        hidden = torch.cat([hidden, first_state(network, path, inputs).expand(int(is_first.sum()), -1)])
     in_that_order = torch.cat([at[~is_first], at[is_first]])
     return scored_as_masks(network, path, x_1, in_that_order, hidden, torch.ones(len(x_1))).block_sums(terms)
 
 
-def first_state(network: Network, path: Process) -> Tensor:
-    """[1, D]: what predicts a sequence's first token."""
-    masks = Sequences.of(torch.full((1, path.block_size or 1), path.vocab_size))
-    return hidden_states(network, training_view(network, path, path.noised_as_given(masks, torch.zeros(1))))[:1]
+def first_state(network: Network, path: Process, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+    """What predicts a sequence's first token: [1, D], or [B, D] for the sequences that have these `inputs`."""
+    count, size = len(next(iter((inputs or {}).values()), [None])), path.block_size or 1
+    masks = replace(Sequences.of(torch.full((count, size), path.vocab_size)), inputs=inputs or {})
+    return hidden_states(network, training_view(network, path, path.noised_as_given(masks, torch.zeros(count))))[::size]

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Filter:
-    """Stands between the network and one request's sampler. This one changes nothing; `regex.py` has two that do."""
+    """Stands between the network and one request's sampler. This one changes nothing; those in `steering/` do."""
 
     log_weight: Callable[[], float] | None = None
     """Gives what the last answer adds to a particle's weight, once the sampler has written what it keeps."""

@@ -65,6 +65,8 @@ class Network:
     """A call launches the same kernels for any input of one shape, and never waits for the device."""
     keeps_narrow_weights: bool = False
     """Frozen weights stay in the 16 bits that they are stored in, whatever type computes."""
+    condition_names: Collection[str] = ()
+    """The inputs that it takes from the data. Unlike `input_names`, they work with any view."""
 
     @property
     def input_names(self) -> Collection[str]:
@@ -133,7 +135,7 @@ def hidden_and_named(
 
 
 def _placed(view: View, network: Network) -> View:
-    if view.inputs and (unknown := view.inputs.keys() - set(network.input_names)):
+    if view.inputs and (unknown := view.inputs.keys() - {*network.input_names, *network.condition_names}):
         raise UserError(f"model.architecture has no argument for the input {min(unknown)}, with the default None.")
     return view.to(network.device_of_weights())
 

@@ -4,24 +4,28 @@ import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import flow
 from .batches.scoring import ScoredSequences
 from .checkpoints.loading import load_checkpoint
+from .conditions.condition import Values
 from .config.fields import build, check, listed
 from .config.inference import EvalConfig, Loading, SampleOptions
 from .data.conversations import Conversation, read_conversation
 from .data.labels import stated_label
 from .errors import UserError
 from .evaluation import probes
-from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, record_scores, require_bounds
+from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, record_scores, require_bounds, with_values
 from .parts.code import Given
 from .parts.model import Model
 from .parts.needs import require
+from .sampling.conditions import from_python, in_step
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
 from .sampling.streaming import pieces
@@ -73,18 +77,20 @@ class Run:
         self,
         *,
         prompt: str | Sequence[str] | None = None,
-        label: str | None = None,
+        label: str | Sequence[str | None] | None = None,
         messages: Messages | Sequence[Messages] | None = None,
         given: Any = None,
+        conditions: Any = None,
         **options: Any,
     ) -> list[Sample]:
         """`num_samples` samples for each prompt. The options are the keys of `jumpflow sample`.
 
         `messages` takes the place of `prompt`: a conversation to reply to, as a list of dicts with `role` and
         `content`, or a list of conversations. For a model of records, `given` does: a partial record, or several.
-        A `reward` may be the function itself.
+        `conditions` is a dict by column. It and `label` may have one value for each prompt, and then need no prompts.
+        A `reward` or a `predictor` may be the function itself.
         """
-        sampling = self._sampling(prompt, label, messages, options, given)
+        sampling = self._sampling(prompt, label, messages, options | {"conditions": conditions}, given)
         samples = list(sampling)
         sampling.warn_if_cut_off()
         return samples
@@ -105,18 +111,25 @@ class Run:
     def _sampling(
         self, prompt: Any, label: Any, messages: Any, options: dict[str, Any], records: Any = None
     ) -> Sampling:
-        options |= {key: Given(options[key]) for key in ("reward", "sampler") if callable(options.get(key))}
+        options |= {
+            key: Given(options[key]) for key in ("reward", "sampler", "predictor") if callable(options.get(key))
+        }
+        conditions = options.pop("conditions", None)
+        prompts = self._prompts(prompt, messages, records)
+        labels = [label] if isinstance(label, str) or not np.ndim(label) else list(label)
+        values = from_python(self._model, {} if conditions is None else conditions)
+        each = in_step({"prompt" if records is None else "given": prompts, "label": labels, "conditions": values})
+        prompts = [replace(one, label=stated_label(name), conditions=own) for one, name, own in each]
+        return Sampling(self._model, build(SampleOptions, options), prompts)
+
+    def _prompts(self, prompt: Any, messages: Any, records: Any) -> list[Prompt]:
         if prompt is not None or messages is not None:
             self._require("A prompt or a conversation", "text")
         if records is not None:
             self._require("given", "records")
             partial = self._records(records, may_be_one=True)
             places = [f"In given[{number}]" if len(partial) > 1 else "" for number in range(len(partial))]
-            prompts = [
-                Prompt(label=stated_label(label), given=each, where=place)
-                for each, place in zip(partial, places, strict=True)
-            ]
-            return Sampling(self._model, build(SampleOptions, options), prompts)
+            return [Prompt(given=each, where=place) for each, place in zip(partial, places, strict=True)]
         given = [prompt] if prompt is None or isinstance(prompt, str) else list(prompt)
         if not all(text is None or isinstance(text, str) for text in given):
             raise UserError("prompt is a string, or a list of strings. Give a conversation as messages.")
@@ -125,8 +138,7 @@ class Run:
                 raise UserError("Give prompt or messages, not both.")
             is_several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
             given = [_conversation(turns) for turns in (messages if is_several else [messages])]
-        prompts = [Prompt.of(each, stated_label(label)) for each in given]
-        return Sampling(self._model, build(SampleOptions, options), prompts)
+        return [Prompt.of(each, None) for each in given]
 
     def _records(self, records: Any, may_be_one: bool) -> list[Any]:
         structure = self._model.blueprint.structure
@@ -152,8 +164,9 @@ class Run:
         messages: Sequence[Messages] | None = None,
         system: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        conditions: Any = None,
     ) -> list[Score]:
-        """The path's bound for each text, given its prompt and its label if there are any.
+        """The path's bound for each text, given its prompt, its label and its conditions if there are any.
 
         If `whole`, the bound also covers that the text ends there. That is the default for a model that was trained on
         whole documents. A text's score depends on the text and the seed, and not on the other texts. With `chat`,
@@ -167,7 +180,8 @@ class Run:
         if any(each is not None for each in (prompts, whole, chat, messages, system, template_options)):
             self._require("Scoring with a prompt, a conversation or whole=", "text")
         if self._model.blueprint.structure:
-            return record_scores(self._model, self._records(texts, may_be_one=False), labels, **keys)
+            records = self._records(texts, may_be_one=False)
+            return record_scores(self._model, records, labels, self._values(conditions, len(records)), **keys)
         lists = [part for part in (texts, prompts, labels, messages) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts, conversations and labels.")
@@ -196,10 +210,16 @@ class Run:
         responses = [[*ids, *listed(prompt_format.end)] for _, ids in pairs]
         sizes, is_chat = [self._text_bytes(text) for text in texts], prompt_format.style == "chat"
         store = Store.in_memory(responses, [given for given, _ in pairs], names, sizes, is_chat)
+        store = with_values(store, self._values(conditions, len(texts)), model, range(len(texts)))
+        if whole is False and any(each.kind == "aligned" and each.name in store.columns for each in layout.conditions):
+            raise UserError("An aligned condition says where a text ends. Leave out whole=False.")
         sequences = ScoredSequences.by_document(
             store, layout, ends=layout.rows == "document" if whole is None else whole
         )
         return measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores()
+
+    def _values(self, conditions: Any, count: int) -> list[Values]:
+        return from_python(self._model, {} if conditions is None else conditions, count)
 
     def _text_bytes(self, text: str) -> int:
         has_bits_per_byte = not isinstance(self.tokenizer, Identity) and not self.tokenizer.loses(text)

@@ -8,6 +8,9 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from jumpflow.flow.network import Network, optional_arguments
+from jumpflow.flow.view import View
+
+from .conditioning import Conditioned, Conditioning, ConditionShape
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Shape:
     """The head's width, if the process needs another than V."""
     causal: bool = False
     """With blocks, a clean token sees no later one."""
+    conditions: tuple[ConditionShape, ...] = ()
 
     @property
     def input_size(self) -> int:
@@ -58,3 +62,15 @@ class Extensible(Backbone):
     @property
     def input_names(self) -> Collection[str]:
         return optional_arguments(type(self).with_inputs)
+
+    def add_conditioning(self, shape: Shape) -> None:
+        self.condition_names = [each.name for each in shape.conditions]
+        sizes = shape.hidden_size, shape.n_heads, shape.n_blocks
+        self.conditioning = Conditioning(shape.conditions, *sizes) if shape.conditions else None
+
+    def with_declared_inputs(self, h: Tensor, view: View) -> Tensor:
+        return self.with_inputs(h, **{name: own for name, own in view.inputs.items() if name in self.input_names})
+
+    def conditioned(self, view: View, like: Tensor) -> Conditioned:
+        """What adds the view's conditions to the states before each layer."""
+        return self.conditioning(view, like) if self.conditioning else lambda h, layer: h

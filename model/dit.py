@@ -67,12 +67,14 @@ class DiT(Extensible, BlockDenoiser):
         self.gain = nn.Parameter(torch.ones(size))
         self.modulation = zeroed(nn.Linear(shape.cond_dim, 2 * size))
         self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size))
+        self.add_conditioning(shape)
 
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
-        h, mixer = self.with_inputs(h, **view.inputs), mixer_for(view, self.head_size, h.dtype)
+        h, mixer = self.with_declared_inputs(h, view), mixer_for(view, self.head_size, h.dtype)
+        conditioned = self.conditioned(view, h)
         c = self.time(time_features(view.t.to(h.dtype) * self.time_conditioning))
         for number, layer in enumerate(self.blocks):
-            h = layer(h, c, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
+            h = layer(conditioned(h, number), c, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
         shift, scale = at_positions(mixer.spread(self.modulation(c)), view.at, view.tokens.shape[1]).chunk(2, dim=-1)
         return modulated_norm(h, self.gain, shift, scale)

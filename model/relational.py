@@ -2,6 +2,8 @@
 
 A layer starts with h += Σ_a w_a ⊙ (R_a·h), where R_a marks the positions that are related in way a, and w_a has one
 weight per channel. Attention has no rotary positions.
+
+With codebooks, the K tokens of a frame share a position: their embeddings are summed, and one state predicts them all.
 """
 
 from collections.abc import Callable, Sequence
@@ -63,7 +65,11 @@ class RelationalTransformer(Timing, Extensible):
         self.embedding = nn.Embedding.from_pretrained(normal(shape.input_size + self.label_shift, size), freeze=False)
         self.register_buffer("first_rows", torch.tensor(first_rows[structure.fields]), persistent=False)
 
-        axes = np.stack([structure.fields, *structure.positions])
+        self.codebooks = structure.tokens_per_position
+        fields = structure.fields[:: self.codebooks]
+        if self.codebooks > 1:  # so that the sum says which of them are masked
+            self.masks = nn.Parameter(normal(self.codebooks, size))
+        axes = np.stack([fields, *structure.positions])
         extents = axes.max(1) + 1
         self.places = nn.Parameter(normal(int(extents.sum()), size, std=len(axes) ** -0.5))
         self.register_buffer(
@@ -71,19 +77,34 @@ class RelationalTransformer(Timing, Extensible):
         )
 
         relations = structure.relations
-        self.register_buffer("relations", _normalised(relations, len(structure.fields)), persistent=False)
+        self.register_buffer("relations", _normalised(relations, len(fields)), persistent=False)
         self.add_timing(shape)
         self.blocks = nn.ModuleList(Layer(shape, neighbours=len(relations)) for _ in range(shape.n_blocks))
         self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size, bias=False))
+        self.add_conditioning(shape)
 
     def run(self, view: View) -> Tensor:
         tokens, labels = view.tokens, view.tokens.shape[1] - len(self.first_rows)
         rows = torch.where(tokens < self.vocab_size, tokens + F.pad(self.first_rows, (labels, 0)), tokens)
         h = full_precision(self.embedding(rows + (tokens > self.vocab_size) * self.label_shift))
-        h = self.timed(h + F.pad(self.places[self.coordinates].sum(0), (0, 0, labels, 0)), view, lambda time: time)
-        h, mixer = self.with_inputs(h, **view.inputs), RelationMixer(self.relations.to(h.dtype), self.n_heads)
-        for layer in self.blocks:
-            h = layer(h, mixer, view.at if layer is self.blocks[-1] else None)
+        places = F.pad(self.places[self.coordinates].sum(0), (0, 0, labels, 0))
+        if self.codebooks == 1:
+            h = self.with_declared_inputs(self.timed(h + places, view, lambda time: time), view)
+            return self._through_layers(h, view, view.at)
+        h = self.with_declared_inputs(self.timed(h, view, lambda time: time), view)
+        is_masked = (tokens[:, labels:] == self.vocab_size).unflatten(1, (-1, self.codebooks))
+        frames = h[:, labels:].unflatten(1, (-1, self.codebooks)).sum(2) + is_masked.to(h.dtype) @ self.masks
+        h = torch.cat([h[:, :labels], frames / self.codebooks**0.5], dim=1) + places
+        sequence, place = view.at // tokens.shape[1], view.at % tokens.shape[1]
+        at = sequence * h.shape[1] + (place - labels) // self.codebooks + labels
+        if len(at) > h.shape[0] * h.shape[1]:  # the last layer would run several times for a frame
+            return picked(self._through_layers(h, view, None), at)
+        return self._through_layers(h, view, at)
+
+    def _through_layers(self, h: Tensor, view: View, at: Tensor | None) -> Tensor:
+        mixer, conditioned = RelationMixer(self.relations.to(h.dtype), self.n_heads), self.conditioned(view, h)
+        for number, layer in enumerate(self.blocks):
+            h = layer(conditioned(h, number), mixer, at if layer is self.blocks[-1] else None)
         return norm(h)
 
 

@@ -80,11 +80,12 @@ class Transformer(Timing, Extensible, BlockDenoiser):
         self.add_timing(shape)
         self.blocks = nn.ModuleList(Layer(shape) for _ in range(shape.n_blocks))
         self.head = zeroed(nn.Linear(size, shape.output_size or shape.vocab_size, bias=False))
+        self.add_conditioning(shape)
 
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
         mixer = mixer_for(view, self.head_size, h.dtype)
-        h = self.with_inputs(self.timed(h, view, mixer.spread), **view.inputs)
+        h, conditioned = self.with_declared_inputs(self.timed(h, view, mixer.spread), view), self.conditioned(view, h)
         for number, layer in enumerate(self.blocks):
-            h = layer(h, mixer.layer(number), view.at if layer is self.blocks[-1] else None)
+            h = layer(conditioned(h, number), mixer.layer(number), view.at if layer is self.blocks[-1] else None)
         return norm(h)

@@ -45,6 +45,7 @@ class _SharingItsPass(BlockDenoiser):
     def __init__(self, network: Any, shape: torch.Size, at: Tensor) -> None:
         self.network, self.shape, self.at = network, shape, at
         self.causal, self.shifts, self.predicts_posterior = network.causal, network.shifts, network.predicts_posterior
+        self.condition_names = network.condition_names
         self.clean_outputs: Tensor | None = None
         self.scored = torch.empty(0)  # the sequence of each position that the objective scored in that pass
 

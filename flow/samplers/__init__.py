@@ -5,11 +5,12 @@
 
 from .causal import autoregressive, speculative
 from .markov import ancestral, flow
-from .ordered import confidence, entropy_bounded, margin, random_order, spread, threshold
+from .ordered import coarse_to_fine, confidence, entropy_bounded, margin, random_order, spread, threshold
 
 __all__ = [
     "ancestral",
     "autoregressive",
+    "coarse_to_fine",
     "confidence",
     "entropy_bounded",
     "flow",

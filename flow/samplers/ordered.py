@@ -37,6 +37,22 @@ def spread(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> 
             yield from chain.idle_step(kappa_t)
 
 
+@needs("masks", "codebooks")
+def coarse_to_fine(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
+    """Reveal the first codebook of every frame, then the second, and so on, each in a random order.
+
+    The schedule says how many tokens a step reveals. A step that would reach into the next codebook is cut in two.
+    """
+    order = chain.rng.permutation(chain.masked())
+    codebooks = np.zeros_like(order) if chain.sequence.fields is None else chain.sequence.fields[order]
+    order = order[np.argsort(codebooks, kind="stable")]
+    cuts = np.union1d(np.round(np.multiply(kappas, len(order))).astype(int), np.bincount(codebooks).cumsum())
+    for start, stop in pairwise(cuts):
+        positions = np.sort(order[start:stop])
+        draws = yield Ask(positions, chain.revealed_share(), greedy=greedy_last and stop == len(order))
+        chain.tokens[positions] = draws.tokens
+
+
 @needs("masks")
 def confidence(chain: Chain, kappas: Sequence[float], greedy_last: bool = False) -> Steps:
     """Draw everywhere, and keep the most probable draws, as many as the schedule allows.

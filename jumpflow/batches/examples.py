@@ -102,13 +102,19 @@ class Examples:
         kept = layout.cropped_prompt(prompt, len(text)) if len(prompt) else prompt
         size, start = layout.width - len(kept), 0
         if self.data.crop == "random":
-            start = int(rng.integers(max(0, len(text) - size) + 1))
+            start = int(rng.integers(max(0, len(text) - size) + 1)) // layout.window_step * layout.window_step
         elif self.data.crop == "windows" and len(text) - len(layout.eos) > size:
             # A window that hangs over an end is moved inside. Otherwise the first and last tokens would be rare.
             start = int(np.clip(rng.integers(1 - size, len(text)), 0, len(text) - size))
+            start -= start % layout.window_step
             end = store.document_start(index) + len(prompt) + start
             kept = store.tokens[end - len(kept) : end]  # a later window is given what directly precedes it
-        return layout.sequence(layout.augmented(text[start : start + size], rng), kept, label)
+        sequence = layout.sequence(layout.augmented(text[start : start + size], rng), kept, label)
+        # Each condition is dropped on its own, and `_conditioned` drops them all at once.
+        values = {
+            name: own for name, own in store.conditions(index).items() if rng.random() >= self.data.condition_dropout
+        }
+        return layout.conditioned(sequence, values, len(kept), start)
 
     def _conditioned(self, sequence: TokenSequence, rng: Generator) -> TokenSequence:
         """Give a random prefix, or all but some spans. Then, now and then, blank all that is given."""

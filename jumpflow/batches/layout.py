@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..conditions.condition import Condition, Values
 from ..data.labels import known_as
 from ..errors import UserError
 from ..flow.sequences import TokenSequence
@@ -31,6 +32,8 @@ class Layout:
     """Under the mask source."""
     default_batch_tokens: ClassVar[int] = 0
     """A default batch is made larger until it has so many."""
+    unit: ClassVar[str] = "token of the text"
+    """What an aligned condition has a vector for, in a message."""
 
     rows: str
     length: int
@@ -52,6 +55,16 @@ class Layout:
     """The model was trained on parts of documents that are longer than a sequence, so a sample may be longer too."""
     opening: Sequence[int] = ()
     """What stands in for a missing prompt, if the model has never learned to predict a first token."""
+    conditions: Sequence[Condition] = ()
+
+    @property
+    def tokens_per_position(self) -> int:
+        return 1
+
+    @property
+    def window_step(self) -> int:
+        """A window of a long document starts at a multiple of so many tokens."""
+        return 1
 
     @property
     def in_chat(self) -> "Layout":
@@ -126,6 +139,24 @@ class Layout:
             (self.eos * spare, True),
             (self.tail, self.score_frame),
         )
+
+    def conditioned(self, sequence: TokenSequence, values: Values, given: int = 0, skipped: int = 0) -> TokenSequence:
+        """The sequence with all the model's conditions as its inputs. Those without a value are NaN.
+
+        A track is aligned with the text. In the sequence that follows `given` tokens, and lacks its `skipped` first.
+        """
+        if not self.conditions:
+            return sequence
+        head, shared = len(self.head(None)), self.tokens_per_position
+        positions = np.append(
+            np.full(head, -1), np.arange((len(sequence) - head) // shared) + skipped // shared - given
+        )
+        inputs = {each.name: each.input(values.get(each.name), positions) for each in self.conditions}
+        return replace(sequence, inputs=inputs)
+
+    def track_lengths(self, store: Store) -> np.ndarray:
+        """How many vectors an aligned condition needs for each document."""
+        return (store.lengths - store.documents["given"] - len(self.eos)) // self.tokens_per_position
 
     def augmented(self, text: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A document as one training example has it."""

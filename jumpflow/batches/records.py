@@ -7,6 +7,7 @@ from numpy.random import Generator
 
 from ..flow.sequences import TokenSequence
 from ..structures import Structure
+from ..structures.codebooks import Codebooks
 from ..structures.structure import checked
 from ..tokens.store import Store
 from ..tokens.tokenizers import Ids
@@ -18,13 +19,25 @@ class RecordLayout(Layout):
     default_sampler = "random_order"  # positions that depend on each other strongly must not be drawn at once
     default_batch_tokens = 16_384
 
+    unit = "position or frame"
+
     structure: Structure
+
+    @property
+    def tokens_per_position(self) -> int:
+        return self.structure.tokens_per_position
+
+    @property
+    def window_step(self) -> int:
+        return self.width // self.structure.shape[0] if isinstance(self.structure, Codebooks) else 1
 
     def sequence(
         self, text: Ids, prompt: Ids = (), label: str | None = None, *, pad_with_eos: bool = True
     ) -> TokenSequence:
-        """`text` is a record as it is stored."""
-        given, tokens = np.divmod(np.asarray(text, np.int64), self.blank)
+        """`text` is a record as it is stored. A short clip is padded with the token 0."""
+        stored = np.zeros(self.width, np.int64)
+        stored[: len(text)] = text
+        given, tokens = np.divmod(stored, self.blank)
         return self.of_tokens(tokens, given == 0, label)
 
     def of_tokens(self, tokens: np.ndarray, free: np.ndarray, label: str | None) -> TokenSequence:
@@ -43,4 +56,4 @@ class RecordLayout(Layout):
         return checked(tokens, self.structure, least=0) + self.blank * is_given
 
     def scored_tokens(self, store: Store, spans: np.ndarray) -> np.ndarray:
-        return (store.tokens.reshape(-1, self.width)[spans["document"]] < self.blank).sum(1)
+        return np.array([np.count_nonzero(store.tokens[start:end] < self.blank) for _, start, end in spans.tolist()])

@@ -97,13 +97,11 @@ class ScoredSequences:
         for document, start, end in self.spans[list(sequences)].tolist():
             text = self.store.tokens[start:end]
             prompt, _, label = self.store.document(document) if document >= 0 else (text[:0], None, None)
+            skipped = start - self.store.document_start(document) - len(prompt) if document >= 0 else 0
             if len(prompt):  # a later part of a long response is given what directly precedes it
                 prompt = self.store.tokens[self.store.document_start(document) : start]
             layout = self.layout.holding(len(prompt) + len(text))
-            too_many = max(0, len(prompt) + len(text) - layout.width)
-            built.append(
-                layout.sequence(
-                    text, prompt[too_many:] if len(prompt) else layout.opening, label, pad_with_eos=self.pad_with_eos
-                )
-            )
+            given = prompt[max(0, len(prompt) + len(text) - layout.width) :] if len(prompt) else layout.opening
+            sequence = layout.sequence(text, given, label, pad_with_eos=self.pad_with_eos)
+            built.append(layout.conditioned(sequence, self.store.conditions(document), len(given), skipped))
         return Sequences.padded(built)

@@ -125,6 +125,7 @@ def _checksum(weights: State, contents: dict[str, Any]) -> str:
     """It also covers what says how to read the weights, and cannot be told from their shapes."""
     keys = flatten(contents["config"])
     meaning = [keys[name] for name in ("model.n_heads", "model.time_conditioning", "model.predicts_posterior")]
+    meaning += contents.get("conditions", [])
     return digest(hash_of(weights), meaning, keys["flow.source_distribution"], contents["labels"])
 
 

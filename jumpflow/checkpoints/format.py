@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from ..conditions.condition import Condition
 from ..config.fields import build, listed
 from ..config.showing import from_tree
 from ..config.train import TrainConfig
@@ -100,6 +101,7 @@ class Checkpoint:
             "config": asdict(blueprint.config),
             "tokenizer": blueprint.tokenizer.spec,
             "labels": list(blueprint.labels),
+            "conditions": [asdict(each) for each in blueprint.conditions],
             "tensors": dict(blueprint.tensors),
             "encoder": blueprint.pretrained,
             "code": {key: dict(own.files) for key, own in blueprint.code.items()},
@@ -124,6 +126,7 @@ class Checkpoint:
             pretrained=contents["encoder"],
             code=code,
             first_seed=contents["seed"],
+            conditions=tuple(Condition(**each) for each in contents.get("conditions", ())),
         )
         return cls(
             blueprint,

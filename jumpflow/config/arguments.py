@@ -21,7 +21,7 @@ from ..errors import UserError, brief
 from ..system.atomic import is_stream
 from .composing import compose
 from .fields import ADDED, alternatives, check, declared, defaults_of, is_key, listed, nearest_key
-from .interpolation import ALWAYS_TEXT, TEXT_IN_TRAINING, resolved
+from .interpolation import ALWAYS_TEXT, MAPPINGS_OF_TEXT, TEXT_IN_TRAINING, resolved
 from .parts import is_users
 from .showing import shown
 
@@ -177,6 +177,7 @@ def _sort_key(schema: Any, word: str, arguments: Arguments) -> None:
     # The name of a built-in part is a choice, not text. A path to a user's part is text.
     names_code = is_users(value) or any(map(is_users, value.strip("[]").split(",")))
     is_text = names_code if declaration.parts else str in alternatives(declaration.kind) or name in TEXT_IN_TRAINING
+    is_text |= name.startswith(MAPPINGS_OF_TEXT)
     if name in ("stop", "training.sampling.stop") and value.startswith("[") and value.endswith("]"):
         is_text = False  # Hydra's grammar keeps the blanks and line breaks within an item's quotes
     if word.startswith("~"):

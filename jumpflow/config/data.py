@@ -1,13 +1,16 @@
 """The keys that say what to read, and how it becomes sequences of tokens."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..errors import UserError
 from .fields import UNLIMITED, Binds, key, listed, settle
-from .parts import STRUCTURES
+from .parts import STRUCTURES, is_users
 
 MOST_BINS = 1000
+CONDITION_KINDS = ("vector", "aligned", "sequence")
+CONDITION_NAME = re.compile(r"\w[\w -]*")  # it becomes the name of a key, of a module and of a folder
 ONLY_FOR_TEXT = (
     *("prompt_column", "split_by", "clean", "keep_blank", "max_tokens", "conversations", "tokenizer", "vocab_size"),
     *("eos_id", "allow_unknown", "score_frame", "crop", "min_length", "max_length", "source_column", "prompt_format"),
@@ -43,6 +46,14 @@ class Reading:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"encoding={self.encoding} is no known encoding. Try utf-16 or cp1252.") from None
+
+
+@dataclass(frozen=True)
+class RecordReading(Reading):
+    """What a structure reads its files with, if the model has conditions."""
+
+    condition_columns: tuple[str, ...] = ()
+    """They are no part of a record."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +140,15 @@ class DataConfig(Reading):
     options: dict[str, Any] = key(
         {}, "How a structure is fitted, as in data.options.categories=[zip].", binds=Binds.WEIGHTS
     )
+    conditions: dict[str, str] = key(
+        {},
+        "Columns to condition on: data.conditions.COLUMN=vector, aligned, sequence, a text encoder as "
+        "hf://owner/name or a folder, or FILE.py:NAME.",
+        binds=Binds.WEIGHTS,
+    )
+    codebooks: bool = key(
+        False, "The last axis of an array holds codebooks, whose tokens share a position.", binds=Binds.WEIGHTS
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +156,7 @@ class DataConfig(Reading):
             self._check_records()
         elif self.options:
             raise UserError("data.options has no effect without data.structure.")
+        self._check_conditions()
         if self.label_bins is not None:
             self._check_bins(self.label_bins)
         if self.source_column:
@@ -144,10 +165,11 @@ class DataConfig(Reading):
             raise UserError("data.prompt_format has no effect without data.prompt_column.")
         if self.paired:
             settle(self, "prompt_format", "separator")
-        conditional = self.paired or any(part.label_column for part in (self, *self.corpora.values()))
+        has_labels = any(part.label_column for part in (self, *self.corpora.values()))
+        conditional = self.paired or has_labels or self.conditions
         settle(self, "rows", "document" if conditional else "packed")
         if conditional and self.rows != "document":
-            raise UserError("A prompt or a label belongs to one document. Set data.rows=document.")
+            raise UserError("A prompt, a label or a condition belongs to one document. Set data.rows=document.")
         if self.score_frame and self.rows != "wrapped":
             raise UserError("score_frame has no effect unless data.rows=wrapped.")
         if self.crop in ("windows", "random") and self.rows != "document":
@@ -173,10 +195,25 @@ class DataConfig(Reading):
     def _check_records(self) -> None:
         settle(self, "rows", "document")
         idle = [name for name in ONLY_FOR_TEXT if getattr(self, name) != getattr(DataConfig, name)]
+        idle = [name for name in idle if not (name == "crop" and self.codebooks)]  # only clips differ in length
         if idle or self.rows != "document":
             raise UserError(
                 f"data.{(*idle, 'rows')[0]} is for text, and has no effect with data.structure={self.structure}."
             )
+
+    def _check_conditions(self) -> None:
+        if self.codebooks and self.structure != "array":
+            raise UserError(f"data.codebooks is for arrays, and has no effect with data.structure={self.structure}.")
+        for name, source in self.conditions.items():
+            if not CONDITION_NAME.fullmatch(name) or name == "state":
+                raise UserError(
+                    f"data.conditions.{name} needs another name: letters, digits, _, - and spaces, but not state."
+                )
+            if source not in CONDITION_KINDS and not is_users(source) and "/" not in source:
+                raise UserError(
+                    f"data.conditions.{name} must be {', '.join(CONDITION_KINDS)}, hf://owner/name, ./FOLDER or "
+                    f"FILE.py:NAME, not {source!r}."
+                )
 
     def _check_bins(self, bins: int | list[float]) -> None:
         if not (2 <= bins <= MOST_BINS if isinstance(bins, int) else bins == sorted(set(bins))):

@@ -62,15 +62,15 @@ class SampleOptions:
     label: str | None = key(None, "The class to sample, for a model trained with labels.")
     guidance: float = key(
         1.0,
-        "The weight w of classifier-free guidance on the prompt and label. 1 is none.",
+        "The weight w of classifier-free guidance on the prompt, label and conditions. 1 is none.",
         at_least=-1000,
         at_most=1000,
     )
     sampler: str | None = key(
         None,
-        "flow, ancestral, spread, random_order, confidence, margin, entropy_bounded, threshold, autoregressive, "
-        "speculative, or FILE.py:NAME (default: speculative if the model is causal, random_order for records, "
-        "and else flow).",
+        "flow, ancestral, spread, random_order, confidence, margin, entropy_bounded, threshold, coarse_to_fine, "
+        "autoregressive, speculative, or FILE.py:NAME (default: speculative if the model is causal, random_order for "
+        "records, and else flow).",
     )
     steps: int | None = key(
         None, "Steps for a sequence or a block (default: the length, or 8 × the block's).", at_least=1, at_most=10**7
@@ -121,12 +121,17 @@ class SampleOptions:
     given: dict[str, str] | str = key(
         {}, "A partial record to complete: given.COLUMN=VALUE for a table, a scaffold's SMILES, or else JSON."
     )
+    conditions: dict[str, str | float | list[float]] = key(
+        {}, "conditions.COLUMN=VALUE: a number, a JSON list, a .npy file, or a text for an encoder."
+    )
+    predictor: str | None = key(None, "FILE.py:NAME of a function of x_t and t that gives log p(condition | x_t).")
+    predictor_weight: float | None = key(None, "Its exponent w (default: 1).", at_least=-1000, at_most=1000)
 
 
 @dataclass(frozen=True)
 class SampleConfig(SampleOptions, Loading):
     prompt_file: str | None = key(
-        None, "Prompts: a text file's lines, or a table's prompt and label columns. Or partial records."
+        None, "Prompts: a text file's lines, or a table's prompt, label and conditions. Or partial records."
     )
     prompt_column: str | None = key(None, "That table's column of prompts (default: prompt).")
     label_column: str | None = key(None, "Its column of labels (default: label).")

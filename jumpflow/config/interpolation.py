@@ -17,11 +17,13 @@ from .parts import is_users
 log = logging.getLogger(__name__)
 TEXT_IN_TRAINING = tuple(f"training.sampling.{name}" for name in ("prompt", "label", "regex", "system", "stop"))
 ALWAYS_TEXT = ("prompt", "label", "regex", "ban", "system", "stop", "given", *TEXT_IN_TRAINING)
+MAPPINGS_OF_TEXT = ("given.", "conditions.", "training.sampling.given.", "training.sampling.conditions.")
 
 
 def resolved(schema: Any, values: dict[str, Any], typed_as_text: Collection[str]) -> dict[str, Any]:
     """A key that is not stated stands for its default, or in a resume for its stored value."""
     pending = {key: value for key, value in values.items() if key not in ALWAYS_TEXT and _is_pending(value)}
+    pending = {key: value for key, value in pending.items() if not key.startswith(MAPPINGS_OF_TEXT)}
     if not pending:
         return values
     plain = {key: value for key, value in values.items() if key not in pending}

@@ -40,4 +40,6 @@ def anchored(data: DataConfig) -> DataConfig:
 
     corpora = {name: replace(corpus, path=each(corpus.path)) for name, corpus in data.corpora.items()}
     cache_dir = data.cache_dir and os.path.abspath(os.path.expanduser(data.cache_dir))
-    return replace(data, train=each(data.train), valid=each(data.valid), corpora=corpora, cache_dir=cache_dir)
+    folders = {name: anchor(source) for name, source in data.conditions.items() if "/" in source and ":" not in source}
+    data = replace(data, corpora=corpora, conditions=data.conditions | folders, cache_dir=cache_dir)
+    return replace(data, train=each(data.train), valid=each(data.valid))

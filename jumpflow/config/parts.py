@@ -51,6 +51,7 @@ METRICS = {
 IMPLIED = {
     "flow.distillation_rounds": ("flow.loss_function", "distillation"),
     "rl.reward": ("flow.loss_function", "rl"),
+    "data.codebooks": ("data.structure", "array"),
 }
 
 

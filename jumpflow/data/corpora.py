@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from ..config.data import Corpus, DataConfig, Reading
+from ..config.data import Corpus, DataConfig, Reading, RecordReading
 from ..config.fields import listed
 from ..config.locations import find_preset, preset_names
 from ..errors import UserError
@@ -64,6 +64,12 @@ class Located:
     def fingerprint(self) -> str:
         """It covers the files' contents and how they are read, but not where they lie. It needs no network."""
         return self._fingerprint(rules=2)
+
+    @property
+    def contents(self) -> str:
+        """The same for its rows alone, whichever of their columns are read, and however they are split."""
+        keys = {name: getattr(self.reading, name) for name in ("encoding", "unquoted", "config", "revision", "split")}
+        return digest(list(zip(self.formats, self.hashes, strict=True)) or self.path, keys, self.of_records)
 
     def has_fingerprint(self, stored: str) -> bool:
         """Whether a checkpoint of any format took its fingerprint from the same files, read with the same keys."""
@@ -145,6 +151,8 @@ def locate(
     elif role == "valid" and not holdout:
         reading = replace(reading, split=split or reading.valid_split or "validation")
     reading = replace(reading, valid_split=None)
+    if data.has_records and data.conditions:
+        reading = RecordReading(**vars(reading), condition_columns=tuple(data.conditions))
     if holdout and holdout >= 1 and reading.max_tokens:
         raise UserError(f"The last {holdout:,.0f} documents of {name} lie beyond max_tokens. Hold out a share instead.")
     named = preset or name in data.corpora or kind == "hub"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from io import BytesIO
-from itertools import chain, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -38,6 +38,8 @@ class Document(NamedTuple):
     label: str | None = None
     conversation: Conversation | None = None
     """A document that is one has no pieces."""
+    record: int = -1
+    """Its number among all the rows of the corpus's tables, by which its conditions are found."""
 
 
 def documents(corpus: Located) -> Iterator[Document]:
@@ -83,12 +85,13 @@ def _documents(corpus: Located) -> Iterator[Document]:
         "label": reading.label_column,
     }
     columns = {f"data.{role}_column": name for role, name in named.items() if name}
+    numbers = count()
     if corpus.kind != "files":
-        yield from _from_table(partial(read_dataset, corpus.path, corpus.kind == "saved"), columns, corpus)
+        yield from _from_table(partial(read_dataset, corpus.path, corpus.kind == "saved"), columns, corpus, numbers)
         return
     for file, form in zip(corpus.files, corpus.formats, strict=True):
         if form in READERS:
-            yield from _from_table(partial(READERS[form], file), columns, corpus)
+            yield from _from_table(partial(READERS[form], file), columns, corpus, numbers)
         elif reading.conversations:
             raise UserError(f"{file} has no columns for conversations. Use JSON, JSON Lines, CSV or Parquet.")
         elif len(columns) > 1:
@@ -183,7 +186,7 @@ def _cut(whole: Piece) -> Iterable[Piece]:
 
 
 def _from_table(
-    read: Callable[[Columns, Reading], Iterator[Record]], columns: Columns, corpus: Located
+    read: Callable[[Columns, Reading], Iterator[Record]], columns: Columns, corpus: Located, numbers: Iterator[int]
 ) -> Iterator[Document]:
     """It is read as conversations if it has their columns, and not the one for text."""
     reading = corpus.reading
@@ -191,7 +194,7 @@ def _from_table(
     if reading.conversations:
         if is_named:
             raise UserError("data.conversations reads whole records, so no other column can be named.")
-        return _from_chat_records(read({}, reading))
+        return _from_chat_records(read({}, reading), numbers)
     records = read(columns, reading)
     try:
         first = list(islice(records, 1))
@@ -204,23 +207,23 @@ def _from_table(
             raise missing from None
         if corpus.kind == "hub":
             raise UserError(f"{corpus.path} holds chat data. Set data.conversations=true to read it as that.") from None
-        return _from_chat_records(read({}, reading))
-    return _from_records(chain(first, records), corpus)
+        return _from_chat_records(read({}, reading), numbers)
+    return _from_records(chain(first, records), corpus, numbers)
 
 
-def _from_chat_records(records: Iterable[Record]) -> Iterator[Document]:
+def _from_chat_records(records: Iterable[Record], numbers: Iterator[int]) -> Iterator[Document]:
     for where, (record,) in records:
         try:
             conversation = read_conversation(record)
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
-        yield Document(where, (), conversation=conversation)
+        yield Document(where, (), conversation=conversation, record=next(numbers))
 
 
-def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Document]:
+def _from_records(records: Iterable[Record], corpus: Located, numbers: Iterator[int]) -> Iterator[Document]:
     reading = corpus.reading
     for where, cells in records:
-        text = content_of(cells[0], where)
+        text, number = content_of(cells[0], where), next(numbers)
         prompt = content_of(cells[1], where) if reading.prompt_column else None
         label = label_of(cells[-1]) if reading.label_column else None
         if reading.label_column and label is None:
@@ -232,7 +235,7 @@ def _from_records(records: Iterable[Record], corpus: Located) -> Iterator[Docume
             text = clean(text, benchmark=reading.clean)
         if isinstance(text, str) and corpus.molecules:
             text, prompt = molecule_in(text, where), prompt.strip() if isinstance(prompt, str) else prompt
-        yield Document(where, _cut(text), prompt, label)
+        yield Document(where, _cut(text), prompt, label, record=number)
 
 
 def _blank(content: Piece) -> bool:

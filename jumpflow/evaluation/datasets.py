@@ -14,8 +14,9 @@ from ..config.fields import listed, subset
 from ..config.inference import Judging
 from ..data.corpora import Located, are_as_stored, data_files, locate, validation_corpora
 from ..data.overlap import sources
-from ..data.tables import READERS
+from ..data.tables import READERS, MissingColumn
 from ..errors import UserError
+from ..parts.conditions import check_values, with_columns
 from ..parts.encoding import encoder_of
 from ..parts.model import Model
 from ..system.cache import digest
@@ -79,10 +80,26 @@ def find_data(config: Judging, checkpoint: Checkpoint, model: Model, needs_repli
                 f"The model was trained on {seen.sum():,} of the {len(seen):,} documents of {corpus.path} "
                 f"({seen.mean():.1%}), so its results there flatter it."
             )
+        store = _with_conditions(store, corpus, model, data.cache_dir)
         if caps != Reading():
             store = store.first(tokenizer, caps.max_documents, caps.max_tokens)
         sets.append(DataSet(name, binned(store, data.label_edges), _describe(corpus, store), corpus.files, training))
     return sets
+
+
+def _with_conditions(store: Store, corpus: Located, model: Model, cache_dir: str | None) -> Store:
+    """Other data than the run's may lack a condition, and is then measured without it."""
+    columns: dict[str, Any] = {}
+    for name, encoder in model.encoders.items():
+        try:
+            columns |= with_columns(store, corpus, model.blueprint.parts, {name: encoder}, cache_dir).columns
+        except MissingColumn:
+            if not model.config.data.condition_dropout:
+                raise
+            log.warning(f"{corpus.path} has no column {name}, so the model is measured without that condition.")
+    store = replace(store, columns=columns, path=corpus.path)
+    check_values(store, model.layout, is_new=True)
+    return store
 
 
 def _with_its_columns(corpus: Located, stated: Reading) -> Located:

@@ -45,6 +45,8 @@ def evaluate(config: EvalConfig, every_prompt: bool = True) -> None:
             log.warning(f"This model has no bound, so its loss is reported. {job.model.path.why_no_bounds}".strip())
         if config.steps and metrics == {"elbo"} and not job.model.path.bound_steps:
             raise UserError("steps would have no effect. Add generative to metrics, as in metrics=[elbo,generative].")
+        if metrics == {"elbo"} and (config.conditions or config.predictor):
+            raise UserError("conditions and predictor act on samples. The bound takes the data's own conditions.")
         is_for_chat = config.chat or config.system is not None or config.template_options
         if metrics == {"elbo"} and is_for_chat and not any(data.store.summary["chat"] for data in job.sets):
             raise UserError("The chat template needs prompts, and the data has none. Set prompt_column.")
@@ -154,9 +156,8 @@ def _write_scores(job: Evaluation, config: EvalConfig, outcomes: dict[str, Outco
 
 def _numbered_as_in_the_file(records: list[dict[str, Any]], store: RecordStore) -> list[dict[str, Any]]:
     """A record that the model cannot encode is the greatest outlier of all. It has no `nats`, and says why."""
-    records = [
-        each | {"document": int(store.numbers[each["document"]])} if "document" in each else each for each in records
-    ]
+    numbers = store.documents["record"]
+    records = [each | {"document": int(numbers[each["document"]])} if "document" in each else each for each in records]
     left_out = store.summary["left_out"].items()
     records += [{"document": int(number), "nats": None, "impossible": why} for number, why in left_out]
     return sorted(records, key=lambda record: record.get("document", -1))

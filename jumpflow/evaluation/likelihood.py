@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..batches.records import RecordLayout
 from ..batches.scoring import ScoredSequences
+from ..conditions.condition import Values, track_length
 from ..data.labels import stated_label
 from ..errors import UserError
 from ..flow import Process, estimate_bounds, mean_and_stderr
@@ -170,19 +171,36 @@ def measure(
         bounds[AUTOREGRESSIVE] = _autoregressive(model, sequences, batch_size, ranks).expand(len(mine.elbo), -1)
     if not next(iter(bounds.values())).isfinite().all():
         raise FloatingPointError("the denoiser's logits are not finite")
+    how = _how_it_is_run(model, sequences.store)
     if exact:  # every replicate would be the same, and there are no levels of noise
         twice = {name: nats.expand(2, -1) for name, nats in bounds.items()}
-        return Likelihood(sequences, twice, torch.zeros_like(mine.by_noise), draws, path)
-    return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path, _how_it_is_run(model))
+        return Likelihood(sequences, twice, torch.zeros_like(mine.by_noise), draws, path, how)
+    return Likelihood(sequences, bounds, ranks.summed(mine.by_noise), draws, path, how)
 
 
-def _how_it_is_run(model: Model) -> str:
+def _how_it_is_run(model: Model, store: Store) -> str:
     network = as_network(model.network, model.path)
-    left_out = [name for name in network.input_names if name != STATE]
+    left_out = sorted({*network.input_names, *network.condition_names} - {STATE, *store.columns})
     return " and ".join(["in two passes"] * network.carries_state + [f"without {name}" for name in left_out])
 
 
-def record_scores(model: Model, records: Sequence[Any], labels: Sequence[Any] | None, **keys: Any) -> list[Score]:
+def with_values(store: Store, values: Sequence[Values], model: Model, numbers: Sequence[int]) -> Store:
+    """A store in memory, with the conditions of the records of these `numbers`."""
+    names = [name for name in model.config.data.conditions if any(name in own for own in values)]
+    for number, needed in zip(numbers, model.layout.track_lengths(store).tolist(), strict=True):
+        if not model.config.data.condition_dropout and len(values[number]) < len(model.config.data.conditions):
+            raise UserError("This model was trained with data.condition_dropout=0, so score needs all its conditions.")
+        with blamed(f"In conditions, record {number + 1}"):
+            if (length := track_length(model.layout.conditions, values[number])) not in (None, needed):
+                raise UserError(
+                    f"the track has {length:,} vectors, and needs {needed:,}: one for each {model.layout.unit}."
+                )
+    return replace(store, columns={name: [values[number].get(name) for number in numbers] for name in names})
+
+
+def record_scores(
+    model: Model, records: Sequence[Any], labels: Sequence[Any] | None, values: Sequence[Values], **keys: Any
+) -> list[Score]:
     """The bound of each record's tokens. The model never gives one that has none, so that has infinitely many nats."""
     if labels is not None and (isinstance(labels, str) or len(labels) != len(records)):
         raise UserError("score takes a list of as many labels as there are records.")
@@ -193,7 +211,8 @@ def record_scores(model: Model, records: Sequence[Any], labels: Sequence[Any] | 
     scores = {}
     if encoded:
         names = None if labels is None else [stated_label(label) for label in np.array(labels, object)[list(encoded)]]
-        sequences = ScoredSequences.by_document(Store.in_memory(list(encoded.values()), labels=names), model.layout)
+        store = with_values(Store.in_memory(list(encoded.values()), labels=names), values, model, list(encoded))
+        sequences = ScoredSequences.by_document(store, model.layout)
         scores = dict(
             zip(encoded, measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores(), strict=True)
         )

@@ -51,6 +51,8 @@ class Outcome:
             record["finish_reason"] = sample.finish_reason
             if sample.label is not None:
                 record["label"] = sample.label
+            if sample.short_conditions:
+                record["conditions"] = sample.short_conditions
             yield record | {name: own[number] for name, own in self.verdicts.items() if not isinstance(own, dict)}
 
 
@@ -142,6 +144,7 @@ class Task:
             "responses": [sample.response for sample in samples],
             "prompts": [self.options.prompt] * len(samples),
             "values": [sample.value for sample in samples],
+            "conditions": [sample.conditions for sample in samples],
         }
         if self.documents is not None:
             pairs = [prompt_and_reference(self.store, index, self.sampling) for index in self.documents]

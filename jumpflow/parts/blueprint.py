@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..batches.edits import EditLayout
 from ..batches.layout import Layout
 from ..batches.records import RecordLayout
+from ..conditions.condition import Condition
 from ..config.fields import changed, listed
 from ..config.train import TrainConfig
 from ..errors import UserError
@@ -51,6 +52,7 @@ class Blueprint:
     code: Mapping[str, Code] = field(default_factory=dict)
     first_seed: int | None = None
     """That of the run that first made the network, if it was another: a part may draw what it does not save."""
+    conditions: tuple[Condition, ...] = ()
 
     def __post_init__(self) -> None:
         """Settle the one default that follows from the parts. A flow whose network has no say in it gets the time."""
@@ -77,7 +79,8 @@ class Blueprint:
     def layout(self) -> Layout:
         if self.structure:
             length = len(self.structure.fields) + bool(self.labels)
-            return RecordLayout("document", length, self.tokenizer, self.labels, structure=self.structure)
+            of_records = {"structure": self.structure, "conditions": self.conditions}
+            return RecordLayout("document", length, self.tokenizer, self.labels, **of_records)  # type: ignore[arg-type]
         flow = self.config.flow
         pad_to = flow.block_size if flow.ar_weight or self.pretrained else None
         if isinstance(self.path, EditPath):
@@ -97,6 +100,7 @@ class Blueprint:
             starts_texts=starts_texts,
             starts_chats=self.theirs.get("starts_chats", starts_texts),
             declared_stops=stops if self.context else (),
+            conditions=self.conditions,
         )
 
     @cached_property
@@ -241,7 +245,7 @@ class Blueprint:
             offers["structure"] = self.structure
         elif part.takes("structure") and not part.has_default("structure") and "structure" not in model.options:
             raise UserError(f"{part} is for records. Set data.structure.")
-        for name in ("causal", "lora_rank"):
+        for name in ("causal", "lora_rank", "conditions"):
             if not offers[name] and (part.has_default(name) or name in model.options):
                 del offers[name]  # it is the network's own argument
         if shape.output_size is None and (part.has_default("output_size") or "output_size" in model.options):
@@ -272,6 +276,7 @@ class Blueprint:
             predicts_posterior=model.predicts_posterior,
             output_size=None if self.path.output_size == self.path.vocab_size else self.path.output_size,
             causal=bool(self.config.flow.ar_weight),
+            conditions=tuple(each.shape for each in self.conditions),
         )
 
     @contextmanager

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from ..conditions.encoders import Encoder
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..system.hardware import compile_each
@@ -14,6 +16,7 @@ from ..system.kernels import attention_kernels, autocast
 from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
 from .checks import layers_of
+from .conditions import encoders_of
 from .needs import check_keys
 from .weights import State
 
@@ -38,6 +41,11 @@ class Model:
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
         self.layout, self.path = replace(blueprint.layout, context=blueprint.context), blueprint.path
         self.network: Any = blueprint.network(state, device, dtype).eval().requires_grad_(False)
+
+    @cached_property
+    def encoders(self) -> dict[str, Encoder]:
+        """Those of its conditions."""
+        return encoders_of(self.blueprint.parts, self.blueprint.conditions, self.device)
 
     def prompt_format(self, options: SampleOptions) -> PromptFormat:
         """The format that the model was trained with, unless the options choose the chat template or turn it off."""

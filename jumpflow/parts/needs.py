@@ -60,6 +60,16 @@ NEEDS = {
         lambda model, network: not as_network(network, model.path).input_names,
         "a network without named inputs, and {network} has some.",
     ),
+    "no conditions": Need(lambda model, _: not model.conditions, "a model without data.conditions."),
+    "no tracks": Need(
+        lambda model, _: all(each.kind != "aligned" for each in model.conditions),
+        "conditions that are not aligned, since the output that predicts a token would not see that token's vector.",
+    ),
+    "codebooks": Need(lambda model, _: model.config.data.codebooks, "a model with data.codebooks=true."),
+    "frames": Need(
+        lambda model, _: model.network_takes("structure"),
+        "a network that joins the tokens of a frame, as relational does. {network} takes no argument structure.",
+    ),
     "state": Need(
         lambda model, network: as_network(network, model.path).carries_state,
         "a network that takes an input named state, and {network} does not.",
@@ -109,7 +119,8 @@ ONLY_FOR_TEXT = (
 )
 OF_KEYS = {
     "flow.block_size": ["any view", "no inputs"],
-    "flow.ar_weight": ["masks", "causal", "no time"],
+    "flow.ar_weight": ["masks", "causal", "no time", "no tracks"],
+    "data.codebooks": ["frames"],
     "data.source_column": ["a source"],
     "model.compile": ["layers"],
     "model.activation_checkpointing": ["layers"],
@@ -119,7 +130,8 @@ OF_KEYS = {
     "regex": ["text", "fixed positions"],
     "given": ["records"],
     **{key: ["text"] for key in ONLY_FOR_TEXT},
-    "cuda_graph": ["fixed positions", "whole sequences", "fits_a_graph", "no inputs"],
+    "cuda_graph": ["fixed positions", "whole sequences", "fits_a_graph", "no inputs", "no conditions"],
+    "predictor": ["masks"],
 }
 
 

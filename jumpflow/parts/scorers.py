@@ -18,7 +18,7 @@ from .resolver import Part, resolve
 from .selection import Selection
 
 OF_RECORDS = ("given", "reference_values", "training_values", "structure")  # only a model of records offers these
-LISTS = ("texts", "responses", "prompts", "references", "values", *OF_RECORDS)
+LISTS = ("texts", "responses", "prompts", "references", "values", "conditions", *OF_RECORDS)
 Verdict = np.ndarray | dict[str, float]  # a score for each sample, or results of the whole set
 
 

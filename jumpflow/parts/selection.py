@@ -1,22 +1,24 @@
 """The parts that a training config selects. Finding them needs no data, and runs no stored code without consent."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..config.data import CONDITION_NAME
 from ..config.fields import as_flat, changed, leaves, listed
 from ..config.parts import bare_name, is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..errors import UserError
 from ..structures import Structure
+from ..structures.codebooks import Codebooks
 from .code import FROM_PYTHON, Code
 from .resolver import Part, resolve
 
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
 NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
-STRUCTURE = "data.structure"
+STRUCTURE, CONDITIONS = "data.structure", "data.conditions"
 METRICS, REWARD = SCORERS = "training.metrics", "rl.reward"
 SAMPLER = "training.sampling.sampler"
 WITH_CODE = [*BUILT_IN, SAMPLER]
@@ -33,8 +35,12 @@ OBJECTIVE_KEYS = FLOW_KEYS | {
 }
 
 
-def users_parts(values: Mapping[str, Any], keys: Iterable[str] = WITH_CODE) -> dict[str, str]:
-    """The names of the user's parts, by the key that their code is stored under. Each scorer has one of its own."""
+def users_parts(values: Mapping[str, Any], keys: Collection[str] = WITH_CODE) -> dict[str, str]:
+    """The names of the user's parts, by the key that their code is stored under. Each scorer has one of its own.
+
+    The functions that encode conditions go with the structure, as all that opens a model needs them.
+    """
+    keys = [*keys, *(key for key in values if STRUCTURE in keys and key.startswith(f"{CONDITIONS}."))]
     return {
         f"{key}.{bare_name(name)}" if key in SCORERS else key: name
         for key in keys
@@ -46,7 +52,12 @@ def users_parts(values: Mapping[str, Any], keys: Iterable[str] = WITH_CODE) -> d
 def is_code_key(key: str) -> bool:
     """Whether code may be stored under it. It becomes the name of a folder."""
     is_a_scorers = any(key.startswith(f"{scorers}.") for scorers in SCORERS)
-    return key in WITH_CODE or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
+    is_a_conditions = key.startswith(f"{CONDITIONS}.") and CONDITION_NAME.fullmatch(key.removeprefix(f"{CONDITIONS}."))
+    return (
+        key in WITH_CODE
+        or bool(is_a_conditions)
+        or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
+    )
 
 
 @dataclass(frozen=True)
@@ -83,14 +94,14 @@ class Selection:
         part = self[STRUCTURE]
         if not (inspect.isclass(part.target) and issubclass(part.target, Structure)):
             raise UserError(f"{part} must be a class that is derived from jumpflow.structures.Structure.")
-        return part.target
+        return Codebooks if self.config.data.codebooks else part.target
 
     @property
     def needs_replies(self) -> bool:
         """False if the objective has the model write its own replies, so that the data may be prompts alone."""
         return getattr(self[OBJECTIVE].target, "needs_replies", True) and not self[OBJECTIVE].takes("rollouts")
 
-    def consented(self, keys: Iterable[str], trust_code: bool) -> "Selection":
+    def consented(self, keys: Collection[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
         return replace(self, code=trusted(users_parts(as_flat(self.config), keys), self.code, trust_code))
 

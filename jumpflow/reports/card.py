@@ -8,13 +8,13 @@ from ..checkpoints.exports import ADAPTER_FOLDER
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.records import read_lines, read_metrics, read_results, run_folder
 from ..checkpoints.stock_export import is_merged
-from ..config.fields import listed
+from ..config.fields import as_flat, listed
 from ..config.inference import ExportConfig
 from ..config.parts import is_users
 from ..config.train import FlowConfig, TrainConfig
 from ..data.corpora import HUB_ID
 from ..parts.code import FOLDER
-from ..parts.selection import FOR_INFERENCE
+from ..parts.selection import FOR_INFERENCE, users_parts
 from .results import as_markdown, bound_name, formatted, markdown_text, result_tables
 
 CARD = """---
@@ -87,6 +87,11 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         facts.append(["training data", ", ".join(Path(name).name for name in listed(config.data.train))])
     if checkpoint.blueprint.labels:
         facts.append(["labels", ", ".join(checkpoint.blueprint.labels)])
+    for each in checkpoint.blueprint.conditions:
+        source = config.data.conditions[each.name]
+        encoder = source if source.startswith("hf://") else Path(source).name
+        through = "" if source == each.kind else f", through {encoder}" + f" at {each.revision}" * bool(each.revision)
+        facts.append([f"condition {each.name}", f"{each.kind}, of width {each.width:,}{through}"])
     code = checkpoint.blueprint.code
     if files := [f"{FOLDER}/{key}/{name}" for key, own in code.items() for name in own.files]:
         facts.append(["code, to read before trusting it", ", ".join(files)])
@@ -97,7 +102,7 @@ def model_card(checkpoint: Checkpoint, export: ExportConfig) -> str:
         library="transformers" if is_stock and flow.ar_weight else "jumpflow",
         base_model=f"base_model: {base}\n" if is_on_the_hub else "",
         transformers=_with_transformers(checkpoint.blueprint.config) if is_stock else "",
-        consent=", trust_code=True" if any(key in code for key in FOR_INFERENCE) else "",
+        consent=", trust_code=True" if users_parts(as_flat(config), FOR_INFERENCE) else "",
         name=markdown_text(Path(export.output or "").resolve().name),
         condition=', prompt="..."' if config.data.paired or config.data.prompt_format else "",
         facts=as_markdown((["", ""], facts)),

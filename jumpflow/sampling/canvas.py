@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..batches.layout import Layout
+from ..conditions.condition import track_length
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..flow.sequences import TokenSequence
@@ -33,6 +34,8 @@ class Canvas:
     """The prompt said how long they are. One that did not is continued, as far as the model likes."""
     layout: Layout
     """That of the sequences in which it is drawn."""
+    track_start: int = 0
+    """Where the text begins that a track is aligned with: after the prompt, if the model responds to prompts."""
 
     def written_out(self, tokens: list[int]) -> tuple[str, str]:
         """The whole text of a sample that may have ended early, and its drawn parts alone.
@@ -85,11 +88,23 @@ def given_by(
     return Given(texts, given, gaps, layout, shown)
 
 
-def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, stops: bool) -> Canvas:
+def canvas(
+    prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options: SampleOptions, stops: bool, is_paired: bool
+) -> Canvas:
     """A prompt with gaps has its own length. One without is continued, up to a stop token if the sample `stops`."""
     texts, given, gaps, layout, shown = given_by(prompt, prompt_format, layout, options, _gap_size)
     length = options.length or layout.widest.width if gaps else sample_length(len(given[0]), layout, options, stops)
     lengths = [*gaps, 0] if gaps else [max(1, length - len(given[0]))]
+    track_start = 0 if prompt_format.style == "plain" and not is_paired else len(given[0])
+    if track := track_length(layout.conditions, prompt.conditions):  # it says how long the text is
+        if options.length or options.max_new_tokens:
+            raise UserError("An aligned condition says how long the text is. Leave out length and max_new_tokens.")
+        lengths = lengths if gaps else [max(1, track_start + track - len(given[0]))]
+        if (tokens := sum(map(len, given)) + sum(lengths) - track_start) != track:
+            raise UserError(
+                f"The prompt {shown} makes a text of {tokens:,} tokens, and its track has {track:,} vectors."
+            )
+        length = track_start + track if layout.in_windows else layout.width
     if (size := sum(map(len, given)) + sum(lengths)) > length:
         raise UserError(
             f"The prompt {shown} needs {size:,} tokens, with what is to be drawn, "
@@ -99,7 +114,7 @@ def canvas(prompt: Prompt, prompt_format: PromptFormat, layout: Layout, options:
     for ids, gap in zip(given, lengths, strict=True):
         parts += [(ids, False), ([layout.blank] * gap, True)]
     sizes = list(zip(map(len, given), lengths, strict=True))
-    return Canvas(TokenSequence.join(*parts), texts, sizes, bool(gaps), layout.holding(size))
+    return Canvas(TokenSequence.join(*parts), texts, sizes, bool(gaps or track), layout.holding(size), track_start)
 
 
 def _parts(

@@ -107,7 +107,9 @@ def sampler_name(options: SampleOptions, model: Model) -> str:
     """
     config = model.config
     is_causal = bool(config.flow.ar_weight)
-    asks_for_the_flow = any(getattr(options, key) is not None for key in SAMPLER_KEYS)
+    asks_for_the_flow = any(getattr(options, key) is not None for key in SAMPLER_KEYS) or (
+        is_causal and options.predictor
+    )
     if options.sampler or config.flow.sampling_steps or asks_for_the_flow or not model.path.masks:
         return options.sampler or "flow"
     return "speculative" if is_causal and not config.rl.reward else model.layout.default_sampler

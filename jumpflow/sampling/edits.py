@@ -55,7 +55,7 @@ class PartialEdit(PartialSample):
             return None
         sequence = TokenSequence.join((self.head, False), (self.sequence.tokens, False), (self._ending, False))
         sequence.free[len(self.head) :][: len(self.sequence)] = self.sequence.free
-        return replace(self, window=range(len(self.sequence))), sequence
+        return replace(self, window=range(len(self.sequence))), self.conditioned(sequence)
 
     def with_window(self, drawn: TokenSequence) -> Self:
         own = slice(len(self.head), len(drawn) - len(self._ending))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from itertools import chain, islice, zip_longest
@@ -14,6 +14,7 @@ import torch
 from ..batches.edits import EditLayout
 from ..batches.layout import Layout
 from ..batches.records import RecordLayout
+from ..conditions.condition import shown
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
@@ -21,10 +22,11 @@ from ..flow import Path, Shaping
 from ..flow.adapters import as_network
 from ..flow.cuda_graphs import Replayed
 from ..flow.decoding import LeftToRight, decoding_for
-from ..flow.engine import Engine, Request
+from ..flow.engine import Engine, Filter, Request
 from ..flow.sequences import TokenSequence
 from ..flow.steering.particles import ParticleGroup
 from ..flow.steering.regex import MatchesAnywhere, MatchesFromTheLeft
+from ..flow.steering.reweighting import Reweighted
 from ..parts.model import Model
 from ..parts.needs import check_keys
 from ..system.kernels import PackedWeights, fixed_weights
@@ -32,7 +34,7 @@ from ..system.ranks import Ranks
 from ..tokens.bans import banned_ids
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler, sampler_name
-from .conditions import check_conditions
+from .conditions import check_conditions, with_typed_values
 from .edits import PartialEdit
 from .matching import Gaps, Matching
 from .partial import PartialSample
@@ -70,10 +72,18 @@ class Sample:
     """The one that it ended at, which is not among its `tokens`."""
     value: Any = field(default=None, repr=False, compare=False)
     """The decoded record: a dict, an array, a networkx graph or a SMILES string. For text, it is the `text`."""
+    conditions: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Those that it was drawn under: numbers, arrays, or what an encoder was given."""
 
     def record(self) -> dict[str, Any]:
         names = ("text", "tokens", "prompt", "label", "response", "finish_reason", "calls", "reward", "effective_size")
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        record = {name: value for name in names if (value := getattr(self, name)) is not None}
+        return record | ({"conditions": self.short_conditions} if self.short_conditions else {})
+
+    @property
+    def short_conditions(self) -> dict[str, Any]:
+        """Those that a line of JSON shows: the numbers and the texts."""
+        return {name: cell for name, cell in self.conditions.items() if isinstance(cell, str | int | float)}
 
 
 @dataclass
@@ -104,6 +114,7 @@ class Sampling:
         ranks: Ranks = Ranks(),
         seeds: Sequence[int] = (),
     ) -> None:
+        prompts = with_typed_values(prompts, model, options)
         self.model, self.options, self.prompts, self.ranks, self.layout = model, options, prompts, ranks, model.layout
         self.seeds = seeds
         self.watchers: list[Watcher] = []
@@ -252,7 +263,8 @@ class Sampling:
         engine: Engine,
     ) -> Request:
         """Start drawing one window of a sample."""
-        is_a_particle, own_filter = self.steering.particles > 1, sample.filter()
+        is_a_particle, log_factors = self.steering.particles > 1, sample.log_factors() + self.steering.log_factors
+        own_filter = Reweighted(log_factors) if log_factors else Filter()
         if self.matching and isinstance(self.decoding, LeftToRight):
             own_filter = MatchesFromTheLeft(self.matching.constraint(sample, before), is_a_particle)
         elif self.matching:
@@ -315,6 +327,7 @@ class Sampling:
             finish_reason=finish_reason,
             stop_token=stop_token,
             value=winner.value,
+            conditions=shown(winner.prompt.conditions),
         )
 
     def warn_if_cut_off(self) -> None:

@@ -16,8 +16,9 @@ from ..system.logs import printable
 from ..system.ranks import joined
 from .generate import Sampling
 from .output import SampleFile
-from .prompts import Prompt, read_prompts
-from .records import RecordFile, read_partial_records
+from .prompt_file import read_prompt_file
+from .prompts import Prompt
+from .records import RecordFile
 from .watching import REPLAY_SAMPLES, LiveView, Replay
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,7 @@ def sample(config: SampleConfig) -> None:
     inputs: list[Any] = [*named_files(asdict(config)), *data_files(checkpoint.blueprint.config.data)]
     check_outputs({"output": config.output, "replay": config.replay}, inputs)
     model = checkpoint.ready(config.weights, config.device, config.dtype, config.compile, config.trust_code)
-    prompts = [Prompt(config.prompt, config.label)]
-    if config.prompt_file and (structure := model.blueprint.structure):
-        prompts = read_partial_records(Path(config.prompt_file).expanduser(), config, structure)
-    elif config.prompt_file:
-        prompts = read_prompts(Path(config.prompt_file).expanduser(), config, bool(model.layout.labels))
+    prompts = read_prompt_file(config, model) if config.prompt_file else [Prompt(config.prompt, config.label)]
     with joined(model.device) as ranks, memory_advice("batch_size"):
         sampling = Sampling(model, config, prompts, ranks)
         if ranks.is_first:

@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..conditions.condition import track_length
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..flow.engine import Filter
 from ..flow.sequences import TokenSequence
+from ..flow.steering.reweighting import LogFactors
 from ..parts.model import Model
 from ..tokens.prompt_format import PromptFormat
 from .canvas import Canvas, canvas
@@ -45,7 +46,7 @@ class PartialSample:
         cls, prompt: Prompt, prompt_format: PromptFormat, model: Model, options: SampleOptions, ends: list[int]
     ) -> Self:
         """Before anything is drawn."""
-        own = canvas(prompt, prompt_format, model.layout, options, stops=bool(ends))
+        own = canvas(prompt, prompt_format, model.layout, options, stops=bool(ends), is_paired=model.config.data.paired)
         return cls(prompt, own, ends, listed(options.stop), model.path.block_size, own.sequence)
 
     @classmethod
@@ -76,9 +77,13 @@ class PartialSample:
         """The sample that has this key among all that are drawn. Only a record's decoding needs random numbers."""
         return self
 
-    def filter(self) -> Filter:
+    def log_factors(self) -> list[LogFactors]:
         """What the sample itself asks of the draws."""
-        return Filter()
+        return []
+
+    def conditioned(self, window: TokenSequence, start: int = 0) -> TokenSequence:
+        """A window that begins at `start` of the canvas, with the prompt's conditions."""
+        return self.canvas.layout.conditioned(window, self.prompt.conditions, self.canvas.track_start, start)
 
     def next_window(self) -> tuple[Self, TokenSequence] | None:
         """The sample at its next window, and the sequence to draw there. A window is given half of the one before."""
@@ -96,7 +101,7 @@ class PartialSample:
         own = self.sequence.tokens[start:stop]
         sequence = TokenSequence.join((head, False), (own, False), ([layout.blank] * surplus, True), (ending, False))
         sequence.free[len(head) + done - start : len(head) + stop - start] = self.sequence.free[done:stop]
-        return replace(self, window=range(start, stop), drawn_before=done), sequence
+        return replace(self, window=range(start, stop), drawn_before=done), self.conditioned(sequence, start)
 
     def with_window(self, drawn: TokenSequence) -> Self:
         """The sample with its window as the engine has it now."""
@@ -154,12 +159,13 @@ class PartialSample:
                 "a later block. End the prompt at its first gap, or use a model without flow.block_size."
             )
 
-    def for_training(self, tokens: Sequence[int], generated: Sequence[int], label: str | None) -> TokenSequence:
+    def for_training(self, tokens: Sequence[int], generated: Sequence[int]) -> TokenSequence:
         """A finished sample of this prompt as training would have it. `generated` includes its stop token."""
         sequence, layout = self.canvas.sequence, self.canvas.layout
-        if len(sequence) > layout.width or self.canvas.has_gaps:
+        has_a_track = track_length(layout.conditions, self.prompt.conditions) and len(self.canvas.sizes) == 1
+        if len(sequence) > layout.width or (self.canvas.has_gaps and not has_a_track):
             raise UserError(f"To be learned from, a sample has no gaps, and a length of at most {layout.width:,}.")
-        return layout.sequence(generated, sequence.tokens[~sequence.free], label)
+        return self.conditioned(layout.sequence(generated, sequence.tokens[~sequence.free], self.prompt.label))
 
     def check_drawn(self, start: TokenSequence, drawn: TokenSequence, banned: tuple[int, ...], sampler: str) -> None:
         """A user's sampler may have written anything."""

@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..conditions.condition import Value, Values, is_a_track
 from ..config.data import Reading
 from ..config.inference import SampleConfig, SampleOptions
 from ..data.conversations import Conversation
@@ -38,6 +39,7 @@ class Prompt:
     """A partial record."""
     where: str = ""
     """Its place in a file, for messages."""
+    conditions: Values = field(default_factory=dict)
 
     @classmethod
     def of(cls, prompt: str | Conversation | None, label: str | None) -> "Prompt":
@@ -51,8 +53,6 @@ def read_prompts(path: Path, config: SampleConfig, has_labels: bool) -> list[Pro
 
     The file is read as training data would be, but that each line of plain text is a prompt.
     """
-    if not path.is_file():
-        raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
     if config.label_column and (config.label is not None or not has_labels):
         raise UserError("label_column has no effect beside label=, or for a model that has no labels.")
     reading = Reading(text_column=config.prompt_column, encoding=config.encoding, unquoted=config.unquoted)
@@ -129,7 +129,7 @@ def evenly_spaced(store: Store, count: int) -> list[int]:
 
 
 def asked_for(chosen: Sequence[tuple[Store, int]], model: Model, options: SampleOptions) -> list[Prompt]:
-    """Each document's prompt and label, or the user's own in their place.
+    """Each document's prompt, label and conditions, or the user's own in their place.
 
     A prompt is tokenized as in `sample`, so that its ids say nothing of the response. One that leaves no position for
     that loses its start, as in training.
@@ -149,4 +149,14 @@ def asked_for(chosen: Sequence[tuple[Store, int]], model: Model, options: Sample
         ids = given if original is None else np.array(prompt_format.prompt(original), int)
         ids = model.layout.of(store).widest.cropped_prompt(ids, max(1, len(text)))
         prompts.append(replace(Prompt.of(original, label), ids=tuple(ids.tolist())))
-    return prompts
+    return [_with_conditions(prompt, *each, model) for prompt, each in zip(prompts, chosen, strict=True)]
+
+
+def _with_conditions(prompt: Prompt, store: Store, index: int, model: Model) -> Prompt:
+    """A track is cropped to the positions that one sequence has for it."""
+    values, layout = store.conditions(index), model.layout
+    space = layout.width // layout.tokens_per_position - len(prompt.ids or ())
+    for name in (each.name for each in layout.conditions if is_a_track(each, values)):
+        vectors, cell = values[name]
+        values[name] = Value(vectors[:space], cell[:space] if cell is vectors else cell)
+    return replace(prompt, conditions=values)

@@ -9,14 +9,14 @@ from typing import Any, Self, cast
 import numpy as np
 
 from ..batches.records import RecordLayout
+from ..conditions.condition import track_length
 from ..config.data import Reading
 from ..config.inference import SampleConfig, SampleOptions
 from ..data.files import suffix_of
 from ..data.labels import label_of
 from ..errors import UserError
-from ..flow.engine import Filter
 from ..flow.sequences import TokenSequence
-from ..flow.steering.exclusion import ExcludesZero
+from ..flow.steering.reweighting import LogFactors, without_zero
 from ..parts.model import Model
 from ..structures import Structure
 from ..structures.pictures import PICTURES, picture
@@ -49,6 +49,9 @@ class PartialRecord(PartialSample):
             with blamed(prompt.where or "In given"):
                 tokens = checked(structure.encode_partial(prompt.given), structure)
                 prompt = replace(prompt, text=structure.text(prompt.given))
+        with blamed(prompt.where or "In conditions"):
+            if positions := track_length(layout.conditions, prompt.conditions):
+                tokens = structure.of_length(tokens, positions)
         sequence = TokenSequence(np.where(tokens < 0, layout.blank, tokens), tokens < 0)
         present = tokens == GENERATE_PRESENT
         canvas = Canvas(sequence, (), (), False, layout)
@@ -65,16 +68,16 @@ class PartialRecord(PartialSample):
     def seeded(self, key: Sequence[int]) -> Self:
         return replace(self, key=key)
 
-    def filter(self) -> Filter:
+    def log_factors(self) -> list[LogFactors]:
         if self.must_be_present is None:
-            return Filter()
-        return ExcludesZero(np.append(np.zeros(len(self.head), bool), self.must_be_present))
+            return []
+        return [without_zero(np.append(np.zeros(len(self.head), bool), self.must_be_present))]
 
     def next_window(self) -> tuple[Self, TokenSequence] | None:
         if self.window:
             return None
         sequence = self.layout.of_tokens(self.sequence.tokens, self.sequence.free, self.prompt.label)
-        return replace(self, window=range(len(self.sequence))), sequence
+        return replace(self, window=range(len(self.sequence))), self.conditioned(sequence)
 
     @cached_property
     def value(self) -> Any:
@@ -98,18 +101,14 @@ class PartialRecord(PartialSample):
         if (drawn.tokens[len(self.head) :] >= np.asarray(structure.sizes)[structure.fields])[self.sequence.free].any():
             raise UserError(f"sampler={sampler} wrote a token that its position's field does not have.")
 
-    def for_training(self, tokens: Sequence[int], generated: Sequence[int], label: str | None) -> TokenSequence:
-        return self.layout.of_tokens(np.array(tokens), self.sequence.free, label)
+    def for_training(self, tokens: Sequence[int], generated: Sequence[int]) -> TokenSequence:
+        return self.conditioned(self.layout.of_tokens(np.array(tokens), self.sequence.free, self.prompt.label))
 
 
-def read_partial_records(path: Path, config: SampleConfig, structure: Structure) -> list[Prompt]:
+def read_partial_records(path: Path, config: SampleConfig, structure: Structure, reading: Reading) -> list[Prompt]:
     """A file in any format that the structure reads. Where a record has a given part, that is the prompt."""
-    if not path.is_file():
-        raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
     if config.given or (config.label_column and config.label is not None):
         raise UserError("prompt_file says what is given, and its label_column the labels. Leave out given or label.")
-    columns = {"text_column": config.prompt_column, "label_column": config.label_column}
-    reading = Reading(**columns, encoding=config.encoding, unquoted=config.unquoted)  # type: ignore[arg-type]
     prompts = [
         Prompt(label=label_of(label) or config.label, given=record if given is None else given, where=where)
         for record, where, label, given in structure.read(path, reading)

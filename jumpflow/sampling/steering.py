@@ -8,16 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from ..conditions.condition import shown
 from ..config.inference import SampleOptions
 from ..config.parts import is_users
 from ..errors import UserError
 from ..flow import Process
+from ..flow.adapters import can_take
 from ..flow.engine import Request
 from ..flow.sequences import TokenSequence
 from ..flow.steering.particles import ParticleGroup
-from ..parts.code import Code
+from ..flow.steering.reweighting import LogFactors, PredictorGuidance
+from ..parts.code import Code, Given
 from ..parts.model import Model
+from ..parts.resolver import resolve
 from ..parts.scorers import Scorer
+from .choice import samples_causally
 from .partial import PartialSample
 
 log = logging.getLogger(__name__)
@@ -34,6 +39,7 @@ class Steering:
         self._check_particles(options)
         if options.regex is not None:
             self._check_regex(options, model.path)
+        self.log_factors = self._predictor(options, model)
         self.reward = None
         if options.reward:
             if not is_users(options.reward):
@@ -41,6 +47,23 @@ class Steering:
             self.reward = Scorer("reward", options.reward, Code.named("reward", options.reward))
             self.reward.reject_if_it_needs_references("In sampling there are none.")
             self.reward.check_model(model)
+
+    def _predictor(self, options: SampleOptions, model: Model) -> list[LogFactors]:
+        if not (name := options.predictor):
+            if options.predictor_weight is not None:
+                raise UserError("predictor_weight has no effect without predictor=FILE.py:NAME.")
+            return []
+        if not is_users(name):
+            raise UserError(f"predictor must be FILE.py:NAME or package.module:NAME, not {name!r}.")
+        if options.regex is not None or samples_causally(options, model):
+            raise UserError("predictor reweighs a flow's own draws. Leave out regex, and use a sampler such as flow.")
+        function = (
+            name.target if isinstance(name, Given) else resolve("predictor", name, {}, Code.named("predictor", name))
+        )
+        if not can_take(function, 2):
+            raise UserError(f"predictor={name} must take x_t and t.")
+        weight = 1.0 if options.predictor_weight is None else options.predictor_weight
+        return [PredictorGuidance(function, weight, model.path, model.device, skipped=bool(model.layout.labels))]
 
     def _check_particles(self, options: SampleOptions) -> None:
         if options.reward_weight is not None and not options.reward:
@@ -93,6 +116,7 @@ class Steering:
             "responses": responses,
             "prompts": prompts,
             "references": references,
+            "conditions": [shown(sample.prompt.conditions) for sample in samples],
         }
         if self.reward.part.declares("values"):
             lists["values"] = [sample.value for sample in samples]

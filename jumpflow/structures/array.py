@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..config.data import Reading
-from ..data.files import open_bytes, suffix_of
+from ..data.files import DECOMPRESSORS, open_bytes, suffix_of
 from ..data.tables import cell_of
 from ..errors import UserError, brief
-from .structure import GENERATE, CannotEncode, Example, Structure, check_length, panels
+from .structure import GENERATE, CannotEncode, Example, Structure, check_length, panels, without_conditions
 
 log = logging.getLogger(__name__)
 MOST_LEVELS = 2**15
@@ -35,15 +35,17 @@ class Array(Structure):
     def read(cls, path: Path, reading: Reading) -> Iterator[Example]:
         """The first axis counts the records. In an .npz file they are `tokens`, and the other names are columns."""
         if suffix_of(path) in (".jsonl", ".json"):
-            yield from super().read(path, reading)
+            for example in super().read(path, reading):
+                is_a_row = isinstance(example.record, dict) and "tokens" in example.record
+                yield example._replace(record=example.record["tokens"]) if is_a_row else example
             return
-        columns, name = _arrays_of(path), reading.text_column or "tokens"
+        columns, name = _arrays_of(path, reading), reading.text_column or "tokens"
         records = cell_of(columns, name, "data.text_column", str(path))
         if records.ndim < 2:
             raise UserError(f"{path} has the shape {list(records.shape)}. It needs a first axis that counts records.")
         labels: Any = reading.label_column and cell_of(columns, reading.label_column, "data.label_column", str(path))
         if unread := columns.keys() - {name, reading.label_column, "given"}:
-            log.warning(f"{', '.join(sorted(unread))} in {path} is not read. For labels, set data.label_column.")
+            log.warning(f"{', '.join(sorted(unread))} in {path} is not read. Set data.label_column or data.conditions.")
         nothing: Any = np.full(len(records), None)
         labels, given = nothing if labels is None else labels, columns.get("given", nothing)
         if np.shape(labels) != (len(records),) or np.shape(given)[:1] != (len(records),):
@@ -54,11 +56,11 @@ class Array(Structure):
     @classmethod
     def fit(cls, records: Sequence[Any], levels: int | None = None) -> dict[str, Any]:
         """With `levels`, the values are 0 to levels − 1, whichever of them occur."""
-        shape = _integers(records[0]).shape
+        shape = integers(records[0]).shape
         check_length(math.prod(shape), f"An array of shape {list(shape)}")
-        if not math.prod(shape) or any(_integers(record).shape != shape for record in records):
+        if not math.prod(shape) or any(integers(record).shape != shape for record in records):
             raise UserError(f"The arrays must all have one shape, with some cells. The first has {list(shape)}.")
-        cells = _integers(records)
+        cells = integers(records)
         low, high = int(cells.min()), int(cells.max())
         if low < 0:
             raise UserError(f"The arrays hold {low}. Shift them to start at 0, since -1 marks a cell to generate.")
@@ -78,9 +80,12 @@ class Array(Structure):
         return tokens
 
     def encode_partial(self, given: Any) -> np.ndarray:
-        cells = _integers(given)
+        cells = integers(given)
         if cells.shape != self.shape:
             raise UserError(f"the array has the shape {list(cells.shape)}, and the model's have {list(self.shape)}.")
+        return self.tokens_of(cells)
+
+    def tokens_of(self, cells: np.ndarray) -> np.ndarray:
         is_given = cells != GENERATE
         if len(outside := cells[is_given & ((cells < self.low) | (cells > self.high))]):
             raise CannotEncode(
@@ -92,11 +97,11 @@ class Array(Structure):
         return tokens.reshape(self.shape) + self.low
 
     def tidy(self, record: Any) -> np.ndarray:
-        return _integers(record)
+        return integers(record)
 
     def is_one(self, records: Any) -> bool:
         if isinstance(records, list | tuple):
-            return bool(records) and np.ndim(_integers(records[0])) < len(self.shape)
+            return bool(records) and np.ndim(integers(records[0])) < len(self.shape)
         return np.ndim(records) <= len(self.shape)
 
     @property
@@ -135,18 +140,21 @@ class Array(Structure):
             axes.set(xticks=[], yticks=[])
 
 
-def _arrays_of(path: Path) -> dict[str, np.ndarray]:
+def _arrays_of(path: Path, reading: Reading) -> dict[str, np.ndarray]:
+    """All but the conditions, which may be far larger, and are never read whole."""
     if suffix_of(path) not in (".npy", ".npz"):
         raise UserError(f"data.structure=array reads .npy, .npz and .jsonl files, and not {path}.")
     with open_bytes(path) as stream:
         try:
-            loaded = np.load(io.BytesIO(stream.read()))
-            return {"tokens": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            loaded = np.load(io.BytesIO(stream.read()) if path.suffix.lower() in DECOMPRESSORS else stream)
+            if isinstance(loaded, np.ndarray):
+                return {"tokens": loaded}
+            return {name: loaded[name] for name in without_conditions(dict.fromkeys(loaded), reading)}
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(f"Cannot read {path} as NumPy arrays of one shape: {brief(error)}") from None
 
 
-def _integers(values: Any) -> np.ndarray:
+def integers(values: Any) -> np.ndarray:
     """Whole numbers are often stored as floats."""
     try:
         cells = np.asarray(values)

@@ -32,21 +32,32 @@ def as_list(records: Any) -> list[Any]:
 def as_file(records: Any) -> tuple[str, bytes]:
     """The suffix and the contents of a file that has these records. Equal records give equal contents."""
     if isinstance(records, Mapping):
-        return ".npz", _archive(records)
+        return _of_columns(records)
     if not (items := as_list(records)):
         raise UserError("records is empty.")
     if hasattr(items[0], "shape") and len(items[0].shape):
-        return ".npz", _archive({"tokens": items})
+        return _of_columns({"tokens": items})
     return ".jsonl", json_lines([*map(_as_object, items)])
 
 
-def _archive(arrays: Mapping[str, Any]) -> bytes:
+def _of_columns(columns: Mapping[str, Any]) -> tuple[str, bytes]:
+    """An archive of arrays, or JSON Lines if a column's values differ in shape, as clips and tracks may."""
+    if any(isinstance(own, list | tuple) and len({_length(each) for each in own}) > 1 for own in columns.values()):
+        if len({len(own) for own in columns.values()}) > 1:
+            raise UserError("Each of the lists and arrays in records must have one entry for each record.")
+        return ".jsonl", json_lines(
+            [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        )
     file = io.BytesIO()
     try:
-        np.savez(file, allow_pickle=False, **{name: np.asarray(values) for name, values in arrays.items()})
+        np.savez(file, allow_pickle=False, **{name: np.asarray(values) for name, values in columns.items()})
     except (ValueError, TypeError):
         raise UserError("Each of the arrays in records must have one shape, and hold numbers or texts.") from None
-    return file.getvalue()
+    return ".npz", file.getvalue()
+
+
+def _length(value: Any) -> Any:
+    return len(value) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
 
 
 def _as_object(record: Any) -> Any:

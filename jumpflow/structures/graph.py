@@ -13,6 +13,7 @@ import numpy as np
 
 from ..config.data import Reading
 from ..config.fields import listed
+from ..data.columns import Rows
 from ..data.files import open_text, suffix_of
 from ..data.tables import cell_of, json_values
 from ..errors import UserError, brief
@@ -50,6 +51,11 @@ class Graph(Structure):
         for where, graph in _graphs_in(path, reading.encoding):
             label = reading.label_column and cell_of(graph.graph, reading.label_column, "data.label_column", where)
             yield Example(graph, where, label)
+
+    @classmethod
+    def condition_rows(cls, path: Path, reading: Reading) -> Rows:
+        """A condition is an attribute of the whole graph."""
+        return ((example.where, example.record.graph) for example in Graph.read(path, reading))
 
     @classmethod
     def fit(

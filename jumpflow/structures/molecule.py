@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..config.data import Reading
+from ..data.columns import Rows, rows_in
 from ..data.corpora import Located
 from ..data.documents import documents
 from ..data.files import FORMATS, suffix_of
@@ -53,6 +54,10 @@ class Molecule(Graph):
             name = reading.text_column or ("value" if list(row) == ["value"] else "smiles")
             label = reading.label_column and cell_of(row, reading.label_column, "data.label_column", where)
             yield Example(str(cell_of(row, name, "data.text_column", where) or "").strip(), where, label)
+
+    @classmethod
+    def condition_rows(cls, path: Path, reading: Reading) -> Rows:
+        return rows_in(path, reading)
 
     @classmethod
     def fit(cls, records: Sequence[Any]) -> dict[str, Any]:  # type: ignore[override]

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..config.data import Reading
+from ..data.columns import Rows, rows_in
 from ..data.tables import cell_of, json_values
 from ..errors import UserError
 
@@ -46,6 +47,8 @@ class Structure(ABC):
     """How many tokens each field has."""
     fields: np.ndarray
     """[L]: the field of each position."""
+    tokens_per_position: int = 1
+    """So many consecutive tokens are one position to the network, `positions` and `relations`, as codebooks are."""
 
     suffixes: ClassVar[Sequence[str]] = (".jsonl",)
     """The formats that `write` knows."""
@@ -59,7 +62,13 @@ class Structure(ABC):
             if not isinstance(row, dict):
                 raise UserError(f'{where}: expected an object, such as {{"value": ...}}, not {str(row)[:40]}.')
             label = reading.label_column and cell_of(row, reading.label_column, "data.label_column", where)
-            yield Example(row.get(reading.text_column or "value", row), where, label, row.get("given"))
+            record = row.get(reading.text_column or "value", without_conditions(row, reading))
+            yield Example(record, where, label, row.get("given"))
+
+    @classmethod
+    def condition_rows(cls, path: Path, reading: Reading) -> Rows:
+        """For each record that `read` gives, where it is and a dict that has its conditions: by default, its row."""
+        return rows_in(path, reading)
 
     @classmethod
     def fit(cls, records: Sequence[Any]) -> dict[str, Any]:
@@ -77,6 +86,16 @@ class Structure(ABC):
     def encode_partial(self, given: Any) -> np.ndarray:
         """The tokens of a partial record, with −1 wherever one is to be generated."""
         return self.encode(given)
+
+    def fields_of(self, count: int) -> np.ndarray:
+        """The fields of a record of so many tokens. Only clips differ in length."""
+        return self.fields
+
+    def of_length(self, tokens: np.ndarray, positions: int) -> np.ndarray:
+        """The tokens of a partial record, given that its aligned conditions have so many positions."""
+        if positions != (own := len(self.fields) // self.tokens_per_position):
+            raise UserError(f"the aligned conditions have {positions:,} vectors, and the model has {own:,} positions.")
+        return tokens
 
     def with_given(self, record: Any, given: Any) -> Any:
         """A decoded record, with whatever its tokens could not hold of the partial record that it completes."""
@@ -113,12 +132,13 @@ class Structure(ABC):
         keys: dict[str, Any] = {"model.architecture": "relational", "optim.n_iters": 2000, "training.batch_size": 64}
         keys |= {"model.hidden_size": 64, "model.n_blocks": 4, "training.num_samples": 16, **self.default_keys}
         keys.setdefault("training.precision", "float32")  # so small a network is slower in 16 bits
-        length = len(self.fields)
+        length = len(self.fields) // self.tokens_per_position
         batch_size = max(2, min(keys["training.batch_size"], max(16, count // 32), 8192 // length))
         affordable = WORK / (batch_size * length * (1 + length / 200))  # the second term is attention's
         steps = max(50, int(min(keys["optim.n_iters"], self.epochs(count) * count / batch_size, affordable)))
         keys |= {"training.batch_size": batch_size, "optim.n_iters": steps, "training.eval_freq": -(-steps // 4)}
-        return keys | ({"flow.sampling_steps": MOST_CALLS, "training.num_samples": 0} if length > MOST_CALLS else {})
+        is_long = len(self.fields) > MOST_CALLS
+        return keys | ({"flow.sampling_steps": MOST_CALLS, "training.num_samples": 0} if is_long else {})
 
     def describe(self) -> str:
         """What was inferred from the data, for the log."""
@@ -149,11 +169,17 @@ class Structure(ABC):
 
 def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
     """A user's structure may give anything."""
-    ids, fields = np.asarray(tokens), structure.fields
+    ids, fields = np.asarray(tokens), structure.fields_of(np.size(tokens))
     fits = ids.shape == fields.shape and ids.dtype.kind in "iu"
     if not fits or ids.min() < least or (ids >= np.asarray(structure.sizes)[fields]).any():
         raise UserError(f"data.structure must give {len(fields):,} tokens, each from 0 to below its field's size.")
     return ids.astype(np.int64, copy=False)
+
+
+def without_conditions(row: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
+    """As everywhere, a column's case and outer spaces do not count."""
+    names = {name.casefold() for name in getattr(reading, "condition_columns", ())}
+    return {name: cell for name, cell in row.items() if name.strip().casefold() not in names}
 
 
 @contextmanager

@@ -20,7 +20,17 @@ from ..errors import UserError, extra
 from ..system.logs import inert, printable
 from .column_types import Inference
 from .columns import KINDS, Binned, Categories, Column, Dates, Numbers, number_in
-from .structure import GENERATE, GENERATE_PRESENT, CannotEncode, Example, Structure, check_length, panels, plain
+from .structure import (
+    GENERATE,
+    GENERATE_PRESENT,
+    CannotEncode,
+    Example,
+    Structure,
+    check_length,
+    panels,
+    plain,
+    without_conditions,
+)
 
 MARKS = {None: None, "point": ".", "comma": ","}
 MOST_DRAWN = 24
@@ -55,7 +65,8 @@ class Table(Structure):
                 "All of a table's columns are modelled, and any can be given. Name no text or label column."
             )
         rows = [
-            Example({name.strip(): cell for name, cell in row.items()}, where) for where, row in rows_of(path, reading)
+            Example({name.strip(): cell for name, cell in without_conditions(row, reading).items()}, where)
+            for where, row in rows_of(path, reading)
         ]
         for name, cell in rows[-1].record.items() if rows else ():
             if TOTAL.fullmatch(str(cell)) and all(row.record.get(name) != cell for row in rows[:-1]):

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from .atomic import sync
 from .logs import recording
 
 log = logging.getLogger(__name__)
-VERSION = 4  # raise it when the same files would give other tokens
+VERSION = 5  # raise it when the same files would give other tokens
 MANIFEST = ".manifest.json"
 ALWAYS_HASHED = 1 << 28  # bytes. A larger file is read again only if it was touched.
 
@@ -33,16 +33,17 @@ def cache_root(stated: str | None) -> Path:
     return Path(stated or os.environ.get("JUMPFLOW_CACHE") or "~/.cache/jumpflow").expanduser()
 
 
-def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """`folder`, made by `fill` if it is not there or not whole. Other processes wait on a lock, which has no timeout.
+def cached(folder: Path, fill: Callable[[Path], None], thorough: bool = True, timeout: float = -1) -> Path:
+    """`folder`, made by `fill` if it is not there or not whole. Other processes wait on a lock, by default for ever.
 
-    What `fill` warned of is said again at every later use.
+    What `fill` warned of is said again at every later use. Unless the check is `thorough`, no file is read again that
+    has not been touched.
     """
-    manifest = _checked_manifest(folder)
+    manifest = _checked_manifest(folder, thorough)
     if manifest is None:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            manifest = _checked_manifest(folder)
+        with FileLock(f"{folder}.lock", timeout):
+            manifest = _checked_manifest(folder, thorough)
             if manifest is None:
                 _build(folder, fill)
                 return folder
@@ -51,13 +52,21 @@ def cached(folder: Path, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _checked_manifest(folder: Path) -> dict[str, Any] | None:
+def try_to_cache(folder: Path, fill: Callable[[Path], None], thorough: bool = True) -> Path | None:
+    """As `cached`, but None at once if another process is making the folder."""
+    try:
+        return cached(folder, fill, thorough, timeout=0)
+    except Timeout:
+        return None
+
+
+def _checked_manifest(folder: Path, thorough: bool) -> dict[str, Any] | None:
     """None unless every file is as it was written."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         for name, (size, modified, sha256) in manifest["files"].items():
             status = (folder / name).stat()
-            is_trusted = size > ALWAYS_HASHED and status.st_mtime_ns == modified
+            is_trusted = (size > ALWAYS_HASHED or not thorough) and status.st_mtime_ns == modified
             if status.st_size != size or not (is_trusted or file_hash(folder / name) == sha256):
                 return None
         return manifest if isinstance(manifest["warnings"], list) else None

@@ -175,9 +175,9 @@ def _say_what_is_left_out(corpus: Located, opened: Sequence[Store]) -> None:
 
 def _divisible(data: DataConfig) -> float:
     """From how many characters or ids on the end of a document may be held out. A short example stays whole."""
-    if data.rows != "document" or data.crop == "random":
+    if data.rows != "document" or (data.crop == "random" and not data.conditions):
         return 0
-    return math.inf if data.crop == "start" or data.paired else PIECE
+    return math.inf if data.crop == "start" or data.paired or data.conditions else PIECE
 
 
 def _caps(corpus: Located) -> list[float]:

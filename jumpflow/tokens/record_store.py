@@ -5,8 +5,6 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
-import numpy as np
-
 from ..data.corpora import Located
 from ..errors import UserError
 from ..structures.structure import Example, Structure
@@ -35,13 +33,11 @@ class RecordFiles:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordStore(Store):
-    numbers: np.ndarray
-    """Each document's place among the corpus's records."""
     files: RecordFiles
 
     def example(self, index: int) -> Example:
         """As it was read, with all that its tokens do not hold."""
-        return self.files.examples[self.numbers[index]]
+        return self.files.examples[self.documents["record"][index]]
 
     def records(self, structure: Structure, most: int | None = None) -> list[Any]:
         count = len(self.documents)

@@ -17,7 +17,7 @@ import numpy as np
 from ..data.corpora import Located
 from ..data.labels import label_of
 from ..errors import UserError
-from ..structures.structure import CannotEncode, Example, Structure, blamed, check_length, checked, plain
+from ..structures.structure import GENERATE, CannotEncode, Example, Structure, blamed, check_length, checked, plain
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import recurring
@@ -49,7 +49,7 @@ class Encoder:
             records = [example.record for example in chain.from_iterable(everything)]
             state = json.dumps(fit(records), default=plain)
             structure = self.kind(**json.loads(state))
-            check_length(len(structure.fields), "A record")
+            check_length(len(structure.fields) // structure.tokens_per_position, "A record")
             return RecordIds(state, max(structure.sizes))
 
         key = ("records", self.kind.__name__, self.code, options, corpora.fingerprints())
@@ -79,10 +79,7 @@ class Encoder:
 
         key = digest(VERSION, corpus.fingerprint, tokenizer.spec, self.kind.__name__, self.code)
         folder = cached(cache_root(self.cache_dir) / "records" / key, fill)
-        return [
-            RecordStore(**vars(Store.open(folder / side)), numbers=np.load(folder / side / "numbers.npy"), files=files)
-            for side in sides
-        ]
+        return [RecordStore(**vars(Store.open(folder / side)), files=files) for side in sides]
 
 
 def _split(count: int, corpus: Located) -> list[np.ndarray]:
@@ -99,8 +96,8 @@ def _split(count: int, corpus: Located) -> list[np.ndarray]:
 
 def _write(folder: Path, files: RecordFiles, numbers: np.ndarray, structure: Structure, vocab_size: int) -> None:
     """The store's `counts` are those of each field's tokens, one field after the other."""
-    kept, left_out, has_given = [], {}, False
-    counts, first_counts = np.zeros(sum(structure.sizes), np.int64), np.cumsum([0, *structure.sizes])[structure.fields]
+    left_out, has_given = {}, False
+    counts, first_counts = np.zeros(sum(structure.sizes), np.int64), np.cumsum([0, *structure.sizes])
     with (
         closing(StoreWriter(folder, Identity(2 * vocab_size, None), None, None)) as writer,
         progress(f"Encoding {files.corpus.name}", len(numbers), "records") as bar,
@@ -115,26 +112,25 @@ def _write(folder: Path, files: RecordFiles, numbers: np.ndarray, structure: Str
                 left_out[number] = str(error)
                 continue
             writer.add(ids, 0)
-            writer.end_document(label_of(example.label), None)
-            np.add.at(counts, first_counts + ids % vocab_size, 1)
-            kept.append(number)
+            writer.end_document(label_of(example.label), None, number)
+            np.add.at(counts, first_counts[structure.fields_of(len(ids))] + ids % vocab_size, 1)
             has_given |= example.given is not None
         if left_out:
             said = f"{len(left_out):,} of {len(numbers):,} records cannot be encoded"
-            if not kept:
+            if not writer.size:
                 raise UserError(f"{said}. The first: {next(iter(left_out.values()))}")
             log.warning(f"{said}, and are left out. The first: {next(iter(left_out.values()))}")
         writer.summary |= {"prompted": has_given, "left_out": left_out}
         writer.finish()
     np.save(folder / "counts.npy", counts)
-    np.save(folder / "numbers.npy", kept)
 
 
 def stored_ids(structure: Structure, example: Example, vocab_size: int) -> np.ndarray:
     tokens = checked(structure.encode(example.record), structure, least=0)
     if example.given is None:
         return tokens
-    partial = checked(structure.encode_partial(example.given), structure)
+    partial = checked(structure.encode_partial(example.given), structure)[: len(tokens)]
+    partial = np.pad(partial, (0, len(tokens) - len(partial)), constant_values=GENERATE)  # a clip has its own length
     if (partial != tokens)[partial >= 0].any():
         raise UserError("what is given differs from the record itself.")
     return tokens + vocab_size * (partial >= 0)

@@ -10,8 +10,8 @@ counts.npy      how often each id occurs
 import hashlib
 import json
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,9 @@ import numpy as np
 from ..data.conversations import Conversation
 from .tokenizers import Ids, Tokenizer
 
-# Where a document ends, how many of its tokens are the prompt's, its label (or −1), its text's size in UTF-8, and a
-# hash of its prompt and text, which is 0 if it has neither.
-DOCUMENT = np.dtype([("end", "<i8"), ("given", "<i8"), ("label", "<i8"), ("bytes", "<i8"), ("hash", "<i8")])
+# Where a document ends, how many of its tokens are the prompt's, its label (or −1), its text's size in UTF-8, a
+# hash of its prompt and text, which is 0 if it has neither, and the number of its row or record in the corpus (or −1).
+DOCUMENT = np.dtype([(name, "<i8") for name in ("end", "given", "label", "bytes", "hash", "record")])
 
 
 class Pairs:
@@ -59,6 +59,10 @@ class Store:
     and counts the prompts that are `unanswered` and the replies that were `switched_off`."""
     pairs: Pairs | None = None
     folder: Path | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Each condition's values, by the number of the record."""
+    path: str = ""
+    """That of the corpus, for messages about its conditions."""
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
@@ -84,7 +88,7 @@ class Store:
         documents = np.zeros(len(texts), DOCUMENT)
         documents["end"], documents["given"] = np.cumsum([*map(len, whole)]), [*map(len, prompts)]
         documents["label"] = [-1 if label is None else names.index(label) for label in labels]
-        documents["bytes"] = sizes or 0
+        documents["bytes"], documents["record"] = sizes or 0, range(len(texts))
         summary = {"bytes": sum(sizes or ()), "longest": max(map(len, whole)), "prompted": any(map(len, prompts))}
         return cls(np.concatenate(whole), documents, names, np.empty(0), summary | {"chat": chat})
 
@@ -122,6 +126,11 @@ class Store:
         tokens = self.tokens[self.document_start(index) : end]
         return tokens[:given], tokens[given:], None if label < 0 else self.labels[label]
 
+    def conditions(self, index: int) -> dict[str, Any]:
+        """The values of one document's conditions."""
+        values = {name: column[int(self.documents[index]["record"])] for name, column in self.columns.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
 
 class StoreWriter:
     """Appends documents part by part, in constant memory, and takes back those that the length limits leave out."""
@@ -155,13 +164,13 @@ class StoreWriter:
         self.size += len(ids)
         self.text_bytes += text_bytes
 
-    def end_document(self, label: str | None, end: int | None) -> None:
+    def end_document(self, label: str | None, end: int | None, record: int = -1) -> None:
         """`end` is the token that follows the text. A text that was cut off has none."""
         if self.size - self.start in self.lengths:
             hashed = int.from_bytes(self.hash.digest(), signed=True) if self.size > self.start else 0
             self.add([] if end is None else [end], 0)
             number = -1 if label is None else self.labels.setdefault(label, len(self.labels))
-            self.index.write(array("q", (self.size, self.given, number, self.text_bytes, hashed)))
+            self.index.write(array("q", (self.size, self.given, number, self.text_bytes, hashed, record)))
             self.pairs.write(f"{self.pair}\n")
             self.summary["bytes"] += self.text_bytes
             self.summary["longest"] = max(self.summary["longest"], self.size - self.start)

@@ -56,7 +56,7 @@ class Pipeline:
             if conversation := self._as_conversation(document):
                 self._flush()
                 with _blamed(document):
-                    self._write_conversation(side, conversation, document.label)
+                    self._write_conversation(side, conversation, document)
             else:
                 self._queue_document(side, document)
         self._flush()
@@ -70,7 +70,7 @@ class Pipeline:
             raise UserError(f"{document.where}: a chat template takes text, and these are token ids.")
         return Conversation.of(texts[0], "".join(texts[1:]))
 
-    def _write_conversation(self, side: int, original: Conversation, label: str | None) -> None:
+    def _write_conversation(self, side: int, original: Conversation, document: Document) -> None:
         """Each reply is a document, whose prompt is all that came before it. So it never sees a later turn."""
         writer, chat, before = self.writers[side], self.format.chat, self.writers[side].size
         for index, (history, given, reply) in zip(original.replies, self.format.exchanges(original), strict=True):
@@ -80,11 +80,11 @@ class Pipeline:
             scored = turn["content"] if len(turn) == 2 else self.tokenizer.decode(reply)
             writer.add_prompt(given, history, turn["content"] or scored)
             writer.add(reply, len(scored.encode()))
-            writer.end_document(label, chat.end_of_turn)
+            writer.end_document(document.label, chat.end_of_turn, document.record)
         replies = sum(turn["role"] == "assistant" for turn in original.messages)
         if original.awaits_reply and not self.needs_replies:
             writer.add_prompt(self.format.prompt(original), original, None)
-            writer.end_document(label, None)
+            writer.end_document(document.label, None, document.record)
             writer.summary["unanswered"] += 1
         elif not replies:
             raise UserError("the conversation has no turn of the assistant, so there is nothing to learn or to score.")
@@ -164,7 +164,7 @@ class Pipeline:
             # A response's first token may hold the end of its prompt, so the text is judged by its own ids.
             writer.summary["lossy"] = self.tokenizer.loses(text, ids if part.prompt is None else None)
         if part.is_last or writer.size >= self.caps[part.side]:
-            writer.end_document(part.document.label, self.tokenizer.eos)
+            writer.end_document(part.document.label, self.tokenizer.eos, part.document.record)
             self.full[part.side] = writer.size >= self.caps[part.side]
 
 

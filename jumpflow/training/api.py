@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoints.loading import load_checkpoint
 from ..config.arguments import Arguments, Request, stated_keys
 from ..config.composing import compose
 from ..config.fields import ADDED, flatten, is_key
@@ -18,7 +19,7 @@ from ..config.train import TrainConfig
 from ..data.conversations import is_chat_record
 from ..errors import UserError
 from ..parts.code import Given
-from ..parts.selection import FOR_INFERENCE, WITH_CODE
+from ..parts.selection import CONDITIONS, FOR_INFERENCE, WITH_CODE
 from ..run import Run, load
 from ..structures.from_python import as_file
 from ..system import console
@@ -81,7 +82,9 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: An
     if texts is not None:
         stated["data.train"] = str(_as_file(texts, stated))
     elif records is not None:
-        if stated.get("data.structure", "text") == "text" and not stated.get("init_from"):
+        if stated.get("data.structure", "text") == "text" and not (
+            stated.get("init_from") or stated.get("data.codebooks")
+        ):
             raise UserError("records needs a data.structure: table, array, graph or molecule.")
         suffix, contents = as_file(records)
         stated["data.train"] = str(_cached_file(f"records{suffix}", contents, stated))
@@ -90,8 +93,8 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: An
 
 def _plain(key: str, value: Any) -> Any:
     """A value as a config file could hold it."""
-    if key in WITH_CODE and callable(value):
-        if key in FOR_INFERENCE:
+    if callable(value) and (key in WITH_CODE or key.startswith(CONDITIONS)):
+        if key in FOR_INFERENCE or key not in WITH_CODE:
             raise UserError(f"{key} is needed to open the run again, so it must be in a file. Give FILE.py:NAME.")
         if isinstance(value, torch.nn.Module):
             raise UserError(f"{key} takes the class, and its arguments as flow.options: a resume makes it anew.")
@@ -114,12 +117,16 @@ def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
         raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")
     text_column = stated.get("data.text_column") or "text"
     named = filter(None, (text_column, *(stated.get(f"data.{role}_column") for role in ("prompt", "source", "label"))))
-    wanted = {name.strip().casefold() for name in named}
-    lines = []
+    conditions = (key.removeprefix(f"{CONDITIONS}.") for key in stated if key.startswith(CONDITIONS))
+    wanted = {name.strip().casefold() for name in (*named, *conditions)}
+    lines, origin = [], stated.get("init_from")
     for item in texts:
         row = item if isinstance(item, Mapping) else {text_column: item}
         has_text = text_column.strip().casefold() in (str(name).strip().casefold() for name in row)
         if not stated.get("data.conversations") and (has_text or not is_chat_record(row)):
+            if origin and len(row) > len(wanted):  # the model's own conditions need not be stated again
+                config = load_checkpoint(origin, stated.get("data.cache_dir")).blueprint.config
+                wanted, origin = wanted | {name.casefold() for name in config.data.conditions}, None
             # Other columns keep their names alone, for the reader's message if a wanted one is missing.
             row = {name: cell if str(name).strip().casefold() in wanted else None for name, cell in row.items()}
         lines.append(json.dumps(dict(row), default=_as_list) + "\n")

@@ -21,7 +21,9 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
         log.info(blueprint.structure.describe())
         if "model.length" in stated and length != blueprint.layout.length:
             log.warning(f"model.length has no effect: a record takes {blueprint.layout.length:,} positions.")
-        return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)})
+        is_cropped = any(store.summary["longest"] > blueprint.layout.width for store in data.train)
+        crop = {"data.crop": config.data.crop or "windows"} if is_cropped else {}
+        return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)} | crop)
     if "model.length" not in stated and not (is_trained and _goes_on_with_its_data(blueprint, stated)):
         length = _default_length(blueprint, stores, is_trained)
     elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):

@@ -16,6 +16,8 @@ from ..parts.needs import check_keys, check_part, require
 from ..parts.scorers import Scorer
 from ..parts.selection import NETWORK, OBJECTIVE, PATH, SCORERS, STRUCTURE, Selection
 from ..parts.weights import State, tensors_of
+from ..structures import Structure
+from ..structures.table import Table
 from ..system.hardware import memory_limit
 from .optim import muon_matrices
 from .parallel import trainable
@@ -32,6 +34,11 @@ def check_before_reading(selection: Selection) -> None:
     sample_options(selection, config.training.batch_size)
     for key in SCORERS:
         Scorer.all_of(key, selection)
+    if config.data.conditions and config.model.architecture in ("encoder", "decoder"):
+        raise UserError(
+            "A pretrained model from the hub has no place for data.conditions to enter. "
+            "Put the condition into a prompt, with data.prompt_column, or train one of our networks."
+        )
     if config.logging.enable_wandb:
         extra("wandb", "wandb")
 
@@ -47,6 +54,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
     if blueprint.structure:
         require(str(parts[STRUCTURE]), ["fixed positions", *["own head"] * (len(path.fields) > 1)], blueprint, network)
     check_part(parts[PATH], config.flow.options, blueprint, network)
+    _check_conditions(blueprint, network)
     check_keys(as_flat(config), blueprint, network)
     check_part(parts[OBJECTIVE], config.flow.options, blueprint, network)
     if weights is not None:
@@ -75,6 +83,25 @@ def _check_network(blueprint: Blueprint, network: nn.Module) -> None:
         raise UserError(f"{part} has no parameter that is not frozen.")
     if model.predicts_posterior and not network.predicts_posterior:
         raise UserError(f"model.predicts_posterior would have no effect: {part} sets it for itself.")
+
+
+def _check_conditions(blueprint: Blueprint, network: nn.Module) -> None:
+    adapted, structure = as_network(network, blueprint.path), blueprint.structure
+    for name, kind, _ in (each.shape for each in blueprint.conditions):
+        who = f"data.conditions.{name}"
+        if name not in (*adapted.input_names, *adapted.condition_names):
+            raise UserError(
+                f"{who} needs an argument {name}=None in the forward or encode of {blueprint.parts[NETWORK]}."
+            )
+        if isinstance(structure, Table) and name in structure.columns:
+            raise UserError(f"{who} is a column that the model of init_from generates. Sample with given.{name}=VALUE.")
+        if kind == "aligned":
+            require(who, ["fixed positions"], blueprint, network)
+            if structure and type(structure).augment is not Structure.augment:
+                raise UserError(
+                    f"{who} cannot be aligned, since {blueprint.parts[STRUCTURE]} puts a record's positions in another "
+                    "order, as a graph's nodes are. Make it a vector or a sequence."
+                )
 
 
 def _check_state(blueprint: Blueprint, network: nn.Module, objective: Objective) -> None:

@@ -5,6 +5,7 @@ the data and the defaults that follow from it, and the parts (`pairing.py`). Not
 """
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from ..checkpoints.format import Checkpoint
 from ..checkpoints.loading import load_checkpoint
+from ..conditions.condition import Condition
 from ..config.fields import changed, flatten, listed
 from ..config.parts import is_users
 from ..data.defaults import conversation_keys, with_data_defaults
@@ -20,9 +22,11 @@ from ..data.labels import check_labels, classes_among, known_as
 from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
+from ..parts.conditions import check_values, encoders_of, fitted, with_columns
 from ..parts.encoding import encoder_of, fitted_structure
 from ..parts.selection import NETWORK, Selection
 from ..parts.weights import State, tensors_of
+from ..system.hardware import pick_device
 from ..tokens.bins import label_edges, relabelled
 from ..tokens.prepare import Corpora, Prepared, prepare
 from ..tokens.prompt_format import USUAL_CONTEXT
@@ -67,6 +71,8 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         plan = _start(selection, origin, stated.keys)
     check_files_unchanged(plan.blueprint, stated.keys)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
+    for store in (*plan.data.train, *plan.data.valid.values()):
+        check_values(store, plan.blueprint.layout, is_new=bool(plan.blueprint.config.init_from and not plan.resumed))
     plan = replace(plan, data=objective.prepared_data(TrainingData(plan.data, plan.blueprint, plan.weights)))
     for store in (*plan.data.train, *plan.data.valid.values()):
         plan.blueprint.layout.check_fits(store)
@@ -121,7 +127,9 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
         raise UserError(
             f"{error}\nThe run is of a release that may have read this data otherwise. If so, train anew."
         ) from None
-    data = relabelled(data, config.data.label_edges)
+    data, _ = _with_conditions(
+        relabelled(data, config.data.label_edges), selection, corpora, checkpoint.blueprint.conditions
+    )
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     data = _from_weights(data, stored.get("init_from", []))
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
@@ -132,6 +140,21 @@ def _prepared_for(model: Blueprint, tokenizer: Tokenizer, selection: Selection, 
         return encoder_of(selection, selection.config.data.cache_dir).prepared(corpora, tokenizer)
     context = model.longest_history(selection.config.model.length)
     return prepare(selection.config.data, corpora, tokenizer, selection.needs_replies, context)
+
+
+def _with_conditions(
+    data: Prepared, selection: Selection, corpora: Corpora, known: Sequence[Condition]
+) -> tuple[Prepared, tuple[Condition, ...]]:
+    """The data with its conditions' values, and the model's conditions: the `known` ones, and then any new ones."""
+    config = selection.config
+    if not config.data.conditions:
+        return data, ()
+    encoders = encoders_of(selection, known, pick_device(config.training.device))
+    attached = partial(with_columns, selection=selection, encoders=encoders, cache_dir=config.data.cache_dir)
+    train = list(map(attached, data.train, corpora.train))
+    valid = dict(zip(data.valid, map(attached, data.valid.values(), corpora.valid or corpora.train), strict=True))
+    new = [fitted(name, own, train) for name, own in encoders.items() if all(name != each.name for each in known)]
+    return replace(data, train=train, valid=valid), (*known, *new)
 
 
 def _from_weights(data: Prepared, hashes: list[str]) -> Prepared:
@@ -153,6 +176,7 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
         )
     else:
         data = prepare(config.data, corpora, context=max(USUAL_CONTEXT, config.model.length))
+    data, conditions = _with_conditions(data, selection, corpora, old.conditions if old else ())
     edges = label_edges(data, config.data, keys)
     data, old_labels = relabelled(data, edges), old.labels if old else ()
     blueprint = Blueprint(
@@ -163,6 +187,7 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
         pretrained=old.pretrained if old else None,
         code=selection.code,
         first_seed=old.seed if old else None,
+        conditions=conditions,
     )
     blueprint = fitted_to_data(blueprint, data, keys, is_trained=bool(origin and not origin.not_carried))
     if origin is None:
@@ -170,7 +195,8 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     weights = _with_new_labels(origin.weights(None)[1], origin.blueprint, blueprint)
     if config.model.lora_rank and not origin.blueprint.config.model.lora_rank:
         weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)
-    if is_users(config.model.architecture) or config.model.architecture != origin.blueprint.config.model.architecture:
+    is_another = config.model.architecture != origin.blueprint.config.model.architecture
+    if is_another or is_users(config.model.architecture) or conditions != origin.blueprint.conditions:
         weights = _with_new_weights(weights, blueprint)
     return Plan(blueprint, _from_weights(data, [origin.weights_hash(None)]), weights)
 

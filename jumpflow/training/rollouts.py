@@ -92,10 +92,11 @@ class RolloutSampler:
             "references": [each for each in references for _ in range(count)],
             "values": [sample.value for sample in samples],
             "given": [prompt.given for prompt in prompts for _ in range(count)],
+            "conditions": [sample.conditions for sample in samples],
         }
         sequences = [
             sampling.unstarted(number // count).for_training(
-                sample.tokens, [*sample.generated, *listed(sample.stop_token)], sample.label
+                sample.tokens, [*sample.generated, *listed(sample.stop_token)]
             )
             for number, sample in enumerate(samples)
         ]

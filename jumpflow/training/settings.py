@@ -17,7 +17,18 @@ from ..config.train import TrainConfig
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
-from ..parts.selection import BUILT_IN, NETWORK, OBJECTIVE, PATH, SCORERS, WITH_CODE, Selection, trusted, users_parts
+from ..parts.selection import (
+    BUILT_IN,
+    CONDITIONS,
+    NETWORK,
+    OBJECTIVE,
+    PATH,
+    SCORERS,
+    WITH_CODE,
+    Selection,
+    trusted,
+    users_parts,
+)
 from .history import is_finished
 from .length import with_label
 from .optim import rate_factor
@@ -52,7 +63,7 @@ class Stated:
     @property
     def fixed_code(self) -> dict[str, Code]:
         """Of the parts that a resume cannot change. It may fix a metric, a reward or a sampler."""
-        return {key: code for key, code in self.code.items() if key in BUILT_IN}
+        return {key: code for key, code in self.code.items() if key in BUILT_IN or key.startswith(CONDITIONS)}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
         """The parts that are named with other files than the stored ones, for a message."""
@@ -96,7 +107,7 @@ def resumed(stated: Stated, stored: Keys | None, checkpoint: Checkpoint) -> Sele
     before, old_code = as_flat(checkpoint.blueprint.config), checkpoint.blueprint.code
     values = _overlaid(before | (stored or {}), stated)
     for key in stated.fixed_code:  # as with data, the files may have moved
-        if _without_folder(values[key]) == _without_folder(before[key]):
+        if _without_folder(values[key]) == _without_folder(before.get(key, "")):
             values[key] = before[key]
     with_its_label = with_label(values["model.length"], before["flow.block_size"])
     if checkpoint.blueprint.labels and with_its_label == before["model.length"]:  # the first start has added that
@@ -148,7 +159,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     values = _carried(stated, origin) | stated.keys
 
     # The user's own code may be given anew, and the network may be another. The weights must still fit.
-    given_anew = [key for key in stated.fixed_code if is_users(before[key])] + [NETWORK]
+    given_anew = [key for key in stated.fixed_code if is_users(before.get(key, ""))] + [NETWORK]
     if values[NETWORK] != before[NETWORK]:
         given_anew += _names_within(values, "model.options")
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
@@ -156,7 +167,9 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     if changes := _changes(of_its_adapter, before, values):
         raise UserError(f"The model of init_from has an adapter, which must stay as it is: {', '.join(changes)}.")
     if changes := _changes(fixed, before, values):
-        raise UserError(f"init_from fixes the network's sizes, source and tokenizer. Leave out {', '.join(changes)}.")
+        raise UserError(
+            f"init_from fixes the network's sizes, source, tokenizer and conditions. Leave out {', '.join(changes)}."
+        )
 
     selection = stated.selection(values, old.code)
     if idle := selection.idle_keys():  # those that were carried over were for a part that has been replaced
@@ -195,10 +208,12 @@ def _carried(stated: Stated, origin: Checkpoint) -> Keys:
     for chooser, name in IMPLIED.values():  # the key that implied this part is not carried
         if carried.get(chooser) == name:
             del carried[chooser]
-    if not any(name.endswith(("prompt_column", "label_column")) for name in stated.keys):
+    if not any(name.endswith(("prompt_column", "label_column")) or name.startswith(CONDITIONS) for name in stated.keys):
         carried["data.rows"] = "document" if origin.blueprint.labels else before["data.rows"]
     if "data.train" not in stated.keys:  # it goes on with the data that it had
         carried |= {name: value for name, value in before.items() if name.startswith("data.")}
+        if any(name.startswith(CONDITIONS) for name in stated.keys):
+            carried["data.rows"] = "document"
         del carried["data.prompt_format"]  # it follows once it is known that there are prompts
         if carried["data.crop"] == "windows":  # it follows from the length
             del carried["data.crop"]

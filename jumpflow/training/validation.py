@@ -174,6 +174,8 @@ def sample_options(selection: Selection, batch_size: int) -> SampleOptions:
         raise UserError(f"In training.sampling: {error}") from None
     if options.reward:
         raise UserError("training.sampling takes no reward. To learn from one, use experiment=rl.")
+    if options.predictor:
+        raise UserError("training.sampling takes no predictor. Use it when you sample or evaluate.")
     if options.scheduler_type not in (None, *SCHEDULES):
         raise UserError(f"training.sampling takes only built-in schedules: {', '.join(SCHEDULES)}.")
     if options.sampler is None or options.sampler in built_in_samplers():

@@ -1,0 +1,1 @@
+function: jumpflow.flow.samplers:coarse_to_fine
