@@ -18,7 +18,7 @@ from ..network import check_shape
 from ..paths.process import Process
 from ..sequences import TokenSequence
 
-MOST_CANDIDATES = 1024  # tokens of a vocabulary, each of which costs the predictor a sequence at each asked position
+MOST_CANDIDATES = 4096  # tokens of a vocabulary, each of which costs the predictor a sequence at each asked position
 PREDICTOR_TOKENS = 1 << 16  # in one call of it
 LogFactors = Callable[[TokenSequence, Ask], Tensor]
 """Gives [n, k] on the CPU, for the first k tokens at the n asked positions."""

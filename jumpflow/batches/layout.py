@@ -34,6 +34,8 @@ class Layout:
     """A default batch is made larger until it has so many."""
     unit: ClassVar[str] = "token of the text"
     """What an aligned condition has a vector for, in a message."""
+    fills_last_window: ClassVar[bool] = False
+    """A long document's last part is scored after what precedes it, since training never pads a window."""
 
     rows: str
     length: int
@@ -149,7 +151,7 @@ class Layout:
             return sequence
         head, shared = len(self.head(None)), self.tokens_per_position
         positions = np.append(
-            np.full(head, -1), np.arange((len(sequence) - head) // shared) + skipped // shared - given
+            np.full(head, -1), np.arange((len(sequence) - head) // shared) + (skipped - given) // shared
         )
         inputs = {each.name: each.input(values.get(each.name), positions) for each in self.conditions}
         return replace(sequence, inputs=inputs)

@@ -20,6 +20,7 @@ class RecordLayout(Layout):
     default_batch_tokens = 16_384
 
     unit = "position or frame"
+    fills_last_window = True
 
     structure: Structure
 
@@ -34,9 +35,10 @@ class RecordLayout(Layout):
     def sequence(
         self, text: Ids, prompt: Ids = (), label: str | None = None, *, pad_with_eos: bool = True
     ) -> TokenSequence:
-        """`text` is a record as it is stored. A short clip is padded with the token 0."""
+        """`text` is a record as it is stored, or the end of a clip whose `prompt` is given. The token 0 pads it."""
         stored = np.zeros(self.width, np.int64)
-        stored[: len(text)] = text
+        stored[: len(prompt)] = np.asarray(prompt, np.int64) % self.blank + self.blank
+        stored[len(prompt) : len(prompt) + len(text)] = text
         given, tokens = np.divmod(stored, self.blank)
         return self.of_tokens(tokens, given == 0, label)
 

@@ -98,7 +98,7 @@ class ScoredSequences:
             text = self.store.tokens[start:end]
             prompt, _, label = self.store.document(document) if document >= 0 else (text[:0], None, None)
             skipped = start - self.store.document_start(document) - len(prompt) if document >= 0 else 0
-            if len(prompt):  # a later part of a long response is given what directly precedes it
+            if len(prompt) or self.layout.fills_last_window:  # a later part is given what directly precedes it
                 prompt = self.store.tokens[self.store.document_start(document) : start]
             layout = self.layout.holding(len(prompt) + len(text))
             given = prompt[max(0, len(prompt) + len(text) - layout.width) :] if len(prompt) else layout.opening

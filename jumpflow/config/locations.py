@@ -40,6 +40,9 @@ def anchored(data: DataConfig) -> DataConfig:
 
     corpora = {name: replace(corpus, path=each(corpus.path)) for name, corpus in data.corpora.items()}
     cache_dir = data.cache_dir and os.path.abspath(os.path.expanduser(data.cache_dir))
-    folders = {name: anchor(source) for name, source in data.conditions.items() if "/" in source and ":" not in source}
-    data = replace(data, corpora=corpora, conditions=data.conditions | folders, cache_dir=cache_dir)
-    return replace(data, train=each(data.train), valid=each(data.valid))
+    return replace(data, train=each(data.train), valid=each(data.valid), corpora=corpora, cache_dir=cache_dir)
+
+
+def anchored_encoder(source: str) -> str:
+    """A value of `data.conditions`, made absolute if it is a text encoder's folder."""
+    return os.path.abspath(os.path.expanduser(source)) if "/" in source and ":" not in source else source

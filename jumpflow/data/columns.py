@@ -29,19 +29,16 @@ def rows_in(path: Path, reading: Reading) -> Rows:
         raise MissingColumn(f"{path} has no columns for conditions. Use CSV, JSON Lines, Parquet or .npz.") from None
 
 
-def column_of_text(corpus: Located, name: str) -> Iterator[tuple[str, Any]]:
-    """A cell for each row of the corpus's tables, be its text blank or not."""
-    columns = {f"data.conditions.{name}": name}
+def rows_of_text(corpus: Located, name: str) -> Rows:
+    """Every row of a corpus's tables, be its text blank or not. Only JSON is read with more than this column."""
+    column = {f"data.conditions.{name}": name}
     if corpus.kind != "files":
-        tables = [read_dataset(corpus.path, corpus.kind == "saved", columns, corpus.reading)]
-    elif set(corpus.formats) - set(READERS):
-        raise MissingColumn(f"{corpus.path} has no columns for conditions. Use JSON Lines, CSV or Parquet.")
-    else:
-        tables = [
-            READERS[form](file, columns, corpus.reading)
-            for file, form in zip(corpus.files, corpus.formats, strict=True)
-        ]
-    return ((where, cell) for table in tables for where, (cell,) in table)
+        rows = read_dataset(corpus.path, corpus.kind == "saved", column, corpus.reading)
+        yield from ((where, {name: cell}) for where, (cell,) in rows)
+        return
+    for file, form in zip(corpus.files, corpus.formats, strict=True):
+        for where, (cell,) in READERS[form](file, {} if form == "json" else column, corpus.reading):
+            yield where, cell if form == "json" else {name: cell}
 
 
 def _rows_of_arrays(path: Path) -> Rows:

@@ -104,13 +104,13 @@ class Likelihood:
         nats = self.bounds[self.first]
         totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)
         counts = np.bincount(owner, self.sequences.counts, len(documents)).astype(int).tolist()
-        scores = []
-        for replicates, tokens, text_bytes in zip(
-            totals.T, counts, self.sequences.store.text_bytes().tolist(), strict=True
-        ):
+        scores, store = [], self.sequences.store
+        for number, (replicates, tokens, size) in enumerate(zip(totals.T, counts, store.text_bytes(), strict=True)):
             mean, stderr = mean_and_stderr(replicates)
-            bits_per_byte = mean / text_bytes / math.log(2) if text_bytes else None
-            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first, self.network))
+            bits_per_byte = mean / int(size) / math.log(2) if size else None
+            lacking = [f"without {name}" for name in store.columns if name not in store.conditions(number)]
+            network = " and ".join(filter(None, [self.network, *lacking]))
+            scores.append(Score(mean, stderr, tokens, mean / max(1, tokens), bits_per_byte, self.first, network))
         return scores
 
 

@@ -1,6 +1,7 @@
 """From the conditions that a config names to their encoders, and to stores that have their values."""
 
 import hashlib
+import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +19,11 @@ from ..conditions.condition import Condition
 from ..conditions.encoders import Encoder, Function, TextEncoder
 from ..config.data import CONDITION_KINDS
 from ..config.parts import is_users
-from ..data.columns import Rows, column_of_text
+from ..data.columns import Rows, rows_of_text
 from ..data.corpora import Located
-from ..data.tables import cell_of
+from ..data.tables import MissingColumn, cell_of
 from ..errors import UserError
-from ..system.cache import VERSION, cache_root, digest
+from ..system.cache import VERSION, cache_root, digest, file_hash
 from ..tokens.store import Store
 from .resolver import resolve
 from .selection import CONDITIONS, Selection
@@ -32,17 +33,25 @@ S = TypeVar("S", bound=Store)
 
 def encoders_of(selection: Selection, known: Sequence[Condition], device: torch.device) -> dict[str, Encoder]:
     """A text encoder stays at the revision that a `known` condition was trained with."""
-    revisions, encoders = {each.name: each.revision for each in known}, dict[str, Encoder]()
+    encoders: dict[str, Encoder] = {}
     for name, source in selection.config.data.conditions.items():
+        key, stored = f"{CONDITIONS}.{name}", next((each for each in known if each.name == name), None)
         if source in CONDITION_KINDS:
             encoders[name] = Encoder(source)
         elif is_users(source):
-            key, code = f"{CONDITIONS}.{name}", selection.code.get(f"{CONDITIONS}.{name}")
-            identity = [source.rpartition("/")[2], dict(code.files) if code else None]
-            encoders[name] = Function(key, resolve(key, source, {}, code), identity)
+            function = resolve(key, source, {}, code := selection.code.get(key))
+            files = dict(code.files) if code and code.files else _installed_source(function)
+            encoders[name] = Function(key, function, [source.rpartition("/")[2], files])
         else:
-            encoders[name] = TextEncoder(source, revisions.get(name), device)
+            encoders[name] = TextEncoder(source, stored.revision if stored else None, device)
+        if stored and stored.kind != encoders[name].kind:
+            raise UserError(f"{key} was trained as {stored.kind}, and its function is now {encoders[name].kind}.")
     return encoders
+
+
+def _installed_source(function: Any) -> str | None:
+    file = getattr(inspect.getmodule(function), "__file__", None)
+    return file and file_hash(Path(file))
 
 
 def with_columns(
@@ -51,12 +60,18 @@ def with_columns(
     """The store of a corpus, with these conditions. They are encoded now, unless the cache has them."""
 
     def cells(name: str) -> Iterator[tuple[str, Any]]:
-        for file in corpus.files if corpus.of_records else ():
-            for where, row in _rows_of_records(file, corpus, selection):
+        """Only the first row shows that the column is missing. In a later one, it is that record's cell that is."""
+        for number, (where, row) in enumerate(_rows(corpus, selection, name)):
+            try:
                 yield where, cell_of(row, name, f"{CONDITIONS}.{name}", where)
-        yield from () if corpus.of_records else column_of_text(corpus, name)
+            except MissingColumn:
+                if not number:
+                    raise
+                yield where, None
         corpus.check_unchanged()
 
+    if encoders and store.documents["record"].min() < 0:
+        raise MissingColumn(f"{corpus.path} has no columns for conditions. Use JSON Lines, CSV or Parquet.")
     columns = {}
     for name, encoder in encoders.items():
         key = digest(
@@ -67,14 +82,18 @@ def with_columns(
     return replace(store, columns=columns, path=corpus.path) if columns else store
 
 
-def _rows_of_records(file: Path, corpus: Located, selection: Selection) -> Rows:
+def _rows(corpus: Located, selection: Selection, name: str) -> Rows:
     """A user's structure may read a file as other records than its rows, and the two would then be out of step."""
+    if not corpus.of_records:
+        yield from rows_of_text(corpus, name)
+        return
     kind, reading = selection.structure, corpus.reading
-    if is_users(selection.config.data.structure):
-        rows, records = (sum(1 for _ in read(file, reading)) for read in (kind.condition_rows, kind.read))
-        if rows != records:
-            raise UserError(f"{file} has {records:,} records in {rows:,} rows. Give the structure a condition_rows.")
-    return kind.condition_rows(file, reading)
+    for file in corpus.files:
+        if is_users(selection.config.data.structure):
+            rows, records = (sum(1 for _ in read(file, reading)) for read in (kind.condition_rows, kind.read))
+            if rows != records:
+                raise UserError(f"{file} has {records:,} records in {rows:,} rows. Give the structure condition_rows.")
+        yield from kind.condition_rows(file, reading)
 
 
 def _stamps(cells: Iterator[tuple[str, Any]]) -> str:

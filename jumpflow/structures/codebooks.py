@@ -17,7 +17,7 @@ MOST_CODEBOOKS = 64
 class Codebooks(Array):
     """`shape` is the model's: its first axis is time, and its last the codebooks, each of which is a field.
 
-    If the clips are not all that long, it `pads`: the token 0 then fills the frames after a clip's end, and is learned
+    If some clips are shorter, it `pads`: the token 0 then fills the frames after a clip's end, and is learned
     as a text's EOS is. A clip is stored whole, without that padding.
     """
 
@@ -48,7 +48,7 @@ class Codebooks(Array):
         frames = frames or min(longest, USUAL_FRAMES)
         check_length(frames * math.prod(frame[:-1]), f"A clip of {frames:,} frames")
         extremes = Array.fit([np.array([clip.min(), clip.max()]) for clip in clips], levels)
-        return extremes | {"shape": [frames, *frame], "pads": any(len(clip) != frames for clip in clips)}
+        return extremes | {"shape": [frames, *frame], "pads": any(len(clip) < frames for clip in clips)}
 
     def fields_of(self, count: int) -> np.ndarray:
         return np.arange(count) % self.tokens_per_position
@@ -63,8 +63,8 @@ class Codebooks(Array):
     def encode(self, record: Any) -> np.ndarray:
         if ((tokens := self._tokens(_unpadded(record))) == GENERATE).any():
             raise UserError("the clip has a cell of -1 within it, which marks a cell to generate. That is for given.")
-        if not self.pads and len(tokens) != len(self.fields):
-            raise UserError(f"the clip has another length than {self.shape[0]:,} frames, which all had in training.")
+        if not self.pads and len(tokens) < len(self.fields):
+            raise UserError(f"the clip is shorter than {self.shape[0]:,} frames, which none was in training.")
         return tokens
 
     def encode_partial(self, given: Any) -> np.ndarray:
@@ -80,7 +80,7 @@ class Codebooks(Array):
         count, per_frame = positions * self.tokens_per_position, math.prod(self.whole_shape[1:])
         if not self.pads or count > len(tokens) or count % per_frame:
             return super().of_length(tokens, positions)
-        if (tokens[count:] > 0).any() or (tokens[count:] == GENERATE_PRESENT).any() or (tokens[:count] == 0).any():
+        if (tokens[count:] > 0).any() or (tokens[:count] == 0).any():
             raise UserError(f"the given clip does not fit its aligned conditions, which have {positions:,} frames.")
         return np.where(np.arange(len(tokens)) < count, np.where(tokens < 0, GENERATE_PRESENT, tokens), 0)
 

@@ -11,7 +11,7 @@ from typing import Any
 from ..checkpoints.format import Checkpoint
 from ..config.data import DataConfig
 from ..config.fields import Binds, as_flat, build, declared, defaults_of
-from ..config.locations import anchored
+from ..config.locations import anchored, anchored_encoder
 from ..config.parts import IMPLIED, is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
@@ -56,6 +56,7 @@ class Stated:
         """Those that a structure brings. They give way to every key that is stated, stored or carried over."""
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
+        self.keys |= {key: anchored_encoder(keys[key]) for key in keys if key.startswith(f"{CONDITIONS}.")}
         self.code = {key: Code.named(key, name) for key, name in users_parts(keys).items()}
         for key in filter(keys.get, WITH_CODE):  # a `Given` is stored as its name
             self.keys[key] = [*map(str, keys[key])] if isinstance(keys[key], list) else str(self.keys[key])
@@ -160,6 +161,8 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
 
     # The user's own code may be given anew, and the network may be another. The weights must still fit.
     given_anew = [key for key in stated.fixed_code if is_users(before.get(key, ""))] + [NETWORK]
+    renamed = [key for key in given_anew if _without_folder(values[key]) != _without_folder(before[key])]
+    given_anew = [key for key in given_anew if not (key in renamed and key.startswith(CONDITIONS))]
     if values[NETWORK] != before[NETWORK]:
         given_anew += _names_within(values, "model.options")
     fixed = [key for key in _bound(before, [Binds.WEIGHTS]) if key not in given_anew]
@@ -205,8 +208,8 @@ def _carried(stated: Stated, origin: Checkpoint) -> Keys:
     before = as_flat(origin.blueprint.config)
     kept = _bound(before, [Binds.WEIGHTS, Binds.MODEL])
     carried = {name: before[name] for name in kept if name not in origin.not_carried}
-    for chooser, name in IMPLIED.values():  # the key that implied this part is not carried
-        if carried.get(chooser) == name:
+    for key, (chooser, name) in IMPLIED.items():
+        if carried.get(chooser) == name and key not in carried:  # the key that implied this part is left behind
             del carried[chooser]
     if not any(name.endswith(("prompt_column", "label_column")) or name.startswith(CONDITIONS) for name in stated.keys):
         carried["data.rows"] = "document" if origin.blueprint.labels else before["data.rows"]

@@ -74,6 +74,14 @@ def test_bounds_are_given_the_conditions_and_say_which_are_not(run, cli):
     assert cli.evaluate(run.config.work_dir)["elbo"]["nats_per_token"] < 0.1
     write_jsonl("plain.jsonl", ({"text": row["text"], "number": row["number"]} for row in letters(8)))
     assert cli.evaluate(run.config.work_dir, "data=plain.jsonl")["elbo"]["network"] == "without track"
+    Path("plain.txt").write_text("xab")
+    assert cli.evaluate(run.config.work_dir, "data=plain.txt")["elbo"]["network"] == without.network
+    assert [each.network for each in run.score(["xab"] * 2, conditions=[{}, {"number": 1000}])] == [
+        "without track and without number",
+        "without track",
+    ]
+    write_jsonl("holed.jsonl", [*letters(2), {"text": "xab"}])
+    assert "(record 3): number is missing" in cli.error("eval", f"work_dir={run.config.work_dir}", "data=holed.jsonl")
 
 
 def test_the_commands_take_conditions_from_keys_and_files_and_an_export_keeps_them(run, cli):
@@ -259,6 +267,7 @@ def test_a_function_runs_once_for_a_cell_and_again_when_its_file_changes(cli):
     assert Path("calls").read_text() == ".."
     assert "trust_code" in cli.error("sample", "work_dir=run")
     assert cli.sample("run", "conditions.file=a", "trust_code=true")[0]["conditions"] == {"file": "a"}
+    assert "fixes" in cli.error("train", "init_from=run", "data.conditions.file=my.py:Net")
     Path("a").write_text("longer" * 99)
     cli("prepare", *keys)
     assert Path("calls").read_text() == "....."
@@ -279,6 +288,7 @@ def test_a_text_encoder_is_frozen_named_and_needed_only_for_texts(cli):
     write_masked_lm("encoder")
     rows = [{"text": text, "about": about} for text, about in [("aaa", "first"), ("bbb", "the second")] * 20]
     run = train(texts=rows, **{"data.conditions.about": "./encoder", "optim.n_iters": 60})
+    assert train(texts=rows, **{"data.conditions.about": "./encoder", "optim.n_iters": 60}).step == 60  # it resumes
     samples = run.sample(conditions={"about": ["the second", "first"]}, num_samples=1, temperature=0)
     assert [sample.text for sample in samples] == ["bbb", "aaa"]
     cli("export", "work_dir=run", "output=export")

@@ -68,5 +68,5 @@ def test_the_command_and_python_steer_alike_and_reject_what_cannot_work(cli, tra
     for wrong, message in ((lambda x_t, t: x_t.float(), "of shape"), (lambda x_t, t: t * np.nan, "gave NaN")):
         with pytest.raises(UserError, match=message):
             run.sample(predictor=wrong)
-    with pytest.raises(UserError, match="at most 1,024"):
-        PredictorGuidance(exact, 1, flow.MixturePath(flow.MaskSource(2000)), torch.device("cpu"))
+    with pytest.raises(UserError, match="at most 4,096"):
+        PredictorGuidance(exact, 1, flow.MixturePath(flow.MaskSource(5000)), torch.device("cpu"))

@@ -68,6 +68,15 @@ def test_every_frame_of_a_long_clip_is_scored_with_its_own_vector(run):
         run.score([clip_of(notes)], conditions={"note": [track_of(notes[:3])]})
 
 
+def test_the_last_window_of_a_long_clip_is_scored_without_padding_and_a_run_goes_on_with_other_clips():
+    """No clip is shorter than the model, so training never shows it any padding."""
+    clips = np.stack([clip_of([note] * 7) for note in range(4)] * 10)
+    keys = {"data.codebooks": True, "data.options.frames": 4, "model.hidden_size": 16, "optim.n_iters": 60}
+    first, rest = jumpflow.train(keys | {"work_dir": "run"}, records=clips).score([clips[0, :4], clips[0]])
+    assert rest.tokens == 14 and rest.nats < first.nats + 1
+    assert jumpflow.train({"init_from": "run", "optim.n_iters": 1}, records=clips[:20]).config.data.codebooks
+
+
 def test_a_padded_archive_trains_as_the_lists_do_and_samples_read_back(cli):
     def padded(arrays, value):
         return np.stack([np.pad(own, ((0, 9 - len(own)), (0, 0)), constant_values=value) for own in arrays])
@@ -76,7 +85,7 @@ def test_a_padded_archive_trains_as_the_lists_do_and_samples_read_back(cli):
     archive = {"tokens": padded(RECORDS["tokens"], -1), "note": padded(RECORDS["note"], np.nan)}
     runs = [jumpflow.train(keys | {"work_dir": name}, records=own) for name, own in (("a", RECORDS), ("b", archive))]
     torch.testing.assert_close(*(run.network.state_dict() for run in runs))
-    np.savez("asked.npz", note=archive["note"][:3])
+    np.savez("asked.npz", note=archive["note"][:3], tokens=np.where(np.arange(2), -1, archive["tokens"][:3]))
     cli("sample", "work_dir=a", "prompt_file=asked.npz", "num_samples=1", "output=clips.npy")
     assert (np.load("clips.npy")[..., 0] >= 0).sum(1).tolist() == [*map(len, TUNES[:3])]
 
