@@ -71,14 +71,14 @@ def timed(keys: dict[str, Any], folder: Path, steps: int) -> tuple[jumpflow.Run,
 
 
 def seconds_per_step(task: dict[str, Any], method: Method) -> float:
-    """The mean of 40 steps, after 5 that warm up."""
+    """The mean of 20 steps, after 5 that warm up."""
     clock: list[float] = []
     with TemporaryDirectory() as scratch:
         timed(task, start := Path(scratch, "start"), 1)
         keys = task | method.keys | ({"init_from": start} if method.start else {})
-        keys |= {"work_dir": Path(scratch, "run"), "optim.n_iters": 46, "training.eval_freq": 0, "logging.log_freq": 1}
+        keys |= {"work_dir": Path(scratch, "run"), "optim.n_iters": 26, "training.eval_freq": 0, "logging.log_freq": 1}
         jumpflow.train(keys, callbacks=lambda _: clock.append(time.process_time()))
-    return (clock[44] - clock[4]) / 40
+    return (clock[24] - clock[4]) / 20
 
 
 def trained(task: dict[str, Any], method: Method, steps: int, cost: float, folder: Path) -> tuple[jumpflow.Run, float]:
@@ -124,7 +124,8 @@ def one_run(measure: Callable[..., dict[Any, Any]], task: dict[str, Any], method
 
 def compared(task: dict[str, Any], chosen: dict[str, Method], steps: int, measure: Any) -> dict[str, list[Any]]:
     """Each method's results, by seed."""
-    costs = dict(zip(chosen, side_by_side([partial(seconds_per_step, task, m) for m in chosen.values()]), strict=True))
+    probes = side_by_side([partial(seconds_per_step, task, method) for method in chosen.values()] * 3)
+    costs = dict(zip(chosen, np.median(np.reshape(probes, (3, -1)), axis=0).tolist(), strict=True))
     jobs = [
         partial(one_run, measure, task | {"training.seed": seed}, method, steps, costs[name] / costs["default"])
         for name, method in chosen.items()
