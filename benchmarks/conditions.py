@@ -20,7 +20,8 @@ from measuring import print_table, side_by_side
 
 import jumpflow
 
-SAMPLES, GUIDANCE = 1000, (1, 2, 3)
+SAMPLES = 1000
+SETTINGS = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5))  # guidance and temperature
 QED_KEYS = {
     "a number": {"data.conditions.qed": "vector"},
     "a label, of 10 bins": {"data.label_column": "qed", "data.label_bins": 10},
@@ -48,7 +49,7 @@ def one_model(folder: Path, name: str, asked: np.ndarray) -> list[list[str]]:
     started = time.process_time()
     run = jumpflow.train(keys | QED_KEYS[name] | {"work_dir": folder / name.split()[1].strip(",")})
     seconds = f"{time.process_time() - started:.0f}"
-    return [[name, seconds, str(weight), *obtained(run, asked, guidance=weight)] for weight in GUIDANCE]
+    return [[name, seconds, str(w), str(t), *obtained(run, asked, guidance=w, temperature=t)] for w, t in SETTINGS]
 
 
 def qed(folder: Path, file: Path) -> None:
@@ -58,7 +59,7 @@ def qed(folder: Path, file: Path) -> None:
     (folder / "train.csv").write_text("".join(",".join(row) + "\n" for row in (header, *rows[SAMPLES:])))
     asked = np.array([float(row[header.index("qed")]) for row in rows[:SAMPLES]])
     tables = side_by_side([partial(one_model, folder, name, asked) for name in QED_KEYS])
-    header = ["QED as", "training, s", "`guidance`", "valid", "distinct", "correlation", "mean error"]
+    header = ["QED as", "training, s", "`guidance`", "`temperature`", "valid", "distinct", "correlation", "mean error"]
     print_table(header, [row for table in tables for row in table])
 
 

@@ -140,10 +140,10 @@ def write(folder: Path, sounds: list[Tensor], tunes: list[Tune]) -> None:
     figure.savefig(folder / "spectrograms.png", dpi=90)
 
 
-def main(folder: str = "runs/melody", steps: int | str = 2000, seed: int | str = 0, count: int = 4000) -> None:
+def main(folder: str = "runs/melody", steps: int | str = 1000, seed: int | str = 0, count: int | str = 4000) -> None:
     rng = np.random.default_rng(int(seed))
-    tunes = [new_tune(rng, PHRASES) for _ in range(count)]
-    held_out = [new_tune(rng, NEW_PHRASES) for _ in range(count // 20)]
+    tunes = [new_tune(rng, PHRASES) for _ in range(int(count))]
+    held_out = [new_tune(rng, NEW_PHRASES) for _ in range(len(tunes) // 20)]
     sounds = [synthesised(tune, rng) for tune in tunes]
     codec = Codec(sounds[:600])
     config = {
