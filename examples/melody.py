@@ -121,7 +121,7 @@ def conditions_of(tunes: list[Tune]) -> dict[str, Any]:
 
 
 def write(folder: Path, sounds: list[Tensor], tunes: list[Tune]) -> None:
-    """A .wav file for each, and their spectrograms. The white lines are the notes of the held-out tune."""
+    """A .wav file for each, and their spectrograms. Red dots mark the asked pitch class, in both octaves."""
     from matplotlib.figure import Figure
 
     folder.mkdir(exist_ok=True)
@@ -130,12 +130,11 @@ def write(folder: Path, sounds: list[Tensor], tunes: list[Tune]) -> None:
         with wave.open(str(folder / f"{number}-{tune.timbre}.wav"), "wb") as file:
             file.setparams((1, 2, RATE, 0, "NONE", ""))
             file.writeframes((sound.clamp(-1, 1) * 32767).numpy().astype("<i2").tobytes())
-        seconds = len(tune.pitches) * HOP / RATE
-        axes.imshow(
-            np.log1p(spectra(sound).abs().numpy().T), origin="lower", aspect="auto", extent=(0, seconds, 0, RATE / 2)
-        )
-        axes.stairs(frequency(tune.pitches), np.linspace(0, seconds, len(tune.pitches) + 1), baseline=None, color="w")
-        axes.set(xlabel="seconds", ylabel="" if number else "Hz")
+        extent = (-0.5 * HOP / RATE, (len(tune.pitches) - 0.5) * HOP / RATE, 0, RATE / 2)
+        axes.imshow(np.log1p(spectra(sound).abs().numpy().T), origin="lower", aspect="auto", extent=extent)
+        for octave in (LOWEST, LOWEST + 12):
+            axes.plot(np.arange(len(tune.pitches)) * HOP / RATE, frequency(octave + tune.pitches % 12), "r.", ms=2)
+        axes.set(xlabel="seconds", ylabel="" if number else "Hz", ylim=(0, 3000))
         axes.set_title(tune.description, fontsize=8)
     figure.savefig(folder / "spectrograms.png", dpi=90)
 
