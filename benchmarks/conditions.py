@@ -21,7 +21,7 @@ from measuring import print_table, side_by_side
 import jumpflow
 
 SAMPLES = 1000
-SETTINGS = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5))  # guidance and temperature
+SETTINGS = ((1, 1.0), (2, 1.0), (4, 1.0), (4, 0.5), (3, 0.15))  # guidance and temperature
 QED_KEYS = {
     "a number": {"data.conditions.qed": "vector"},
     "a label, of 10 bins": {"data.label_column": "qed", "data.label_bins": 10},

@@ -75,7 +75,8 @@ def qed(start: Path, folder: Path) -> None:
         return molecules.qed(texts)
 
     unlabelled = {f"data.{name}": None for name in ("label_column", "label_bins", "label_edges")}
-    run, tuned = jumpflow.load(start), learned(start, folder, molecules.qed, unlabelled | {"optim.n_iters": 200})
+    slowly = {"optim.n_iters": 200, "optim.lr": 3e-4, "flow.options.kl_weight": 0.01}
+    run, tuned = jumpflow.load(start), learned(start, folder, molecules.qed, unlabelled | slowly)
     eight = {"reward": reward, "particles": 8}
     cases = {
         "plain": (run, {}),
