@@ -13,7 +13,6 @@ import torch
 from ..config.data import CONDITION_KINDS
 from ..errors import UserError, brief, extra
 from ..system.cache import digest, file_hash
-from ..tokens.pretrained import reject_if_empty
 
 TEXTS_AT_ONCE = 32
 
@@ -137,6 +136,8 @@ class TextEncoder(Encoder):
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
+        from ..tokens.pretrained import reject_if_empty
+
         transformers = extra("pretrained", "transformers")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..conditions.encoders import Encoder
 from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..system.hardware import compile_each
@@ -16,9 +15,11 @@ from ..system.kernels import attention_kernels, autocast
 from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
 from .checks import layers_of
-from .conditions import encoders_of
 from .needs import check_keys
 from .weights import State
+
+if TYPE_CHECKING:
+    from ..conditions.encoders import Encoder
 
 BATCH_SIZE = 16
 LONG_SEQUENCE = 1024  # tokens
@@ -43,8 +44,12 @@ class Model:
         self.network: Any = blueprint.network(state, device, dtype).eval().requires_grad_(False)
 
     @cached_property
-    def encoders(self) -> dict[str, Encoder]:
-        """Those of its conditions."""
+    def encoders(self) -> dict[str, "Encoder"]:
+        """Those of its conditions. They need packages that a bare GPU machine may lack, and so are imported here."""
+        if not self.blueprint.conditions:
+            return {}
+        from .conditions import encoders_of
+
         return encoders_of(self.blueprint.parts, self.blueprint.conditions, self.device)
 
     def prompt_format(self, options: SampleOptions) -> PromptFormat:

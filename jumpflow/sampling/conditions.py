@@ -126,7 +126,7 @@ def check_conditions(model: Model, options: SampleOptions, prompt: Prompt, canva
         )
     is_all_free = canvas.sequence.free[len(canvas.layout.opening) * (not prompt.text) :].all()
     if guided and unlabelled and not prompt.conditions and is_all_free:
-        raise UserError("Guidance steers towards a prompt, a label or a condition. Give one of them.")
+        raise UserError("Guidance steers towards a condition, a prompt or a label. Give one of them.")
     had_prompts = data.paired or (is_chat and model.layout.rows == "document")
     had_conditions = had_prompts or needed or data.prefix_rate or data.span_rate
     saw_blanks = had_conditions and data.condition_dropout

@@ -171,7 +171,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
         raise UserError(f"The model of init_from has an adapter, which must stay as it is: {', '.join(changes)}.")
     if changes := _changes(fixed, before, values):
         raise UserError(
-            f"init_from fixes the network's sizes, source, tokenizer and conditions. Leave out {', '.join(changes)}."
+            f"init_from fixes the network's conditions, sizes, source and tokenizer. Leave out {', '.join(changes)}."
         )
 
     selection = stated.selection(values, old.code)

@@ -124,7 +124,8 @@ def test_the_tables_have_every_model_feature_and_sampler():
     assert set(CELLS) == set(product([*TRAINING, *SAMPLING], MODELS))
     assert [*map(set, zip(*covering_cells(), strict=True))] == [set(TRAINING), set(MODELS)]
     assert {row[0] for row in table("column")[1:]} == set(MODELS)
-    assert {f"`{file.stem}`" for file in Path(ROOT, "configs/sampler").glob("*.yaml")} - set(SAMPLING) == {"`flow`"}
+    samplers = {f"`{file.stem}`" for file in Path(ROOT, "configs/sampler").glob("*.yaml")}
+    assert samplers - set(SAMPLING) == {"`flow`", "`coarse_to_fine`"}  # that is for codebooks, and these are of text
 
 
 @pytest.mark.parametrize("model", MODELS)

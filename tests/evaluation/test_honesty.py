@@ -65,7 +65,7 @@ def test_a_label_is_the_same_as_any_kind_of_number_in_any_file(cli):
     cli("train", "init_from=run", "data.train=whole.csv", keys[1], "work_dir=tuned", "optim.n_iters=1")
     assert jumpflow.load("tuned").labels == run.labels
     with pytest.raises(jumpflow.UserError, match="one text or one number"):
-        run.sample(label=["a"])
+        run.sample(label=[["a"]])
 
 
 def test_a_run_says_what_it_left_out_and_evaluation_finds_the_same_text(cli, corpus):

@@ -20,7 +20,10 @@ from jumpflow.model import Shape, Transformer
 V, GRID = 6, [0, 0.2, 0.6, 1]
 MASKS, BLOCKS = (flow.MixturePath(flow.MaskSource(V), block_size=size) for size in (None, 3))
 UNIFORM = flow.MixturePath(flow.TokenSource.uniform(V))
-ON_A_GRID = {name: partial(getattr(samplers, name), kappas=GRID) for name in ("flow", "spread", "confidence", "margin")}
+ON_A_GRID = {
+    name: partial(getattr(samplers, name), kappas=GRID)
+    for name in ("flow", "spread", "confidence", "margin", "coarse_to_fine")
+}
 IN_ANY_ORDER = {name: getattr(samplers, name) for name in ("random_order", "entropy_bounded", "threshold")}
 CASES = {name: (MASKS, sampler, Decoding()) for name, sampler in (ON_A_GRID | IN_ANY_ORDER).items()} | {
     "ancestral": (UNIFORM, partial(samplers.ancestral, kappas=GRID), Decoding()),
