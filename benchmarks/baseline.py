@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jumpflow.parts.blueprint import Blueprint
-from jumpflow.system.hardware import compile_each
+from jumpflow.system.compiling import compile_each
 from jumpflow.system.kernels import Linear, autocast
 from jumpflow.training.optim import rate_factor
 

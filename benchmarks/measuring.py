@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from jumpflow.system.hardware import bfloat16_pays
-from jumpflow.system.kernels import HAS_MKL, onednn_linear
+from jumpflow.system.kernels import HAS_MKL
+from jumpflow.system.packing import onednn_linear
 
 T = TypeVar("T")
 

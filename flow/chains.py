@@ -112,27 +112,33 @@ class AskNext:
     drafts: Sequence[int] = ()
     drafting: bool = False
     """Also let the flow draft what follows each of those tokens."""
+    draw: bool = field(default=False, kw_only=True)
+    """Also draw the token at `position`. All the sequences of a call are drawn at once, on the device."""
     want: ClassVar[Sequence[str]] = ()
     inputs: ClassVar[Mapping[str, Any]] = {}
 
 
 @dataclass(frozen=True)
 class NextTokens:
-    """The answer to an `AskNext`. Its distributions are [V], in float64, after temperature, top-k and top-p."""
+    """The answer to an `AskNext`. Its distributions are [V], in float64 on the CPU, after all shaping."""
 
     logits: Tensor
     """[1 + drafts, V]."""
     draft_logits: Tensor
     """[1 + drafts, new drafts, V]."""
     shaping: "Shaping"
+    token: int | None = None
+    """The one that was drawn, if the ask said so."""
+    best: Sequence[Sequence[int]] | None = None
+    """At temperature 0: once so many of the drafts are kept, the next token and then the new drafts."""
 
     def after(self, drafts: int) -> Tensor:
         """The next token's distribution, once so many of the drafts are kept."""
-        return self.shaping.probabilities(self.logits[drafts : drafts + 1])[0]
+        return self.shaping.probabilities(self.logits[drafts : drafts + 1])[0].cpu()
 
     def drafted_after(self, drafts: int) -> Tensor:
         """The flow's distributions for the positions beyond that token, [new drafts, V]."""
-        return self.shaping.probabilities(self.draft_logits[drafts])
+        return self.shaping.probabilities(self.draft_logits[drafts]).cpu()
 
 
 Steps = Generator[Ask, Draws, None]

@@ -61,7 +61,7 @@ class _Graph:
         with torch.cuda.stream(aside):
             network.run(view)
         torch.cuda.current_stream().wait_stream(aside)
-        with torch.cuda.graph(self.graph, pool=pool):
+        with torch.cuda.graph(self.graph, pool=pool, stream=aside):
             self.hidden = network.run(view)
 
     def replay(self, tensors: dict[str, Tensor]) -> Tensor:

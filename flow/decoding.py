@@ -9,11 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from jumpflow.errors import UserError
+from jumpflow.system.kernels import to_device
 
 from .chains import Ask, AskNext, Chain, NextTokens, Sampler
-from .draw import LazyOutputs, Shaping
+from .draw import LazyOutputs, Shaping, draw_next
 from .kv_cache import KVCache
 from .network import Network
 from .paths.process import Process
@@ -222,20 +224,54 @@ class LeftToRight(Cached):
     def answers(
         self, queries: Sequence[Query], rngs: Sequence[np.random.Generator], outputs: LazyOutputs, shaping: Shaping
     ) -> list[NextTokens]:
-        """The samplers draw for themselves, on the CPU."""
-        logits = torch.cat([shaping.without_banned(each) for _, each in outputs.in_chunks()]).cpu()
-        if logits.amax().isnan():
-            raise FloatingPointError("the denoiser's logits are not finite")
+        return self.with_draws(queries, rngs, *self.distributions(queries, outputs, shaping))
+
+    def distributions(
+        self, queries: Sequence[Query], outputs: LazyOutputs, shaping: Shaping
+    ) -> tuple[Tensor, list[NextTokens]]:
+        """All the logits, and answers that are views of them. They stay on the device."""
+        chunks = [shaping.without_banned(each) for _, each in outputs.in_chunks()]
+        logits = chunks[0] if len(chunks) == 1 else torch.cat(chunks)
         answers, done = [], 0
         for query in queries:
             outcomes, drafts = 1 + len(query.ask.drafts), (self.size - 1) * self._drafts(query.ask)
             own = logits[done : done + outcomes * (1 + drafts)]
             answers.append(NextTokens(own[:outcomes], own[outcomes:].view(outcomes, drafts, logits.shape[1]), shaping))
             done += len(own)
-        return answers
+        return logits, answers
+
+    def with_draws(
+        self, queries: Sequence[Query], rngs: Sequence[np.random.Generator], logits: Tensor, answers: list[NextTokens]
+    ) -> list[NextTokens]:
+        """Add the tokens that can be drawn for all the sequences at once. The host waits for the device once."""
+        shaping, shapes = answers[0].shaping, [answer.draft_logits.shape[:2] for answer in answers]
+        starts = np.cumsum([0, *(outcomes * (1 + drafts) for outcomes, drafts in shapes)])
+        if shaping.temperature == 0:
+            by_answer = np.split(_on_the_host(*logits.max(-1)), starts[1:-1])
+            tables = [
+                np.column_stack([own[: shape[0]], own[shape[0] :].reshape(shape)]).tolist()
+                for own, shape in zip(by_answer, shapes, strict=True)
+            ]
+            return [replace(each, token=best[0][0], best=best) for each, best in zip(answers, tables, strict=True)]
+        drawing = [number for number, query in enumerate(queries) if query.ask.draw]
+        tokens = logits.new_zeros(0, dtype=torch.long)
+        if drawing:
+            firsts = to_device(torch.from_numpy(starts[drawing]), logits.device)
+            own = logits if len(firsts) == len(logits) else logits[firsts]
+            tokens = draw_next(own, [rngs[number] for number in drawing], shaping)
+        drawn = dict(zip(drawing, _on_the_host(logits.amax(), tokens).tolist(), strict=True))
+        return [replace(answer, token=drawn.get(number)) for number, answer in enumerate(answers)]
 
     def progress(self, sequence: TokenSequence, ask: Any) -> float:
         return float(sequence.free[: ask.position].sum() / sequence.free.sum())
+
+
+def _on_the_host(largest_logits: Tensor, tokens: Tensor) -> np.ndarray:
+    """The tokens, if the logits that they were drawn from are numbers."""
+    both = torch.cat([largest_logits.isnan().any()[None].to(tokens), tokens]).cpu().numpy()
+    if both[0]:
+        raise FloatingPointError("the denoiser's logits are not finite")
+    return both[1:]
 
 
 def decoding_for(path: Process, sampler: Sampler, approximate_cache: int | None = None) -> Decoding:

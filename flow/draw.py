@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jumpflow.system.compiling import compiled_if_asked
 from jumpflow.system.kernels import full_precision, to_device
 
 from .chains import Ask, Draws
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .paths.process import Process
 
 CERTAIN = 1e9  # a logit that leaves no probability to the others
+GAP = 32  # of logits, beyond which float64 gives the best token the probability 1
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,19 @@ class LazyOutputs:
             yield chunk, self.computed(hidden, chunk.field.outputs)
 
     def computed(self, hidden: Tensor, outputs: slice | Tensor) -> Tensor:
-        """The two weights of guidance sum to 1. So a linear head runs only once, on a mix of the hidden states."""
+        """The two weights of guidance sum to 1. So a linear head runs only once, on a mix of the hidden states.
+
+        It runs in float32. In bfloat16, GPT-2's log-probabilities would move by a tenth of a nat, and often tie.
+        """
+        if linear_head(self.network, self.process):
+            if self.guidance != 1:
+                conditional, unconditional = full_precision(hidden).unbind(1)
+                hidden = unconditional.lerp(conditional, self.guidance)
+            with torch.autocast(hidden.device.type, enabled=False):
+                return head_outputs(self.network, self.process, hidden, outputs)
         if self.guidance == 1:
             return head_outputs(self.network, self.process, hidden, outputs)
-        conditional, unconditional = full_precision(hidden).unbind(1)
-        if linear_head(self.network, self.process):
-            return head_outputs(self.network, self.process, unconditional.lerp(conditional, self.guidance), outputs)
-        both = [head_outputs(self.network, self.process, each, outputs) for each in (unconditional, conditional)]
+        both = [head_outputs(self.network, self.process, each, outputs) for each in hidden.unbind(1)[::-1]]
         mixed = both[0].lerp(both[1], self.guidance)
         return mixed.where(mixed.isfinite(), both[1])  # a user's network may rule a token out with −∞
 
@@ -99,12 +107,14 @@ class Posteriors:
         outputs = self.outputs
         path, device = cast("Path", outputs.process), outputs.hidden.device
         is_the_heads = (path.masks or outputs.network.predicts_posterior) and not len(_revealed(path, self.z))
-        columns = slice(None) if tokens is None else to_device(tokens, device)
+        columns: Any = slice(None) if tokens is None else to_device(tokens, device)
         width = path.vocab_size if tokens is None else len(tokens)
         if is_the_heads and 2 * width < path.vocab_size and linear_head(outputs.network, path):
             return outputs.computed(outputs.hidden, columns).cpu()
-        parts = [logits[:, columns].cpu() for _, logits in self.in_chunks()]
-        return torch.cat(parts) if parts else torch.zeros(0, width)
+        parts = [
+            (logits if tokens is None else logits.index_select(1, columns)).cpu() for _, logits in self.in_chunks()
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0, width), *parts])
 
 
 def _revealed(path: "Path", z: Tensor) -> np.ndarray:
@@ -159,6 +169,30 @@ def one_draw(weights: Tensor, rng: np.random.Generator) -> int:
     return int(inverted(weights.view(1, -1), torch.from_numpy(1 - rng.random(1))))
 
 
+def most_probable(logits: Tensor) -> Tensor:
+    """[n, 3] in float64: each position's best token, its probability, and no entropy. `logits` is overwritten."""
+    parts = [part.cpu() if part.is_mps else part for part in compiled_if_asked(_best_against_the_rest, logits)(logits)]
+    tokens, gap, log_share = (part.double() for part in parts)
+    odds_against = (-gap).exp() * (-log_share).expm1()
+    return torch.cat([tokens, 1 / (1 + odds_against), torch.zeros_like(tokens)], dim=1)
+
+
+def _best_against_the_rest(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The best token, a gap by which its logit is lowered, and the log-probability that it then has.
+
+    Beside the best token itself, a float32 sum would lose the others, and all sure positions would tie.
+    """
+    best, tokens = logits.max(-1, keepdim=True)
+    lowered = best - GAP
+    return tokens, best - lowered, logits.scatter_(1, tokens, lowered).log_softmax(-1).gather(1, tokens)
+
+
+def draw_next(logits: Tensor, rngs: Sequence[np.random.Generator], shaping: Shaping) -> Tensor:
+    """A token from each of the distributions, with its own generator: [n], on the device."""
+    uniform = torch.from_numpy(np.concatenate([1 - rng.random(1) for rng in rngs]))
+    return inverted(shaping.probabilities(logits), uniform)[:, 0]
+
+
 def draw_tokens(
     asks: Sequence[Ask],
     rngs: Sequence[np.random.Generator],
@@ -180,6 +214,8 @@ def draw_tokens(
         if temperature is not None
     }
     wants_entropy, wants_top_two = any(ask.entropy for ask in asks), any(ask.top_two for ask in asks)
+    is_greedy = all(ask.greedy or (shaping.temperature == 0 and ask.temperature is None) for ask in asks)
+    needs_only_the_best = is_greedy and named is None and not (wants_entropy or wants_top_two)
 
     indices: list[Any] = []
     results = []  # for each chunk, a column each for the tokens, the probabilities, the entropies and any top two
@@ -187,8 +223,12 @@ def draw_tokens(
         indices.append(chunk)
         shaping.without_banned(logits)
         if banned is not None:
-            ids = torch.arange(logits.shape[1], device=logits.device)
-            logits.masked_fill_(ids == to_device(banned[chunk], logits.device), -torch.inf)
+            ids = to_device(banned[chunk], logits.device)
+            own = ids.clamp(0, logits.shape[1] - 1)
+            logits.scatter_(1, own, logits.gather(1, own).masked_fill_(ids == own, -torch.inf))
+        if needs_only_the_best:
+            results.append(most_probable(logits))
+            continue
         probs = shaping.probabilities(logits)
         for temperature, is_at_it in own_temperatures.items():
             own_probs = replace(shaping, temperature=temperature).probabilities(logits)

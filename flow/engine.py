@@ -16,7 +16,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from jumpflow.errors import UserError
-from jumpflow.system.kernels import fixed_weights, to_device
+from jumpflow.system.kernels import to_device
+from jumpflow.system.packing import PackedWeights, fixed_weights
 
 from .adapters import as_network
 from .chains import Chain, Sampler
@@ -243,7 +244,6 @@ def _outputs_of(numbers: Sequence[int], counts: Sequence[int]) -> np.ndarray:
 
 
 @torch.no_grad()
-@fixed_weights()
 def sample(
     network: Any,
     path: Process,
@@ -267,8 +267,9 @@ def sample(
     ]
     for request in requests:
         engine.add(request)
-    while engine.slots:
-        engine.step()
+    with fixed_weights(PackedWeights()):
+        while engine.slots:
+            engine.step()
     tokens = torch.full_like(start.tokens, path.vocab_size)
     for own, request in zip(tokens.numpy(), requests, strict=True):
         own[: len(request.sequence)] = request.sequence.tokens

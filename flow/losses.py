@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jumpflow.system.kernels import to_device
+from jumpflow.system.kernels import full_precision, to_device
 
 from . import fused
 from .adapters import as_network
@@ -19,7 +19,6 @@ from .network import (
     Chunk,
     Chunks,
     Network,
-    check_shape,
     head_outputs,
     hidden_states,
     linear_head,
@@ -54,6 +53,8 @@ class Scored:
     log_u_z: Tensor
     """`log_u` at z, which is −∞ for a mask."""
     path: "Path"
+    noise: tuple[Tensor, Tensor, Tensor]
+    """z, κ and 1 − κ again, on the CPU and unrounded, so that no one need wait for the device to read them."""
 
     @property
     def log_p_x(self) -> Tensor:
@@ -64,7 +65,7 @@ class Scored:
     def log_p(self) -> Tensor:
         """[n, V]: the whole posterior, p(· | x_t) ∝ u(·)·p_t(z | ·)."""
         logits = self.log_u.clone()
-        self.path.add_log_likelihood(logits, self.z.cpu(), self.kappa.cpu().double(), self.rest.cpu().double(), +1)
+        self.path.add_log_likelihood(logits, *self.noise, +1)
         return logits.log_softmax(-1)
 
     @property
@@ -140,7 +141,7 @@ class Scoring:
         """weight·term at each position, [n]. If there are several chunks, the backward pass computes each again."""
 
         def losses(chunk: Chunk, hidden: Tensor) -> Tensor:
-            return self.values(term, self.scored(chunk, hidden)) * self.targets.weights[chunk.positions]
+            return fused.checked_values(term, self.scored(chunk, hidden)) * self.targets.weights[chunk.positions]
 
         if not len(self.hidden):
             return self.hidden.sum(1)
@@ -154,13 +155,6 @@ class Scoring:
         outputs = head_outputs(self.network, self.process, hidden, chunk.field.outputs)
         return chunk.field.process.scored(outputs, self.targets, chunk.positions)
 
-    def values(self, term: Term, scored: Scored) -> Tensor:
-        """The term at each position of a chunk, in full precision."""
-        with torch.autocast(scored.x.device.type, enabled=False):
-            return check_shape(
-                term(scored), "flow.loss_function must give a loss for each position,", {"n": len(scored.x)}
-            )
-
     def total(self, term: Term) -> Tensor:
         """Σ weight·term."""
         if (head := self._head_to_fuse()) and torch.is_grad_enabled():
@@ -172,14 +166,15 @@ class Scoring:
     def block_sums(self, terms: Sequence[Term]) -> Tensor:
         """Each block's weighted sum of each term: [len(terms), B·blocks], in float64, on the CPU."""
         if head := self._head_to_fuse():
-            buffered = fused.in_one_buffer(self, self.hidden.to(head.weight.dtype), head.weight, head.bias)
-            all_scored = (each.scored for each in buffered)
+            weight = full_precision(head.weight)
+            buffered = fused.in_one_buffer(self, self.hidden.to(weight.dtype), weight, head.bias)
+            all_scored = (each.scored(self.targets)[0] for each in buffered)
         else:
             all_scored = (self.scored(*each) for each in self.chunks.of(self.hidden))
         noised = self.targets.noised
         sums, block = torch.zeros(len(terms), len(noised.t), dtype=torch.float64), noised.block
         for scored in all_scored:
-            values = torch.stack([self.values(term, scored) for term in terms])
+            values = torch.stack([fused.checked_values(term, scored) for term in terms])
             sums.index_add_(1, block[scored.chunk], values.cpu().double())
         return sums * noised.weight
 

@@ -212,8 +212,12 @@ class Chunks:
 
 def linear_head(network: Network, process: "Process") -> nn.Linear | None:
     """The head, if calling it would do nothing but x·Wᵀ + b. Only then may a fast path use its weights instead."""
-    head = network.head
-    if type(head) is not nn.Linear or head.out_features != process.output_size or "forward" in vars(head):
+    head: Any = network.head
+    if (
+        type(head) not in (nn.Linear, kernels.Linear)
+        or head.out_features != process.output_size
+        or "forward" in vars(head)
+    ):
         return None
     hooks = (head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks)
     return None if any(hooks) else head
@@ -224,10 +228,10 @@ def head_outputs(network: Network, process: "Process", hidden: Tensor, outputs: 
     if linear := linear_head(network, process):
         is_whole = isinstance(outputs, slice) and outputs == slice(0, linear.out_features)
         weight = linear.weight if is_whole else linear.weight[outputs]
-        logits = full_precision(kernels.linear(hidden.to(weight.dtype), weight))
+        logits = full_precision(kernels.linear(hidden.to(torch.promote_types(weight.dtype, torch.float32)), weight))
         return logits if linear.bias is None else logits.add_(linear.bias[outputs])
-    like = hidden if isinstance(network.head, kernels.WideningLinear) else next(network.head.parameters(), hidden)
-    logits = network.head(hidden.to(like.dtype))
+    converts_its_weights = isinstance(network.head, kernels.Linear)
+    logits = network.head(hidden) if converts_its_weights else _applied(network.head, hidden)
     check_shape(logits, "model.architecture: the head must give logits", {"n": len(hidden), "V": process.output_size})
     return logits[:, outputs].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
 

@@ -3,6 +3,7 @@
 Public: `train`, `load`, what they return, `UserError`, and what `jumpflow.flow` and `jumpflow.model` export.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 __all__ = ["Run", "Sample", "Score", "UserError", "load", "train"]
 __version__ = "0.2.0"
+
+# By default an idle OpenMP thread spins for long, and so takes the core that the other threads wait for when a second
+# program runs. The setting is read when torch is first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 def __getattr__(name: str) -> Any:

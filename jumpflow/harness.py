@@ -24,9 +24,9 @@ from .config.inference import EvalConfig, SampleOptions
 from .data.conversations import Conversation
 from .errors import UserError, extra
 from .evaluation.likelihood import DEFAULT_DRAWS, measure, require_bounds
-from .flow.causal import autoregressive_sums
+from .flow.causal import continuation_sums
 from .flow.losses import Scored, cross_entropy
-from .flow.sequences import Sequences, TokenSequence
+from .flow.sequences import TokenSequence
 from .parts.needs import require
 from .sampling.choice import samples_causally
 from .sampling.generate import Sampling
@@ -46,10 +46,6 @@ DECIDED_BY_THE_TASK = ("prompt", "length", "num_samples", "max_new_tokens", "sto
 # Options of `generate` that we lack, each with the value at which it does nothing.
 NEUTRAL = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_return_sequences": 1}
 Pair = tuple[list[int], list[int]]  # the ids of a context and of its continuation
-
-
-class _Differs(Exception):
-    pass
 
 
 @register_model("jumpflow")
@@ -156,7 +152,7 @@ class JumpflowLM(TemplateLM):
         pairs = [(given, ids) for _, given, ids in requests]
         if self.is_exact:
             return self._exact(pairs)
-        return [(-nats, self._is_greedy(*pair)) for nats, pair in zip(self._bounds(pairs), pairs, strict=True)]
+        return [(-nats, flag) for nats, flag in zip(self._bounds(pairs), self._are_greedy(pairs), strict=True)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         """A flow scores a long text in consecutive sequences, none of which sees another."""
@@ -235,22 +231,21 @@ class JumpflowLM(TemplateLM):
 
     def _exact(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         """By the causal side. The last token is only predicted, so a sequence may be one longer than the context."""
-        sequences = []
+        fitting = []
         for given, ids in pairs:
             if len(ids) > self.max_length:
                 raise UserError(f"A continuation has {len(ids):,} tokens, and the model's context {self.max_length:,}.")
-            given = self._cropped(given, self.max_length + 1 - len(ids)) or [self.prefix_token_id or 0]
-            sequences.append(TokenSequence.join((given, False), (ids, True)))
-        waiting = sorted(
-            (n for n, sequence in enumerate(sequences) if sequence.free.any()), key=lambda n: -len(sequences[n].tokens)
-        )
-        model, results = self.model, [(0.0, True)] * len(sequences)
+            fitting.append((self._cropped(given, self.max_length + 1 - len(ids)) or [self.prefix_token_id or 0], ids))
+        waiting = [number for number, (_, ids) in enumerate(fitting) if ids]
+        waiting.sort(key=lambda number: (-len(fitting[number][0]), fitting[number][0]))  # equal contexts meet
+        model, results = self.model, [(0.0, True)] * len(fitting)
         with model.running(), progress("Scoring", len(waiting), "requests") as bar:
             while waiting:
-                count = model.sequences_at_once(self.sequences_at_once, len(sequences[waiting[0]].tokens))
+                longest = max(sum(map(len, fitting[number])) for number in waiting[: self.sequences_at_once])
+                count = model.sequences_at_once(self.sequences_at_once, longest)
                 batch, waiting = waiting[:count], waiting[count:]
-                x_1 = Sequences.padded([sequences[number] for number in batch])
-                sums = autoregressive_sums(model.network, model.path, x_1, [cross_entropy, _is_not_greedy])
+                own = [fitting[number] for number in batch]
+                sums = continuation_sums(model.network, model.path, own, [cross_entropy, _is_not_greedy])
                 for number, (nats, misses) in zip(batch, sums.T.tolist(), strict=True):
                     results[number] = (-nats, not misses)
                 bar.advance(len(batch))
@@ -270,26 +265,34 @@ class JumpflowLM(TemplateLM):
         )
         return [score.nats for score in likelihood.scores()]
 
-    def _is_greedy(self, given: list[int], ids: list[int]) -> bool:
-        """With masks a revealed token is final, so sampling stops at the first that differs: mostly after one call."""
-        if not ids:
-            return True
-        masks = self.model.path.masks
-        options = {"temperature": 0, "steps": len(ids), "sampler": "confidence" if masks else "flow"}
-        context = self._cropped(given, self._room_beside(given, len(ids)))
-        sampling = self._sampling([context], options | {"max_new_tokens": len(ids)})
+    def _are_greedy(self, pairs: Sequence[Pair]) -> list[bool]:
+        """The continuations of one length are sampled together."""
+        by_length, greedy = defaultdict(list), set()
+        for number, (_, ids) in enumerate(pairs):
+            by_length[len(ids)].append(number)
+        for length, numbers in by_length.items():
+            found = self._greedy_among([pairs[number] for number in numbers]) if length else range(len(numbers))
+            greedy |= {numbers[each] for each in found}
+        return [number in greedy for number in range(len(pairs))]
 
-        def stop_if_wrong(numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
-            drawn = sequences[0].tokens[sequences[0].free].tolist()
-            if any(token not in (wanted, self.model.layout.blank) for token, wanted in zip(drawn, ids, strict=False)):
-                raise _Differs
+    def _greedy_among(self, pairs: Sequence[Pair]) -> list[int]:
+        """With masks a revealed token is final, so sampling stops at the first that differs: mostly after one call."""
+        masks, length = self.model.path.masks, len(pairs[0][1])
+        options = {"temperature": 0, "steps": length, "sampler": "confidence" if masks else "flow"}
+        contexts = [self._cropped(given, self._room_beside(given, length)) for given, _ in pairs]
+        sampling = self._sampling(contexts, options | {"max_new_tokens": length}, [0] * len(pairs))
+
+        def abandon_if_wrong(numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:
+            for number, sequence in zip(numbers, sequences, strict=True):
+                drawn = zip(sequence.tokens[sequence.free].tolist(), pairs[number][1], strict=False)
+                if any(token not in (wanted, self.model.layout.blank) for token, wanted in drawn):
+                    sampling.abandoned.add(number)
 
         if masks:
-            sampling.watchers.append(stop_if_wrong)
-        try:
-            return ids == next(iter(sampling)).generated
-        except _Differs:
-            return False
+            sampling.watchers.append(abandon_if_wrong)
+        samples = list(sampling)
+        finished = [number for number in range(len(pairs)) if number not in sampling.abandoned]
+        return [number for number, each in zip(finished, samples, strict=True) if each.generated == pairs[number][1]]
 
 
 def _is_not_greedy(scored: Scored) -> Tensor:

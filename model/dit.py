@@ -71,7 +71,7 @@ class DiT(Extensible, BlockDenoiser):
 
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
-        h, mixer = self.with_declared_inputs(h, view), mixer_for(view, self.head_size, h.dtype)
+        h, mixer = self.with_declared_inputs(h, view), mixer_for(view, h, self.head_size)
         conditioned = self.conditioned(view, h)
         c = self.time(time_features(view.t.to(h.dtype) * self.time_conditioning))
         for number, layer in enumerate(self.blocks):

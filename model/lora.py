@@ -25,24 +25,35 @@ def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def add_adapter(body: nn.Module, blocks: nn.Module, rank: int, gate: Gate | None = None) -> None:
-    """All else in `body` is frozen. `gate` gives 1 or 0 for each position, [B, T, 1], or None for 0 everywhere."""
+def add_adapter(
+    body: nn.Module, blocks: nn.Module, rank: int, gate: Gate | None = None, endings: str | tuple[str, ...] = ""
+) -> None:
+    """Adapt the linear layers of `blocks` whose names have one of the `endings`, and freeze all else in `body`.
+
+    `gate` gives 1 or 0 for each position, [B, T, 1], or None for 0 everywhere.
+    """
     peft = extra("lora", "peft")
     in_blocks = set(blocks.modules())
-    layers = {name: layer for name, layer in linear_layers(body).items() if layer in in_blocks}
+    layers = {name: each for name, each in linear_layers(body).items() if each in in_blocks and name.endswith(endings)}
     is_transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())
     config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=is_transposed)
     peft.inject_adapter_in_model(config, body)
-    if gate:
-        for layer in map(body.get_submodule, layers):
-            layer.forward = partial(_gated, layer, gate)
+    adapted: list[Any] = [*map(body.get_submodule, layers)]
+    for layer in adapted:
+        layer.with_update = partial(_with_update, layer.lora_A.default, layer.lora_B.default, gate)
+        layer.forward = partial(_adapted, layer)
 
 
-def _gated(layer: Any, gate: Gate, x: Tensor) -> Tensor:
-    y, is_on = layer.base_layer(x), gate()
-    if is_on is None:
-        return y
-    return y + F.linear(F.linear(x, layer.lora_A.default.weight) * is_on, layer.lora_B.default.weight)
+def _adapted(layer: Any, x: Tensor) -> Tensor:
+    return layer.with_update(x, layer.base_layer(x))
+
+
+def _with_update(down: nn.Linear, up: nn.Linear, gate: Gate | None, x: Tensor, y: Tensor) -> Tensor:
+    """y + B·A·x."""
+    if gate is None:
+        return y + F.linear(F.linear(x, down.weight), up.weight)
+    is_on = gate()
+    return y if is_on is None else y + F.linear(F.linear(x, down.weight) * is_on, up.weight)
 
 
 def with_new_adapter(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:
@@ -92,7 +103,7 @@ def _updates(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
 
 def _is_gpt2s(layers: Iterable[str]) -> bool:
     """Its layers keep their weights as [in, out]."""
-    return any(layer.endswith(".c_attn") for layer in layers)
+    return any(layer.endswith(".mlp.c_proj") for layer in layers)
 
 
 def in_pefts_format(weights: Mapping[str, Tensor], rank: int) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -6,10 +6,12 @@ The axes that every layer moves are moved without einops, which would cost a sma
 """
 
 import copy
+import weakref
 from collections.abc import Callable
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, reduce
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,19 +19,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from jumpflow.flow.view import HIDDEN, View, Visibility
-from jumpflow.system.kernels import attention, linear, rotated, to_device
+from jumpflow.system.kernels import attention, attention_bias, linear, product_type, rotated, to_device
 
 REACH = 2  # neighbours that are mixed in on each side
 TILE = 256  # queries that attend at once, in a batch with a pattern of blocks
 
 
-def mixer_for(view: View, head_size: int | None = None, dtype: torch.dtype = torch.float32) -> "Mixer":
-    """With a `head_size`, it is for one of our own networks, which also needs rotary angles and the neighbours."""
+def mixer_for(view: View, h: Tensor, head_size: int | None = None, sharing: int = 1) -> "Mixer":
+    """The mixer for the states `h`, in a network in which `sharing` query heads have the same keys.
+
+    With a `head_size`, it is for one of our own networks, which also needs rotary angles and the neighbours.
+    """
     if view.cache is None:
-        return (TiledMixer if view.spans else Mixer)(view, head_size, dtype)
+        return TiledMixer(view, h, head_size, sharing) if view.spans else Mixer(view, h, head_size)
     last = view.cache.last_call
     if last is None or last.spans != view.spans:
-        last = view.cache.last_call = CachedMixer(view, head_size, dtype)
+        last = view.cache.last_call = CachedMixer(view, h, head_size, sharing)
     return last
 
 
@@ -40,11 +45,11 @@ class Mixer:
     """[T]."""
     rotary: Tensor
 
-    def __init__(self, view: View, head_size: int | None, dtype: torch.dtype) -> None:
+    def __init__(self, view: View, h: Tensor, head_size: int | None) -> None:
         self.device, self.present, length = view.tokens.device, view.present, view.tokens.shape[1]
         self.mask = None if view.present is None else view.present[:, None, None, :]
         if head_size:
-            self.rotary = rotary_table(length, head_size, dtype, self.device)[:, :length]
+            self.rotary = rotary_table(length, head_size, h.dtype, self.device)[:, :length]
         else:
             self.positions = torch.arange(length, device=self.device)
 
@@ -91,12 +96,12 @@ class Mixer:
 class RuledMixer(Mixer):
     """For a view with spans, whose inputs have positions and times of their own."""
 
-    def __init__(self, view: View, head_size: int | None, dtype: torch.dtype) -> None:
+    def __init__(self, view: View, h: Tensor, head_size: int | None) -> None:
         self.device, self.present, self.spans = view.tokens.device, view.present, view.spans
         self.rule = Visibility(view.spans, view.clean_block)
         self.positions, self.groups = self.placed(self.rule.positions), self.placed(self.rule.groups)
         if head_size:
-            table = rotary_table(int(self.rule.positions.max()) + 1, head_size, dtype, self.device)
+            table = rotary_table(int(self.rule.positions.max()) + 1, head_size, h.dtype, self.device)
             self.rotary = table.index_select(1, self.positions)
 
     def placed(self, array: np.ndarray) -> Tensor:
@@ -112,8 +117,8 @@ class TiledMixer(RuledMixer):
     The inputs are cut into tiles, and a tile of queries meets only the tiles of keys that it sees some of.
     """
 
-    def __init__(self, view: View, head_size: int | None, dtype: torch.dtype) -> None:
-        super().__init__(view, head_size, dtype)
+    def __init__(self, view: View, h: Tensor, head_size: int | None, sharing: int) -> None:
+        super().__init__(view, h, head_size)
         (span,) = view.spans
         edges = [*range(0, span.end, TILE), *range(span.end, span.width, TILE), span.width]
         tiles, visible = [slice(*ends) for ends in pairwise(edges)], self.rule.mask(slice(None))[0]
@@ -124,7 +129,7 @@ class TiledMixer(RuledMixer):
             mask = self.placed(np.hstack([visible[own, tiles[number]] for number in seen]))[None, None]
             if view.present is not None:
                 mask = mask & torch.cat([view.present[:, None, None, tiles[number]] for number in seen], dim=3)
-            self.masks.append(mask)
+            self.masks.append(attention_bias(mask, sharing, product_type(h)))
         # Only a causal network has a use for the outputs at clean tokens, unless there are no others.
         self.unread_tiles = 0 if view.clean_block == 1 or not span.groups else edges.index(span.end)
         if head_size:
@@ -167,34 +172,35 @@ class TiledMixer(RuledMixer):
 class Tile(NamedTuple):
     """Sequences in neighbouring slots that have equally many inputs, and so attend as one batch without padding."""
 
-    sequences: int
-    width: int
+    inputs: slice
+    slots: slice
     columns: int
     mask: Tensor | None
 
 
 class CachedMixer(RuledMixer):
-    """A layer writes its inputs' keys and values into the cache, and then reads all that they see from there."""
+    """A layer writes its inputs' keys and values into the cache, and then reads all that they see from there.
+
+    That is hidden from the compiler, since the spans differ from call to call, and the entries from layer to layer.
+    """
 
     entries: dict[str, Tensor]
 
-    def __init__(self, view: View, head_size: int | None, dtype: torch.dtype) -> None:
-        super().__init__(view, head_size, dtype)
+    def __init__(self, view: View, h: Tensor, head_size: int | None, sharing: int) -> None:
+        super().__init__(view, h, head_size)
         assert view.cache is not None
         self.tiles: list[Tile] = []
-        self.slot_runs: list[int] = []  # the slots before the first tile, those of that tile, those up to the next, ...
         done = 0
         for (width, _), run in groupby(enumerate(view.spans), lambda each: (each[1].width, each[1].slot - each[0])):
             slots = [span.slot for _, span in run]
-            visible = self.rule.mask(slice(done, done + len(slots) * width), len(slots))
-            mask = None if visible.all() else self.placed(visible[:, None])
-            self.tiles.append(Tile(len(slots), width, visible.shape[2], mask))
-            self.slot_runs += [slots[0] - sum(self.slot_runs), len(slots)]
-            done += len(slots) * width
+            inputs = slice(done, done + len(slots) * width)
+            visible = self.rule.mask(inputs, len(slots))
+            mask = None if visible.all() else attention_bias(self.placed(visible[:, None]), sharing, product_type(h))
+            self.tiles.append(Tile(inputs, slice(slots[0], slots[-1] + 1), visible.shape[2], mask))
+            done = inputs.stop
 
         view.cache.reserve(max(tile.columns for tile in self.tiles))
         self.layers, self.capacity = view.cache.layers, (view.cache.slots, view.cache.columns)
-        self.slot_runs.append(view.cache.slots - sum(self.slot_runs))
         self.slots, self.columns = self.placed(self.rule.slots), self.placed(self.rule.columns)
         if head_size:  # `HIDDEN` comes to stand for a slot's last column, which is always zero
             columns = self.rule.neighbours(REACH) % view.cache.columns
@@ -203,35 +209,65 @@ class CachedMixer(RuledMixer):
     def layer(self, number: int) -> "CachedMixer":
         own = copy.copy(self)
         own.entries = self.layers[number]
+        _running.set(weakref.ref(own))
         return own
 
     def _written(self, name: str, x: Tensor) -> Tensor:
-        """The cache's tensor of that name, once it has the inputs' own entries, `x`, [T, heads, size]."""
+        """The cache's tensor of that name, once it has the inputs' own entries, `x`, [1, heads, T, size]."""
         if name not in self.entries:
-            self.entries[name] = x.new_zeros(self.capacity[0], x.shape[1], self.capacity[1], x.shape[2])
+            self.entries[name] = x.new_zeros(self.capacity[0], x.shape[1], self.capacity[1], x.shape[3])
         stored = self.entries[name].clone() if x.requires_grad else self.entries[name]
-        stored[self.slots, :, self.columns] = x
+        stored.transpose(1, 2).index_put_((self.slots, self.columns), x[0].transpose(0, 1))
         return stored
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool = False) -> Tensor:
-        all_keys, all_values = (
-            self._written(name, x[0].transpose(0, 1)).split(self.slot_runs)[1::2]
-            for name, x in (("keys", keys), ("values", values))
-        )
-        all_queries = queries[0].transpose(0, 1).split([tile.sequences * tile.width for tile in self.tiles])
-        mixed = []
-        for (sequences, width, columns, mask), q, k, v in zip(
-            self.tiles, all_queries, all_keys, all_values, strict=True
-        ):
-            q = q.unflatten(0, (sequences, width)).transpose(1, 2)
-            mixed.append(attention(q, k[:, :, :columns], v[:, :, :columns], mask).transpose(1, 2).flatten(0, 1))
-        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed))[None].transpose(1, 2)
+        return _uncompiled(CachedMixer._attended, _cached_attention, self, queries, keys, values).transpose(1, 2)
 
     def neighbours(self, h: Tensor, weights: Tensor) -> Tensor:
+        return _uncompiled(CachedMixer._gathered, _cached_neighbours, self, h, weights)
+
+    def _attended(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """[1, T, heads, d]."""
+        all_keys, all_values = self._written("keys", keys), self._written("values", values)
+        mixed = []
+        for inputs, slots, columns, mask in self.tiles:
+            own = queries[0, :, inputs].unflatten(1, (slots.stop - slots.start, -1)).transpose(0, 1)
+            own = attention(own, all_keys[slots, :, :columns], all_values[slots, :, :columns], mask)
+            mixed.append(own.transpose(1, 2).flatten(0, 1))
+        return (mixed[0] if len(mixed) == 1 else torch.cat(mixed))[None]
+
+    def _gathered(self, h: Tensor, weights: Tensor) -> Tensor:
         """For so few inputs, a gather is faster than a convolution."""
-        states = self._written("states", h.transpose(0, 1)).view(-1, h.shape[2])
+        states = self._written("states", h[None]).view(-1, h.shape[2])
         around = states.index_select(0, self.neighbour_index).view(1, h.shape[1], 2 * REACH + 1, h.shape[2])
         return (around * weights.T.contiguous()).sum(2)
+
+
+# An operator takes only tensors, so it finds the mixer of the layer that is running here.
+_running: ContextVar[Callable[[], Any]] = ContextVar("running_mixer")
+
+
+@torch.library.custom_op("jumpflow::cached_attention", mutates_args=())
+def _cached_attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    return _running.get()()._attended(queries, keys, values).contiguous()
+
+
+@torch.library.custom_op("jumpflow::cached_neighbours", mutates_args=())
+def _cached_neighbours(h: Tensor, weights: Tensor) -> Tensor:
+    return _running.get()()._gathered(h, weights).to(h.dtype).contiguous()
+
+
+_cached_attention.register_fake(lambda queries, keys, values: queries.new_empty(queries.transpose(1, 2).shape))
+_cached_neighbours.register_fake(lambda h, weights: h.new_empty(h.shape))
+
+
+def _uncompiled(method: Callable[..., Tensor], operator: Any, mixer: CachedMixer, *tensors: Tensor) -> Tensor:
+    """The compiler takes an operator as it is, and so keeps a layer in one graph. An operator has no gradient."""
+    if not torch.compiler.is_compiling():
+        return method(mixer, *tensors)
+    if any(tensor.requires_grad for tensor in tensors):
+        return torch.compiler.disable(method)(mixer, *tensors)
+    return operator(*tensors)
 
 
 def picked(x: Tensor, at: Tensor) -> Tensor:
@@ -246,6 +282,10 @@ def _by_head(x: Tensor, like: Tensor) -> Tensor:
 
 def _convolved(h: Tensor, weights: Tensor, padding: int) -> Tensor:
     """A depthwise convolution of [B, T, D] with [D, size]. As a channels-last image, `h` needs no copy."""
+    if torch.compiler.is_compiling():  # it fuses shifted products with what is around them, but no convolution
+        padded, size = F.pad(h, (0, 0, padding, padding)), weights.shape[1]
+        length = padded.shape[1] - size + 1
+        return reduce(torch.add, [padded[:, at : at + length] * weights[:, at] for at in range(size)])
     image = h[:, None].permute(0, 3, 1, 2)  # [B, D, 1, T]
     with torch.autocast("cpu", enabled=False):  # in bfloat16, its gradient takes twice as long there
         mixed = F.conv2d(image, weights[:, None, None].to(h.dtype), padding=(0, padding), groups=len(weights))

@@ -84,7 +84,7 @@ class Transformer(Timing, Extensible, BlockDenoiser):
 
     def run(self, view: View) -> Tensor:
         h = full_precision(self.embedding(view.tokens))  # the residual stream is never in 16 bits
-        mixer = mixer_for(view, self.head_size, h.dtype)
+        mixer = mixer_for(view, h, self.head_size)
         h, conditioned = self.with_declared_inputs(self.timed(h, view, mixer.spread), view), self.conditioned(view, h)
         for number, layer in enumerate(self.blocks):
             h = layer(conditioned(h, number), mixer.layer(number), view.at if layer is self.blocks[-1] else None)

@@ -11,9 +11,10 @@ model:
   lora_rank: 16
   options:
     frozen_causal: true
+    lora_layers: mlp_output  # an adapter on all the layers would add two fifths to the time of a pass
 flow:
   loss_function: drafting
-  block_size: 4
+  block_size: 2  # a pass has the square of this many positions, and on a CPU four cost little more than one
   ar_weight: 1.0
 training:
   batch_size: 4
@@ -21,5 +22,5 @@ training:
   snapshot: 100
 optim:
   optimizer: adamw
-  lr: 1.0e-3
+  lr: 2.0e-3
   n_iters: 300

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from jumpflow.errors import UserError
-from jumpflow.system.kernels import to_device
 
 from ..causal import scored_as_masks
 from ..losses import cross_entropy
-from ..network import BlockDenoiser
+from ..network import BlockDenoiser, hidden_states
 from ..view import View
 from .objective import Batch, Loss, Objective
 
@@ -55,14 +54,18 @@ class _SharingItsPass(BlockDenoiser):
     def __call__(self, *arguments: Any) -> Any:
         return self.network(*arguments)
 
+    def device_of_weights(self) -> torch.device:
+        """So a view comes here on the CPU, where reading it waits for no device."""
+        return torch.device("cpu")
+
     def run(self, view: View) -> Tensor:
         if self.clean_outputs is not None or not (view.spans and torch.is_grad_enabled()):
-            return self.network.run(view)
+            return hidden_states(self.network, view)
         count, length = self.shape
         if view.tokens.shape != (count, 2 * length):
             raise UserError("With flow.ar_weight, the objective's first pass must be on the batch's own sequences.")
-        in_clean_half = to_device(self.at + self.at // length * length, view.at.device)
-        hidden = self.network.run(replace(view, at=torch.cat([view.at, in_clean_half])))
+        in_clean_half = (self.at + self.at // length * length).to(view.at.device)
+        hidden = hidden_states(self.network, replace(view, at=torch.cat([view.at, in_clean_half])))
         self.clean_outputs, self.scored = hidden[len(view.at) :], view.at // (2 * length)
         return hidden[: len(view.at)]
 

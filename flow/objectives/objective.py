@@ -128,7 +128,7 @@ class PerPosition(Objective):
 
     def _checked_term(self, scored: Scored) -> Tensor:
         values = self.term(scored)
-        if isinstance(values, Tensor) and set(other_leaves(values, scored)) - set(self.parameters()):
+        if isinstance(values, Tensor) and set(other_leaves(values, vars(scored).values())) - set(self.parameters()):
             raise UserError(
                 "flow.loss_function uses a parameter that nothing would train or save. "
                 "Make the loss a class, with the parameter as its attribute."

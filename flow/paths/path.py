@@ -123,6 +123,7 @@ class Path(Process):
     def scored_from_log_u(self, log_u: Tensor, targets: Targets, index: slice | Tensor) -> Scored:
         x, z = targets.x[index], self.own_ids(targets.z[index], targets.process)
         log_u_z = log_u.gather(1, z.clamp_max(self.vocab_size - 1)[:, None])[:, 0]
+        z_on_cpu, kappa, rest = (each[index] for each in targets.noise)
         return Scored(
             chunk=index,
             x=x,
@@ -134,6 +135,7 @@ class Path(Process):
             log_u_x=log_u.gather(1, x[:, None])[:, 0],
             log_u_z=log_u_z.masked_fill(z >= self.vocab_size, -torch.inf),
             path=self,
+            noise=(self.own_ids(z_on_cpu, targets.process), kappa, rest),
         )
 
     def own_ids(self, z: Tensor, whole: Process) -> Tensor:

@@ -1,6 +1,6 @@
 """Samplers that draw from left to right, by the causal side of a model that was trained with `flow.ar_weight`."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 from torch import Tensor
 
@@ -19,8 +19,8 @@ def _happens(chain: Chain, probability: float) -> bool:
 def autoregressive(chain: Chain) -> CausalSteps:
     """One token per pass."""
     for position in chain.free.tolist():
-        answer = yield AskNext(position)
-        chain.tokens[position] = one_draw(answer.after(0), chain.rng)
+        answer = yield AskNext(position, draw=True)
+        chain.tokens[position] = answer.token
 
 
 @needs("causal", "block_size")
@@ -30,20 +30,29 @@ def speculative(chain: Chain) -> CausalSteps:
     From the left, a draft is kept with probability min(1, p/q). At the first rejection a token is drawn from
     max(p − q, 0), and if all are kept, one more from p. The same pass drafts anew for each of those outcomes.
     """
+    if chain.path.block_size == 1:  # there are no drafts
+        return (yield from autoregressive(chain))
     position, end = int(chain.free[0]), int(chain.free[-1]) + 1
-    proposals: list[Tensor] = []
+    drafts: Sequence[int] = []
+    proposals: Sequence[Tensor] = []
     while position < end:
-        proposals = proposals[: end - position - 1]
-        drafts = [one_draw(q, chain.rng) for q in proposals]
+        drafts = drafts[: end - position - 1]
         answer = yield AskNext(position, drafts, drafting=True)
+        if answer.best:  # at temperature 0, a draft is kept if it is the best token
+            kept = next((n for n, draft in enumerate(drafts) if draft != answer.best[n][0]), len(drafts))
+            token, *next_drafts = answer.best[kept]
+        else:
+            kept, token = _verified(chain, answer, drafts, proposals)
+            proposals = list(answer.drafted_after(kept))[: max(0, end - position - kept - 2)]
+            next_drafts = [one_draw(q, chain.rng) for q in proposals]
+        chain.tokens[position : position + kept + 1] = [*drafts[:kept], token]
+        position, drafts = position + kept + 1, next_drafts
 
-        kept, p = 0, answer.after(0)
-        for draft, q in zip(drafts, proposals, strict=True):
-            if not _happens(chain, min(1, float(p[draft] / q[draft]))):
-                p = (p - q).clamp_min(0)
-                break
-            kept += 1
-            p = answer.after(kept)
-        chain.tokens[position : position + kept + 1] = [*drafts[:kept], one_draw(p, chain.rng)]
-        position += kept + 1
-        proposals = list(answer.drafted_after(kept))
+
+def _verified(chain: Chain, answer: NextTokens, drafts: Sequence[int], proposals: Sequence[Tensor]) -> tuple[int, int]:
+    """How many of the drafts are kept, and the token that follows those."""
+    for kept, (draft, q) in enumerate(zip(drafts, proposals, strict=True)):
+        p = answer.after(kept)
+        if not _happens(chain, min(1, float(p[draft] / q[draft]))):
+            return kept, one_draw((p - q).clamp_min(0), chain.rng)
+    return len(drafts), one_draw(answer.after(len(drafts)), chain.rng)

@@ -17,6 +17,7 @@ START = 1
 NO_BYTE = 256  # it fills a short token up, and leaves every state as it is
 WHOLE = b"\xff"  # no UTF-8 has this byte. In a spelling it says that no character may be half written there.
 MOST_WALKS = 50_000_000  # pairs of a state and a token whose first byte it takes
+MOST_REMEMBERED = 10_000  # sets of states
 Spelling = Sequence[bytes | None]  # each token's bytes, or None for one that no match may hold
 
 
@@ -58,6 +59,8 @@ class TokenAutomaton:
         self.moves[np.flatnonzero(over_bytes.accepts), self.end] = self.ended
         self.moves[self.ended, self.anything if open_ended else self.end] = self.ended
         self._list_arcs()
+        self._of_allowed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._reached: dict[Any, tuple[frozenset[int], np.ndarray]] = {}
         if open_ended:
             self.moves[self.ended] = self.ended
 
@@ -73,6 +76,26 @@ class TokenAutomaton:
         self._first_from = np.searchsorted(self._source, np.arange(states))
         self._first_into = np.searchsorted(self._target[self._by_target], np.arange(states))
 
+    def reached(self, states: frozenset[int], classes: np.ndarray, token: int | None, forwards: bool) -> frozenset[int]:
+        """The states after or else before a position, given those on its other side. With no `token`, it is open."""
+        key = (states, id(classes) if token is None else -int(classes[token]), forwards)
+        if key not in self._reached:
+            is_open = self.masses(classes if token is None else classes[token, None]) > -np.inf
+            near, far = (self._source, self._target) if forwards else (self._target, self._source)
+            found = frozenset(far[is_open & np.isin(near, list(states))].tolist()) - {DEAD}
+            if len(self._reached) >= MOST_REMEMBERED:
+                self._reached.clear()
+            self._reached[key] = found, classes  # which must live on, to keep its id
+        return self._reached[key][0]
+
+    def of_allowed(self, classes: np.ndarray) -> np.ndarray:
+        """From the class of every token to those of `tokens` alone."""
+        if id(classes) not in self._of_allowed:
+            if len(self._of_allowed) > 4 * len(self.class_of):
+                self._of_allowed.clear()
+            self._of_allowed[id(classes)] = classes[self.tokens], classes
+        return self._of_allowed[id(classes)][0]
+
     def masses(self, classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         """A position's log-mass on each arc, from those of its tokens. Whatever follows an open end has the mass 1."""
         by_class = np.bincount(classes, weights, self.anything + 1).astype(float)
@@ -84,7 +107,13 @@ class TokenAutomaton:
 
     def at(self, state: int) -> np.ndarray:
         """log α, where the state is known."""
-        return log(np.arange(len(self.moves)) == state)
+        return self.among([state])
+
+    def among(self, states: Collection[int]) -> np.ndarray:
+        """log β, where it is only known which states can go on to a match."""
+        beta = np.full(len(self.moves), -np.inf)
+        beta[list(states)] = 0
+        return beta
 
     def forward(self, alpha: np.ndarray, masses: np.ndarray) -> np.ndarray:
         """log α after a position: the mass of the beginnings that lead to each state."""

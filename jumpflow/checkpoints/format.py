@@ -173,7 +173,9 @@ def read_file(path: Path, for_resuming: bool = False) -> dict[str, Any]:
     """A `torch.save` file, checked against its checksums, and without running any code from it.
 
     All of it comes from one opening of the file, so a save that lands meanwhile cannot mix two files. The result is
-    in memory of its own. The optimizers' state, which is half of the file, is left out unless `for_resuming`.
+    in memory of its own, and lacks the optimizers' state, which is half of the file.
+
+    `for_resuming`, it has that state. It and the weights then stay mapped, so the ranks of a node share their memory.
     """
     damaged = Damaged(f"{path} is cut short or damaged. Use an earlier checkpoint, or copy it again.")
     with path.open("rb") as file:
@@ -194,7 +196,8 @@ def read_file(path: Path, for_resuming: bool = False) -> dict[str, Any]:
             contents.pop("optimizer", None)
             if isinstance(contents.get("training"), dict):
                 contents["training"]["optimizers"] = {}
-        contents = _unmapped(contents)
+        stay_mapped = ("model", "ema", "training") if for_resuming else ()
+        contents = {name: item if name in stay_mapped else _unmapped(item) for name, item in contents.items()}
         after = os.fstat(file.fileno())
     if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
         raise Damaged(f"{path} was being written while it was read. Try again.")

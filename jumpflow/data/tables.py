@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -24,6 +25,8 @@ BLANK_ROW = re.compile(r"""[\s,;|"]*|"?sep=.\W*""", re.IGNORECASE)  # Excel's hi
 MOST_TITLE_LINES = 100
 MOST_ONE_CELL_TITLES = 4  # above a table of one column, where more such lines are its rows
 OF_A_CONVERSATION = ("system", "system_prompt", "history", "tools", "messages", "kto_tag")
+WAITS = (10, 60, 300, 900, 1800)  # seconds before each new try of a stream
+ROWS_PER_MARK = 10_000  # at most so many are read twice
 AS_CHAT = "data.conversations=true"
 Record = tuple[str, list[Any]]  # where a row is, for messages, and its wanted cells
 Columns = dict[str, str]  # config key -> column name. With none, a row's only cell is a dict of all that it has.
@@ -238,7 +241,7 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
                 advice = "Set data.split or data.valid_split (split, in evaluation)."
                 raise UserError(f"{path} has no split {split!r}; it has {', '.join(map(str, rows))}. {advice}")
             rows = rows[split]
-        stream = iter(rows)
+        stream = iter(rows) if saved else _through_faults(rows, path)
         if (first := next(stream, None)) is not None:
             header = list(first)
             yield from _numbered(path, chain([first], stream), _names(columns, header, path))
@@ -247,6 +250,28 @@ def read_dataset(path: str, saved: bool, columns: Columns, reading: Reading) -> 
     except Exception as error:  # datasets raises many kinds, and its transports more
         what = f"Cannot read {path}" if saved else f"{path} is no local path, and reading it from the hub failed"
         raise UserError(f"{what}: {brief(error)}") from None
+
+
+def _through_faults(rows: Any, path: str) -> Iterator[dict[str, Any]]:
+    """A stream's rows. After a fault of the network it goes on where it was, so that hours of work are not lost."""
+    done, waits = 0, iter(WAITS)
+    mark, state = 0, rows.state_dict()
+    while True:
+        try:
+            for number, row in enumerate(rows, mark + 1):
+                if number > done:
+                    done, waits = number, iter(WAITS)
+                    yield row
+                if number % ROWS_PER_MARK == 0:
+                    mark, state = number, rows.state_dict()
+            return
+        except Exception as error:
+            is_of_the_network = isinstance(error, OSError) or type(error).__module__.startswith("httpx")
+            if not (done and is_of_the_network and (wait := next(waits, None))):
+                raise
+            log.info(f"Reading {path} failed after {done:,} rows ({brief(error)}). It goes on in {wait} seconds.")
+            time.sleep(wait)
+            rows.load_state_dict(state)
 
 
 def _numbered(

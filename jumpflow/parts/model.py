@@ -1,7 +1,7 @@
 """A blueprint with its weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,9 @@ import torch
 
 from ..config.inference import SampleOptions
 from ..errors import UserError
-from ..system.hardware import compile_each
-from ..system.kernels import attention_kernels, autocast
+from ..system.compiling import compile_each, compiling
+from ..system.kernels import autocast
+from ..system.packing import Copy, PackedWeights, Place
 from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
 from .checks import layers_of
@@ -36,7 +37,11 @@ class Model:
         dtype: torch.dtype,
         step: int = 0,
         weights: str = "ema",
+        packs: bool = True,
     ) -> None:
+        """Unless it `packs`, it keeps no second copy of its weights to decode faster with."""
+        self.copies: dict[Place, Copy] | None = {} if packs else None
+        self.is_compiled = False
         self.blueprint, self.device, self.dtype = blueprint, device, dtype
         self.step, self.weights = step, weights
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
@@ -74,13 +79,18 @@ class Model:
         usual = max(self.layout.length, LONG_SEQUENCE)
         return max(1, batch_size * usual // max(usual, longest))
 
+    def packed_weights(self) -> PackedWeights | None:
+        """For one piece of work. The copies outlast it, so that only the first pays for them."""
+        return None if self.copies is None else PackedWeights(self.copies)
+
     def compile(self) -> None:
         """The last layer is left out. It serves a few positions, and every way to pick them would need a graph."""
         check_keys({"compile": True}, self.blueprint, self.network)
-        compile_each(layers_of(self.network)[:-1], self.device)
+        self.is_compiled = compile_each(layers_of(self.network)[:-1], self.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What every use of the network is wrapped in."""
-        with autocast(self.device, self.dtype), attention_kernels():
+        """What every use of the network is wrapped in. A CUDA graph records the current device alone."""
+        on_its_device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with on_its_device, autocast(self.device, self.dtype), compiling(self.is_compiled):
             yield

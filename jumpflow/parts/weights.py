@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..flow.network import Network
 
 State = dict[str, Tensor]
 
@@ -27,18 +28,20 @@ def misfits(module: nn.Module, state: State) -> list[str]:
 def assign(module: nn.Module, state: State, device: torch.device, dtype: torch.dtype, copy: bool) -> None:
     """Give the module the tensors of `state`: the very ones, unless `copy` is asked for or they must be converted.
 
-    Its float32 parameters become `dtype`. All else keeps the type that it was made with: a table of frequencies
-    would not survive bfloat16. The tensor objects stay, and with them ties, hooks and what is frozen.
+    Its float32 parameters become `dtype`, but for the head of one of our networks, whose logits are drawn from. All
+    else keeps the type that it was made with: a table of frequencies would not survive bfloat16. The tensor objects
+    stay, and with them ties, hooks and what is frozen.
 
     A copy is for training, so frozen weights need none. Those that do not train are never widened to float32 if the
     module `keeps_narrow_weights`.
     """
-    keeps_narrow = getattr(module, "keeps_narrow_weights", False) and dtype == torch.float32
+    keeps_narrow = getattr(module, "keeps_narrow_weights", False)
+    of_the_head = set(module.head.parameters()) if isinstance(module, Network) else set()
     for name, own in tensors_of(module).items():
         is_parameter = isinstance(own, nn.Parameter)
         may_change = copy and (own.requires_grad or not is_parameter)
-        own_type = dtype if is_parameter and own.dtype == torch.float32 else own.dtype
-        if keeps_narrow and not may_change and state[name].dtype.itemsize == 2:
+        own_type = dtype if is_parameter and own.dtype == torch.float32 and own not in of_the_head else own.dtype
+        if keeps_narrow and own_type == torch.float32 and not may_change and state[name].dtype.itemsize == 2:
             own_type = state[name].dtype
         values = state[name].detach().to(device, own_type, copy=may_change)
         if own.is_meta:

@@ -29,7 +29,7 @@ from ..flow.steering.regex import MatchesAnywhere, MatchesFromTheLeft
 from ..flow.steering.reweighting import Reweighted
 from ..parts.model import Model
 from ..parts.needs import check_keys
-from ..system.kernels import PackedWeights, fixed_weights
+from ..system.packing import fixed_weights
 from ..system.ranks import Ranks
 from ..tokens.bans import banned_ids
 from ..tokens.tokenizers import Identity
@@ -118,6 +118,8 @@ class Sampling:
         self.model, self.options, self.prompts, self.ranks, self.layout = model, options, prompts, ranks, model.layout
         self.seeds = seeds
         self.watchers: list[Watcher] = []
+        self.abandoned: set[int] = set()
+        """A watcher adds the numbers of samples that it has no more use for. They are dropped, and never yielded."""
         self.cost, self.cut_off = Cost(), 0
         self.idle_inputs: set[str] = set()
         self.format, self.stop = model.prompt_format(options), listed(options.stop)
@@ -213,7 +215,7 @@ class Sampling:
         After each step it yields the running ones by number, and then any finished ones in order.
         """
         batch_size = self.model.sequences_at_once(self.options.batch_size, self.longest)
-        engine, packed = Engine(self.network, self.model.path, batch_size), PackedWeights()
+        engine, packed = Engine(self.network, self.model.path, batch_size), self.model.packed_weights()
         self.idle_inputs = engine.idle_inputs
         waiting, at_once = iter(numbers), max(1, batch_size // self.steering.particles)
         running: dict[int, ParticleGroup] = {}
@@ -234,10 +236,12 @@ class Sampling:
                 for group in running.values() if self.steering.particles > 1 else ():
                     group.after_step(engine)
                 self._show(running)
-                for number in [
-                    number for number, group in running.items() if not any(each.ask for each in group.requests)
-                ]:
-                    if not self._slide(running[number], engine):
+                for number, group in list(running.items()):
+                    if number in self.abandoned:
+                        del running[number], started[number]
+                        for request in group.requests:
+                            engine.cancel(request)
+                    elif not any(each.ask for each in group.requests) and not self._slide(group, engine):
                         started[number] = self._finish(number, running.pop(number))
             self.cost.calls += engine.calls - calls
             self.cost.seconds += time.perf_counter() - began

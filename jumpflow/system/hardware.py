@@ -5,13 +5,13 @@ import logging
 import os
 import platform
 import resource
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-from ..errors import UserError, brief
+from ..errors import UserError
 from .kernels import CPU_FEATURES, is_amd
 
 log = logging.getLogger(__name__)
@@ -83,17 +83,6 @@ def pick_dtype(stated: str | torch.dtype | None, device: torch.device) -> torch.
         raise UserError(f"dtype must be float32, bfloat16 or float16, not {stated}.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
-
-
-def compile_each(blocks: Iterable[torch.nn.Module], device: torch.device) -> None:
-    """One block's graph serves them all, so compiling takes as long for any depth."""
-    try:
-        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
-    except Exception as error:  # what is raised depends on which tool is missing
-        log.warning(f"torch.compile does not work here, so the work goes on without it: {brief(error)}")
-        return
-    for block in blocks:
-        block.forward = torch.compile(block.forward)
 
 
 def keep_freed_memory() -> None:

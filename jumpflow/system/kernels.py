@@ -10,28 +10,24 @@ On other devices, and under `torch.compile`, torch's own choice stands.
 
 import math
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .packing import HAS_ONEDNN, onednn_linear, packed_product
 
 LEAST_WORK = 2**24  # multiplications; below that, a call to oneDNN costs more than it saves
 LEAST_WIDTH = 512  # of a product whose left side must first be transposed
-FEW_ROWS = 64  # up to here, a product spends much of its time in laying out the weights
-LEAST_PACKED = 2**18  # weights; with fewer, few rows go faster through MKL
-PACK_AFTER = 12  # uses with few rows, which together lose about what packing costs
-WIDENED = 2**22  # weights that are in a wider type at once
+CONVERTED = {"cpu": 2**22}  # weights that are in another type at once
+CONVERTED_ON_AN_ACCELERATOR = 2**26
+MASK_ALIGNMENT = 16  # CUDA's attention copies a mask whose rows do not start at multiples of this
 SCORES = 2**21  # attention scores that exist at once, so that they stay in the CPU's cache
 EPSILON = 1e-6
 
-Place = tuple[int, torch.Size, tuple[int, ...]]
 CPU_FEATURES: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 
 
@@ -42,8 +38,7 @@ def is_amd(cpu: Mapping[str, Any]) -> bool:
 def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
     """Whether MKL leaves this CPU's AVX-512 unused, and torch has the operators that use it."""
     mkl_is_held_back = is_amd(cpu) or os.environ.get("MKL_ENABLE_INSTRUCTIONS") == "AVX2"
-    has_operators = all(hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight"))
-    return HAS_MKL and mkl_is_held_back and bool(cpu.get("avx512_dq")) and has_operators
+    return HAS_ONEDNN and mkl_is_held_back and bool(cpu.get("avx512_dq"))
 
 
 HAS_MKL = torch.backends.mkl.is_available()
@@ -67,13 +62,10 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype if reduced else None, enabled=reduced)
 
 
-def attention_kernels() -> AbstractContextManager[None]:
-    """Not cuDNN's, which makes a plan for every new shape: the last layer's shapes change from call to call."""
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def product_type(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of `x` is computed in."""
+    kind = "cpu" if x.is_cpu else x.device.type  # this is the faster way to ask
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
 
 
 def _is_mkls(a: Tensor, b: Tensor) -> bool:
@@ -118,62 +110,19 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-class PackedWeights:
-    """Copies of weights, in the layout that the kernel reads fastest."""
-
-    def __init__(self) -> None:
-        self.uses: Counter[Place] = Counter()
-        self.copies: dict[Place, Tensor] = {}
-
-    def get(self, weight: Tensor) -> Tensor | None:
-        """None for a small or seldom used weight, and for a computed one, whose memory may soon be another's."""
-        if USES_ONEDNN and weight.numel() < LEAST_PACKED:
-            return None
-        if not isinstance(weight, nn.Parameter) and not isinstance(weight._base, nn.Parameter):
-            return None
-        place = (weight.data_ptr(), weight.shape, weight.stride())
-        if place not in self.copies:
-            self.uses[place] += 1
-            if self.uses[place] > PACK_AFTER:
-                self.copies[place] = self._packed(weight.detach())
-        return self.copies.get(place)
-
-    @staticmethod
-    def _packed(weight: Tensor) -> Tensor:
-        if USES_ONEDNN:
-            return torch.ops.mkldnn._reorder_linear_weight(weight, FEW_ROWS)
-        return weight.T.contiguous().T
-
-
-_packed_weights: ContextVar[PackedWeights | None] = ContextVar("packed_weights", default=None)
-
-
-@contextmanager
-def fixed_weights(packed: PackedWeights | None = None) -> Iterator[None]:
-    """No weight changes in here. Those that often meet few rows are then packed once, at the price of a copy.
-
-    Work that pauses keeps its copies by giving the same `packed` each time.
-    """
-    token = _packed_weights.set(packed or PackedWeights())
-    try:
-        yield
-    finally:
-        _packed_weights.reset(token)
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x·Wᵀ + b, as `F.linear`."""
-    if not _is_mkls(x, weight):
-        return F.linear(x, weight, bias)
-    rows = x.numel() // weight.shape[1]
-    store = _packed_weights.get()
-    if store and 0 < rows <= FEW_ROWS and not torch.is_grad_enabled():
-        packed = store.get(weight)
-        if packed is not None:
-            return onednn_linear(x, packed, bias) if packed.is_mkldnn else F.linear(x, packed, bias)
-    if USES_ONEDNN and rows * weight.numel() >= LEAST_WORK:
+    """x·Wᵀ + b, as `F.linear`. Frozen weights may have another type than the one that computes."""
+    if packed := packed_product(x, weight):
+        return packed(x) if bias is None else packed(x).add_(bias)
+    dtype = product_type(x)
+    if torch.compiler.is_compiling():
+        return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype))
+    if weight.dtype != dtype and not weight.requires_grad:
+        output = _ConvertedLinear.apply(x.to(dtype), weight)
+        return output if bias is None else output + bias.to(dtype)
+    if USES_ONEDNN and x.numel() * len(weight) >= LEAST_WORK and _is_mkls(x, weight):
         return (_OneDnnLinear.apply if torch.is_grad_enabled() else onednn_linear)(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return F.linear(x, weight.to(dtype) if weight.itemsize < dtype.itemsize else weight, bias)
 
 
 class Linear(nn.Linear):
@@ -183,34 +132,57 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class WideningLinear(nn.Linear):
-    """Its weights may have fewer bits than its input. They are then widened for each product, a piece at a time."""
+class _ConvertedLinear(torch.autograd.Function):
+    """Frozen weights are converted for each product, a piece at a time. Autograd would keep the converted copy."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self.weight.dtype == input.dtype or torch.is_autocast_enabled(input.device.type):
-            output = linear(input, self.weight)
-        else:
-            output = torch.cat([linear(input, piece) for piece in self._widened(input.dtype)], dim=-1)
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        rows = x.reshape(-1, x.shape[-1])
+        parts = [product(rows, piece.T) for piece in _converted(weight, x.dtype)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)).view(*x.shape[:-1], len(weight)).detach()
 
-    def _widened(self, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Without a gradient, in one buffer: malloc would put each small output where the last piece was, and grow."""
-        pieces = self.weight.split(max(1, WIDENED // self.in_features))
-        if torch.is_grad_enabled():
-            return (piece.to(dtype) for piece in pieces)
-        buffer = torch.empty_like(pieces[0], dtype=dtype)
-        return (buffer[: len(piece)].copy_(piece) for piece in pieces)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        parts = gradient.reshape(-1, len(weight)).split(_piece_size(weight), dim=1)
+        d_x = reduce(Tensor.add_, map(product, parts, _converted(weight, gradient.dtype)))
+        return d_x.view(*gradient.shape[:-1], weight.shape[1]), None
+
+
+def _piece_size(weight: Tensor) -> int:
+    return max(1, CONVERTED.get(weight.device.type, CONVERTED_ON_AN_ACCELERATOR) // weight.shape[1])
+
+
+def _converted(weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The pieces share one buffer: malloc would put each small output where the last piece was, and grow."""
+    pieces = weight.split(_piece_size(weight))
+    buffer = torch.empty_like(pieces[0], dtype=dtype)
+    return (buffer[: len(piece)].copy_(piece) for piece in pieces)
+
+
+def attention_bias(is_seen: Tensor, sharing: int, dtype: torch.dtype) -> Tensor:
+    """A mask as the attention kernel takes it: 0 or −∞, with its rows repeated for the heads that share their keys.
+
+    Given a boolean mask, the kernel would make this in every layer, and keep each for the backward pass.
+    """
+    count, _, queries, keys = is_seen.shape
+    shape = (count, 1, sharing if queries > 1 else 1, queries, math.ceil(keys / MASK_ALIGNMENT) * MASK_ALIGNMENT)
+    bias = torch.full(shape, -torch.inf, dtype=dtype, device=is_seen.device)[..., :keys]
+    return bias.masked_fill_(is_seen[:, :, None], 0).flatten(2, 3)
 
 
 def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """softmax(q·kᵀ/√d)·v, of tensors [B, heads, T, d]. Query heads that share their keys attend as one head.
 
-    `mask` is [B or 1, 1, queries or 1, keys], and true where a key is seen.
+    `mask` is an `attention_bias`. Or else it is [B or 1, 1, queries or 1, keys], and true where a key is seen.
     """
     shape, sharing = queries.shape, queries.shape[1] // keys.shape[1]
     if sharing > 1:
         queries = queries.reshape(len(queries), keys.shape[1], -1, shape[3])
-        mask = mask if mask is None or mask.shape[2] == 1 else mask.repeat(1, 1, sharing, 1)
+    if mask is not None and mask.dtype != values.dtype:
+        mask = attention_bias(mask, sharing, values.dtype) if mask.dtype == torch.bool else mask.to(values.dtype)
     is_slow_fused = USES_ONEDNN and values.is_cpu and values.dtype == torch.bfloat16
     if is_slow_fused and queries.numel() and not torch.compiler.is_compiling():
         mixed = _ByProducts.apply(queries, keys, values, mask)
@@ -222,7 +194,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 def _weights(queries: Tensor, keys: Tensor, mask: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     """The softmax of a few heads at a time. Here `queries`, which are scaled, and `keys` are [B·heads, T, d]."""
     count = max(1, SCORES // (queries.shape[1] * keys.shape[1]))
-    bias = None if mask is None else (~mask[:, 0]).to(keys.dtype) * torch.finfo(keys.dtype).min
+    bias = None if mask is None else mask[:, 0].clamp_min(torch.finfo(keys.dtype).min)
     for first in range(0, len(queries), count):
         heads = slice(first, first + count)
         scores = queries[heads] @ keys[heads].mT
@@ -262,16 +234,16 @@ def _is_eager_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def norm(x: Tensor) -> Tensor:
+def norm(x: Tensor, epsilon: float = EPSILON) -> Tensor:
     """x / √(mean(x²) + ε), over the last axis."""
     if not _is_eager_on_cpu(x) or x.dtype == torch.float16 or not x.numel():
-        return F.rms_norm(x, x.shape[-1:], eps=EPSILON)
-    return _Norm.apply(x) if x.requires_grad else x * _inverse_rms(x)
+        return F.rms_norm(x, x.shape[-1:], eps=epsilon)
+    return _Norm.apply(x, epsilon) if x.requires_grad else x * _inverse_rms(x, epsilon)
 
 
-def _inverse_rms(x: Tensor) -> Tensor:
+def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return torch.addcmul(_number(EPSILON, x.dtype), length, length, value=1 / x.shape[-1]).rsqrt_()
+    return torch.addcmul(_number(epsilon, x.dtype), length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
 @cache
@@ -284,21 +256,21 @@ class _Norm(torch.autograd.Function):
     """With y = r·x, the gradient is r·(g − y·mean(g·y)). Weight normalisation has one kernel for that."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        r = _inverse_rms(x)
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        r = _inverse_rms(x, epsilon)
         y = x * r
         ctx.save_for_backward(y, r)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         y, r = ctx.saved_tensors
         size = y.shape[-1]
         gain = r.reshape(-1, 1) * math.sqrt(size)
         lengths = torch.full_like(gain, math.sqrt(size), dtype=torch.promote_types(gain.dtype, torch.float32))
         g, y = (each.contiguous().view(-1, size) for each in (gradient, y))
-        return torch.ops.aten._weight_norm_interface_backward(g, y, gain, lengths, 0)[0].view(gradient.shape)
+        return torch.ops.aten._weight_norm_interface_backward(g, y, gain, lengths, 0)[0].view(gradient.shape), None
 
 
 def rotated(x: Tensor, rotary: Tensor) -> Tensor:

@@ -25,6 +25,8 @@ TIMEOUT = timedelta(hours=1)
 class Ranks:
     rank: int = 0
     size: int = 1
+    is_group_of_one: bool = False
+    """One rank that runs DDP or FSDP all the same, so that one GPU can try them."""
 
     @property
     def is_first(self) -> bool:

@@ -23,6 +23,7 @@ from .plan import make_plan
 from .workdir import WorkDir, earlier_folder, new_folder
 
 log = logging.getLogger(__name__)
+MOST_OVERHEAD = 0.2
 
 
 def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, int]:
@@ -50,6 +51,7 @@ def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, i
         stack.callback(folder.release)
         with memory_advice("training.micro_batch_size", "model.length, model.hidden_size or model.n_blocks"):
             training = Training(plan, folder, device, ranks, callbacks)
+            plan = training.plan  # which has no weights any more
             planning.close()
             signalled = _run(training, request, messages)
             del training  # DDP must be gone before the ranks part
@@ -83,6 +85,11 @@ def _run(training: Training, request: Request, messages: list[logging.LogRecord]
             )
         else:
             log.info(f"Finished at step {training.step:,}.")
+        if (share := training.share_between_steps()) > MOST_OVERHEAD:
+            log.info(
+                f"Validating and saving took {share:.0%} of the time, which train/tokens_per_second leaves out. "
+                "A higher training.eval_freq or training.snapshot would lower that."
+            )
     return 0 if training.finished else signalled
 
 

@@ -23,11 +23,11 @@ from ..flow.sequences import Sequences
 from ..parts.blueprint import Blueprint
 from ..parts.model import Model
 from ..parts.weights import State, restore, tensors_of
-from ..system.hardware import name_of, pick_dtype
-from ..system.kernels import attention_kernels, autocast
+from ..system.hardware import CPU, name_of, pick_dtype
+from ..system.kernels import autocast
 from ..system.ranks import Ranks
 from .optim import Optimizers
-from .parallel import Parallel, buffers_of, by_layout, like, trainable, whole
+from .parallel import Parallel, buffers_of, by_layout, is_sharded, like, on_first_host, trainable, whole
 
 log = logging.getLogger(__name__)
 STEPS_TO_USE_ALL = 20  # an objective may use a weight in only some of its steps
@@ -78,11 +78,14 @@ class Learner:
         self.device, self.ranks = device, ranks
         self.dtype = pick_dtype(self.config.training.precision or default_precision, device)
         self.parts = micro_batches(self.config.training, ranks)
-        self.network = blueprint.network(state, copy=True)
+        self.network = blueprint.network(state, CPU if is_sharded(self.config, ranks) else device, copy=True)
+        self.frozen_is_fixed = not is_users(self.config.model.architecture)  # a user's may change what has no gradient
+        self.frozen_of_copies: State = {}
         on_demand = {name: partial(make, self) for name, make in (offers or {}).items()}
         self.objective = blueprint.objective(lambda: self._frozen_copy(tensors_of(self.network)), **on_demand)
-        self.parallel = Parallel(self.network, blueprint.with_further_terms(self.objective), self.config, device, ranks)
-        self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective)
+        minimised = blueprint.with_further_terms(self.objective)
+        self.parallel = Parallel(self.network, minimised, self.config, device, self.dtype, ranks)
+        self.optimizers = Optimizers(self.network, self.config.optim, self.dtype, self.objective, ranks)
         self.parameters = trainable(self.network)
         self.ema = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         self.unused: list[str] = []
@@ -111,7 +114,7 @@ class Learner:
 
     def _begin(self, step: int) -> None:
         before = dict(self.objective.named_children())
-        self.objective.before_step(step, lambda: self._frozen_copy(self._ema_state()))
+        self.objective.before_step(step, lambda: self._frozen_copy(self._ema_state(self.frozen_of_copies)))
         for name, module in self.objective.named_children():
             is_copy = type(module) is type(self.network) and not trainable(module)
             if name not in before and not is_copy:
@@ -124,7 +127,7 @@ class Learner:
         tally, batches = Tally(), self._batches(step)
         for batch in batches:
             is_last = batch is batches[-1]
-            with self.parallel.accumulating(more_to_come=not is_last), attention_kernels():
+            with self.parallel.accumulating(more_to_come=not is_last):
                 with autocast(self.device, self.dtype):
                     total, loss = self.parallel.loss(batch)
                 tally.add("loss", total, loss.count)
@@ -168,51 +171,59 @@ class Learner:
             torch._foreach_lerp_(averages, parameters, 1 - decay)
 
     def _frozen_copy(self, state: State) -> nn.Module:
-        return self.blueprint.network(state, self.device, self.dtype, copy=True).eval().requires_grad_(False)
+        """The copies share their frozen weights: with the network too, if it has them whole and in that type."""
+        copy = self.blueprint.network(state | self.frozen_of_copies, self.device, self.dtype, copy=True)
+        if self.frozen_is_fixed:
+            self.frozen_of_copies = {name: each for name, each in copy.named_parameters() if not each.requires_grad}
+        return copy.eval().requires_grad_(False)
 
     def _frozen(self) -> State:
         return {name: weights for name, weights in self.network.named_parameters() if name not in self.parameters}
 
-    def _ema_state(self) -> State:
+    def _ema_state(self, at_hand: State | None = None) -> State:
         """Frozen weights and buffers are not averaged. Every rank must ask."""
-        state = self._frozen() | buffers_of(self.network) | self.ema
+        state = self._frozen() | (at_hand or {}) | buffers_of(self.network) | self.ema
         return {name: whole(tensor.detach()) for name, tensor in state.items()}
 
     def ema_model(self, dtype: torch.dtype | None = None) -> Model:
         """It may share its tensors with the learner, and so is good until the next step."""
-        return Model(self.blueprint, self._ema_state(), self.device, dtype or self.dtype)
+        return Model(self.blueprint, self._ema_state(), self.device, dtype or self.dtype, packs=False)
 
-    def checkpoint(self, step: int, data: dict[str, list[str]], history: dict[str, Any]) -> Checkpoint:
-        """All that a resume needs: whole, and on the CPU. Every rank must ask."""
-        buffers, frozen = _gathered(buffers_of(self.network)), _gathered(self._frozen())
+    def checkpoint(
+        self, step: int, data: dict[str, list[str]], history: dict[str, Any], with_frozen: bool
+    ) -> Checkpoint:
+        """All that a resume needs, as a copy on the CPU. Every rank must ask, and only the first gets the tensors."""
+        gathered = partial(on_first_host, ranks=self.ranks)
+        buffers = gathered(buffers_of(self.network))
         return Checkpoint(
             self.blueprint,
             step,
-            model=_gathered(self.parameters) | buffers,
-            ema=_gathered(self.ema) | buffers,
-            frozen=frozen,
+            model=gathered(self.parameters) | buffers,
+            ema=gathered(self.ema) | buffers,
+            frozen=gathered(self._frozen(), copy=not self.frozen_is_fixed) if with_frozen else {},
             buffers=tuple(buffers),
             data=data,
             training={
                 "optimizers": self.optimizers.state(),
-                "objective": self._objectives_own(frozen),
+                "objective": gathered(self._objectives_own()),
                 "history": history,
                 "precision": name_of(self.dtype),
             },
         )
 
-    def _objectives_own(self, frozen: State) -> State:
+    def _objectives_own(self) -> State:
         """Its copies of the network have the frozen weights too, which are stored once."""
         copies = [name for name, module in self.objective.named_children() if type(module) is type(self.network)]
-        state = _gathered(tensors_of(self.objective))
-        for attribute, (name, weights) in product(copies, frozen.items()):
-            if (own := state.get(f"{attribute}.{name}")) is not None and own.equal(weights.to(own.dtype)):
+        state = tensors_of(self.objective)
+        for attribute, (name, weights) in product(copies, (self._frozen() | self.frozen_of_copies).items()):
+            if (own := state.get(f"{attribute}.{name}")) is not None and own.equal(whole(weights).to(own.dtype)):
                 del state[f"{attribute}.{name}"]
         return state
 
     @torch.no_grad()
     def restore(self, ema: State, training: dict[str, Any]) -> None:
-        self.ema = {name: like(p, ema[name].to(self.device, copy=True)) for name, p in self.parameters.items()}
+        for name, average in self.ema.items():
+            average.copy_(like(average, ema[name].to(self.device)))
         self.optimizers.restore(training["optimizers"])
         self._restore_copies(training["objective"])
         restore(self.objective, training["objective"], self.device)
@@ -228,7 +239,3 @@ class Learner:
                 with_frozen = {name: whole(weights.detach()) for name, weights in self._frozen().items()} | state
                 if with_frozen.keys() == tensors_of(self.network).keys():
                     setattr(self.objective, attribute, self._frozen_copy(with_frozen))
-
-
-def _gathered(state: State | dict[str, nn.Parameter]) -> State:
-    return {name: whole(tensor.detach()).cpu() for name, tensor in state.items()}

@@ -25,12 +25,14 @@ from .logbook import MetricsLog
 from .optim import rate_factor
 from .plan import Plan
 from .rollouts import RolloutSampler
+from .saving import Saver
 from .settings import earlier_step_keys
 from .signals import stop_requests
 from .validation import Validation
 from .workdir import WorkDir
 
 log = logging.getLogger(__name__)
+SHORT_JOB = 600  # seconds
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -60,6 +62,8 @@ class Training:
             self.step, self.history = resumed.step, History(**resumed.training["history"])
             if self.step and (earlier := earlier_step_keys(resumed.blueprint.config, self.config, self.step)):
                 self.history.earlier_keys.append(f"{earlier} until step {self.step}")
+        self.plan, self.saver = plan.without_weights(), Saver(self.learner, folder)
+        self.seconds = {"training": 0.0, "between steps": 0.0}
         self.on_device: list[Tally] = []  # results of steps that the host has not waited for
         self.clock = (self.step, time.perf_counter())
 
@@ -69,14 +73,26 @@ class Training:
 
     def run(self, metrics: MetricsLog | None) -> int:
         """Train to the end or to a stop. Returns the number of the signal that stopped it, or 0."""
+        with stop_requests(self.ranks) as stop_requested, self.saver.thread:  # an error too waits for the last save
+            signalled = self._steps(metrics, stop_requested)
+            self.saver.wait()
+        return signalled
+
+    def share_between_steps(self) -> float:
+        """Of the time of this job, or 0 if it was too short for that to matter."""
+        total = sum(self.seconds.values())
+        return self.seconds["between steps"] / total if total > SHORT_JOB else 0
+
+    def _steps(self, metrics: MetricsLog | None, stop_requested: Callable[[], int]) -> int:
         training, n_iters = self.config.training, self.config.optim.n_iters
         stop_at, signalled = training.stop_at or n_iters, 0
-        with stop_requests(self.ranks) as stop_requested, progress("Training", n_iters, "steps", self.step) as bar:
+        with progress("Training", n_iters, "steps", self.step) as bar:
             if self.config.init_from and not self.plan.resumed and training.eval_freq:
                 self._conclude(self.validation.bounds(self.learner.ema_model(torch.float32), 0), metrics, save=True)
             elif self._measure_has_changed():
                 self._measure_best_anew(metrics)
             while not (self.finished or signalled or self.step >= stop_at):
+                began = time.perf_counter()
                 self._take_step(metrics)
                 signalled = stop_requested()
 
@@ -84,12 +100,15 @@ class Training:
                 if self._due(self.config.logging.log_freq) or self._due(training.eval_freq):
                     line |= self._training_metrics()
                     bar.note = f"loss {line['train/loss']:.3f}  {line['train/tokens_per_second']:,.0f} tokens/s  "
+                paused = time.perf_counter()
                 if self._due(training.eval_freq):
                     line |= self.validation.bounds(self.learner.ema_model(torch.float32), self.step)
                 if self._due(training.perplexity_freq):
                     line |= self.validation.generative(self.learner.ema_model(), self.step)
                 stopping = self.finished or bool(signalled) or self.step >= stop_at
                 self._conclude(line, metrics, save=stopping or self._due(training.snapshot))
+                self.seconds["training"] += paused - began
+                self.seconds["between steps"] += time.perf_counter() - paused
                 bar.advance()
         return signalled
 
@@ -100,6 +119,7 @@ class Training:
             if not self.step:
                 raise
             self._save(False, metrics)
+            self.saver.wait()
             raise self._saved_after(error) from None
         self.step += 1
 
@@ -171,8 +191,10 @@ class Training:
             return
         weights, device = best.weights("ema")[1], self.learner.device
         log.info("Validation has changed, so the best checkpoint is measured anew.")
-        values = self.validation.bounds(Model(self.plan.blueprint, weights, device, torch.float32), best.step)
-        model = Model(self.plan.blueprint, weights, device, self.learner.ema_model().dtype)
+        values = self.validation.bounds(
+            Model(self.plan.blueprint, weights, device, torch.float32, packs=False), best.step
+        )
+        model = Model(self.plan.blueprint, weights, device, self.learner.dtype, packs=False)
         values |= self.validation.task_metrics(model, best.step)
         if self.criterion.name.startswith("samples/") and self.config.training.perplexity_freq:
             values |= self.validation.generative(model, best.step)
@@ -195,10 +217,12 @@ class Training:
         if save or is_best or error or self.finished:
             self._save(is_best, metrics)
         if error:
+            self.saver.wait()
             raise error
         if validated:  # last, since they are slow and can be done without
             self.validation.write_samples(self.learner.ema_model(), self.step)
         if line:  # throughput leaves out the time spent validating
+            self.saver.check()
             self.clock = (self.step, time.perf_counter())
 
     def _add_task_metrics(self, line: dict[str, Any]) -> BaseException | None:
@@ -224,6 +248,7 @@ class Training:
 
     def _call_back(self, line: dict[str, Any]) -> BaseException | None:
         """What a callback raised, if any did. The other ranks learn of it, since all must save."""
+        self.saver.wait()  # a callback may open the checkpoint
         error = None
         try:
             for callback in self.callbacks if self.ranks.is_first else ():
@@ -236,13 +261,9 @@ class Training:
 
     def _save(self, is_best: bool, metrics: MetricsLog | None) -> None:
         self._collect()
-        checkpoint = self.learner.checkpoint(self.step, self.plan.data.fingerprints, asdict(self.history))
-        assert checkpoint.model is not None
-        if not all(checkpoint.model[name].isfinite().all() for name in self.learner.parameters):
-            raise UserError(f"Training diverged at step {self.step}: the weights are not finite, and were not saved.")
         if metrics:
             metrics.sync()
-        self.ranks.on_first(lambda: self.folder.save(checkpoint, is_best, self.config.training.keep_checkpoints))
+        self.saver.save(self.step, self.plan.data.fingerprints, asdict(self.history), is_best)
 
 
 def _pooled(shares: Iterable[Mapping[str, tuple[float, float]]]) -> dict[str, float]:

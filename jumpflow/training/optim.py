@@ -6,12 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..config.train import OptimConfig
 from ..parts.checks import layers_of
 from ..system.kernels import product
-from .parallel import by_layout, like, trainable, whole
+from ..system.ranks import Ranks
+from .parallel import by_layout, like, on_first_host, trainable, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
@@ -55,13 +58,19 @@ def _newton_schulz_factor(gram: Tensor, steps: int) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, orthogonalised. Unlike torch's, it batches matrices, and does so in the given precision."""
+    """Nesterov momentum, orthogonalised. Unlike torch's, it batches the matrices, and shares them out to the ranks."""
 
     def __init__(
-        self, parameters: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+        ranks: Ranks = Ranks(),
     ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
-        self.momentum, self.dtype = momentum, dtype
+        self.momentum, self.dtype, self.ranks = momentum, dtype, ranks
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -72,10 +81,20 @@ class Muon(torch.optim.Optimizer):
         for (rows, columns), same in by_shape.items():
             for stack in (same[start : start + MUON_STACK] for start in range(0, len(same), MUON_STACK)):
                 directions = torch.stack([whole(self._direction(parameter)) for parameter in stack])
-                updates = orthogonalised(directions.to(self.dtype))
+                updates = self._orthogonalised_together(directions.to(self.dtype))
                 for parameter, update in zip(stack, updates, strict=True):
                     parameter.mul_(1 - group["lr"] * group["weight_decay"])
                     parameter.sub_(like(parameter, update), alpha=group["lr"] * math.sqrt(max(1, rows / columns)))
+
+    def _orthogonalised_together(self, matrices: Tensor) -> Tensor:
+        """Each rank takes its share. Those past the end work on zeros, since all must send as much."""
+        if self.ranks.size == 1:
+            return orthogonalised(matrices)
+        share = math.ceil(len(matrices) / self.ranks.size)
+        padded = F.pad(matrices, (0, 0, 0, 0, 0, share * self.ranks.size - len(matrices)))
+        parts = list(padded.split(share))
+        dist.all_gather(parts, orthogonalised(parts[self.ranks.rank]).contiguous())
+        return padded[: len(matrices)]
 
     def _direction(self, parameter: Any) -> Tensor:
         if not (state := self.state[parameter]):
@@ -116,9 +135,14 @@ class Optimizers:
     """Muon and AdamW as one. Their state is kept by parameter name, whole, so it fits any layout of ranks."""
 
     def __init__(
-        self, network: nn.Module, optim: OptimConfig, dtype: torch.dtype, objective: nn.Module | None = None
+        self,
+        network: nn.Module,
+        optim: OptimConfig,
+        dtype: torch.dtype,
+        objective: nn.Module | None = None,
+        ranks: Ranks = Ranks(),
     ) -> None:
-        self.optim, rates = optim, optim.rates()
+        self.optim, self.ranks, rates = optim, ranks, optim.rates()
         objective = objective or nn.Module()
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in trainable(network).items()}
         self.names |= {parameter: f"objective:{name}" for name, parameter in trainable(objective).items()}
@@ -140,7 +164,7 @@ class Optimizers:
             adamw = torch.optim.AdamW(groups, betas=betas, eps=optim.eps, weight_decay=optim.weight_decay, fused=True)
             self.parts.append(adamw)
         if matrices:
-            self.parts.append(Muon(matrices, rates["matrices"], optim.muon_momentum, optim.weight_decay, dtype))
+            self.parts.append(Muon(matrices, rates["matrices"], optim.muon_momentum, optim.weight_decay, dtype, ranks))
         self.peaks = [(group, group["lr"]) for part in self.parts for group in part.param_groups]
 
     def scale_gradient(self, factor: float) -> None:
@@ -173,7 +197,7 @@ class Optimizers:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         return {
-            self.names[parameter]: {key: whole(value).cpu() for key, value in state.items()}
+            self.names[parameter]: on_first_host(state, self.ranks)
             for part in self.parts
             for parameter, state in part.state.items()
         }

@@ -1,6 +1,7 @@
 """Whether a run's parts can work with each other, with its data and with its settings."""
 
 import logging
+import os
 from collections.abc import Collection
 
 from torch import nn
@@ -118,9 +119,13 @@ def _check_state(blueprint: Blueprint, network: nn.Module, objective: Objective)
 
 
 def _check_size(blueprint: Blueprint, network: nn.Module) -> None:
-    """A checkpoint passes through main memory whole, on any device: the weights, their EMA and the optimizers'."""
+    """A checkpoint passes through the first rank's main memory whole, on any device.
+
+    At the start, each rank of the node also has the weights there.
+    """
     count = sum(parameter.numel() for parameter in trainable(network).values())
-    needed, there = count * BYTES_A_PARAMETER, memory_limit()
+    per_parameter = max(BYTES_A_PARAMETER, 4 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    needed, there = count * per_parameter, memory_limit()
     if needed > there:
         model = blueprint.config.model
         raise UserError(

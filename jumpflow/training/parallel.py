@@ -1,7 +1,8 @@
 """Fitting a network to the job: compiled, checkpointed, and replicated or sharded over the ranks."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,8 +17,8 @@ from ..config.train import TrainConfig
 from ..errors import UserError
 from ..flow import Batch, Loss, Objective
 from ..parts.checks import layers_of
-from ..parts.weights import tensors_of
-from ..system.hardware import compile_each
+from ..parts.weights import State, tensors_of
+from ..system.compiling import compile_each, compiling
 from ..system.ranks import Ranks
 
 
@@ -55,23 +56,28 @@ class Parallel:
     """A network and an objective on the job's ranks. Both are changed in place, and keep their tensors' names."""
 
     def __init__(
-        self, network: nn.Module, objective: Objective, config: TrainConfig, device: torch.device, ranks: Ranks
+        self,
+        network: nn.Module,
+        objective: Objective,
+        config: TrainConfig,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks,
     ) -> None:
         self.network, self.objective, self.ranks = network.train(), objective.to(device), ranks
-        if config.model.compiles_on(device.type):
-            compile_each(layers_of(network), device)
+        self.is_compiled = config.model.compiles_on(device.type) and compile_each(layers_of(network), device)
         if config.model.activation_checkpointing:
             for block in layers_of(network):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
         self.module: nn.Module = _Watched(network)
         self.by_hand = trainable(objective)  # whole on every rank, and unknown to DDP and FSDP
-        if ranks.size == 1:
-            network.to(device)
-        elif config.training.strategy == "ddp":
+        if is_sharded(config, ranks):
+            self._shard(device, dtype)
+        elif ranks.size > 1 or ranks.is_group_of_one:
             self._replicate(device)
         else:
-            self._shard(device)
+            network.to(device)
         self._take_first_ranks(self.by_hand.values())
 
     def _replicate(self, device: torch.device) -> None:
@@ -79,10 +85,14 @@ class Parallel:
         watched.touched = list(trainable(self.network).values())
         self.module = DistributedDataParallel(watched, gradient_as_bucket_view=True)
 
-    def _shard(self, device: torch.device) -> None:
-        """A block that shares a weight with the rest is sharded with the rest. FSDP cannot shard a scalar."""
+    def _shard(self, device: torch.device, dtype: torch.dtype) -> None:
+        """A block that shares a weight with the rest is sharded with the rest. FSDP cannot shard a scalar.
+
+        A block's weights are gathered in `dtype`. Otherwise autocast's copies of them all would live until the backward
+        pass. Its gradients are summed in float32.
+        """
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         mesh = init_device_mesh(device.type, (self.ranks.size,))
         scalars = {parameter for parameter in self.network.parameters() if parameter.ndim == 0}
@@ -90,15 +100,19 @@ class Parallel:
             scalar.data = scalar.data.to(device)
         uses = _uses(self.network)
         self_contained = [block for block in layers_of(self.network) if _uses(block).items() <= uses.items()]
-        for module in (*self_contained, self.module):
-            fully_shard(module, mesh=mesh, ignored_params=scalars)
+        reduced = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        policy = MixedPrecisionPolicy() if dtype == torch.float32 else reduced
+        for block in self_contained:
+            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=scalars)
+        fully_shard(self.module, mesh=mesh, ignored_params=scalars)
         if count_unused := getattr(self.module, "set_reduce_scatter_unused_params", None):
             count_unused(True)  # a weight may be used on some ranks only
         self.by_hand |= {f"network.{name}": p for name, p in trainable(self.network).items() if p.ndim == 0}
 
     def loss(self, batch: Batch) -> tuple[Tensor, Loss]:
         """The total to differentiate, and all that the objective gave."""
-        return self.module(lambda network: self.objective(network, batch))
+        with compiling(self.is_compiled):
+            return self.module(lambda network: self.objective(network, batch))
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients only after a step's last micro-batch. FSDP does after each, to keep them sharded."""
@@ -120,6 +134,10 @@ class Parallel:
             shared = tensor.detach().contiguous()
             dist.broadcast(shared, 0)
             tensor.copy_(shared)
+
+
+def is_sharded(config: TrainConfig, ranks: Ranks) -> bool:
+    return config.training.strategy == "fsdp" and (ranks.size > 1 or ranks.is_group_of_one)
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -151,6 +169,24 @@ def by_layout(tensors: Iterable[Any]) -> list[list[Any]]:
 def whole(tensor: Any) -> Tensor:
     """All of a tensor that may be sharded. Every rank must ask."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def on_first_host(state: Mapping[str, Any], ranks: Ranks, copy: bool = True) -> State:
+    """Whole tensors in the first rank's main memory. Every rank must ask, and the others get none."""
+    gathered = ((name, _on_first_device(tensor.detach(), ranks)) for name, tensor in state.items())
+    return {name: tensor.to("cpu", copy=copy) for name, tensor in gathered if tensor is not None}
+
+
+def _on_first_device(tensor: Any, ranks: Ranks) -> Tensor | None:
+    """FSDP cuts the first axis into equal shards, but for the last ones."""
+    if not hasattr(tensor, "device_mesh"):
+        return tensor if ranks.is_first else None
+    shard, size = tensor.to_local().contiguous(), math.ceil(len(tensor) / ranks.size)
+    if len(shard) < size:
+        shard = torch.cat([shard, shard.new_zeros(size - len(shard), *shard.shape[1:])])
+    gathered = shard.new_empty(ranks.size * size, *shard.shape[1:]) if ranks.is_first else None
+    dist.gather(shard, None if gathered is None else list(gathered.split(size)))
+    return None if gathered is None else gathered[: len(tensor)]
 
 
 def like(parameter: Any, tensor: Tensor) -> Tensor:

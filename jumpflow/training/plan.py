@@ -49,6 +49,11 @@ class Plan:
     weights: State | None = None
     resumed: Checkpoint | None = None
 
+    def without_weights(self) -> "Plan":
+        """For once the learner has its own. Every rank would otherwise keep a checkpoint for the whole job."""
+        resumed = self.resumed and replace(self.resumed, model=None, ema=None, training=None, frozen={})
+        return replace(self, weights=None, resumed=resumed)
+
 
 def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
     stated = Stated(keys)
@@ -65,10 +70,11 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         origin = _origin(stated.keys)
         stated.keys = with_data_defaults(stated.keys, origin.blueprint.config.data if origin else None)
         select = partial(settings.fine_tuned, origin=origin) if origin else settings.fresh
-        if (selection := select(stated)).config.data.has_records:
-            stated.defaults = _defaults_of_structure(selection, origin)
-            selection = select(stated)
-        plan = _start(selection, origin, stated.keys)
+        selection = select(stated)
+        stated.defaults = {} if origin else settings.defaults_of_size(selection.config)
+        if selection.config.data.has_records:
+            stated.defaults |= _defaults_of_structure(selection, origin)
+        plan = _start(select(stated) if stated.defaults else selection, origin, stated.keys)
     check_files_unchanged(plan.blueprint, stated.keys)
     objective = check_parts(plan.blueprint, plan.weights, stated.keys)
     for store in (*plan.data.train, *plan.data.valid.values()):

@@ -4,6 +4,7 @@ import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -82,16 +83,12 @@ def _write_replies(model: Model, prompts: list[tuple[int, ...]], length: int, fo
         closing(StoreWriter(folder, model.tokenizer, None, None)) as writer,
         progress("Writing replies", len(fitting), "prompts") as bar,
     ):
-        for first in range(0, len(fitting), BATCH_SIZE):
-            batch = fitting[first : first + BATCH_SIZE]
-            options = SampleOptions(
-                num_samples=1, max_new_tokens=length, batch_size=BATCH_SIZE, temperature=0, chat=is_chat
-            )
-            sampling = Sampling(model, replace(options, sampler="autoregressive"), [Prompt(ids=ids) for ids in batch])
-            for ids, sample in zip(batch, sampling, strict=True):
-                writer.add_prompt(ids, None, None)
-                writer.add(sample.generated, len(sample.response.encode()))
-                writer.end_document(None, sample.stop_token)
-                bar.advance()
+        keys: dict[str, Any] = {"max_new_tokens": length, "batch_size": BATCH_SIZE, "temperature": 0, "chat": is_chat}
+        options = SampleOptions(num_samples=1, sampler="autoregressive", **keys)
+        for ids, sample in zip(fitting, Sampling(model, options, [Prompt(ids=ids) for ids in fitting]), strict=True):
+            writer.add_prompt(ids, None, None)
+            writer.add(sample.generated, len(sample.response.encode()))
+            writer.end_document(None, sample.stop_token)
+            bar.advance()
         writer.summary["chat"] = is_chat
         writer.finish()

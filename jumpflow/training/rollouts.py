@@ -72,10 +72,8 @@ class RolloutSampler:
             self.tied_groups = None
 
     def _rollouts(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
-        model, options = (
-            Model(self.blueprint, tensors_of(network), self.learner.device, self.learner.dtype),
-            self.options,
-        )
+        learner, options = self.learner, self.options
+        model = Model(self.blueprint, tensors_of(network), learner.device, learner.dtype, packs=False)
         model.layout = self.blueprint.layout  # a sample that is to be learned from does not outgrow model.length
         self.reward.check_model(model)
         documents = [self.examples.document(example) for example in batch.examples]

@@ -36,6 +36,7 @@ from .optim import rate_factor
 log = logging.getLogger(__name__)
 Keys = dict[str, Any]  # dotted
 FIXED_IN_A_RUN = (Binds.WEIGHTS, Binds.MODEL, Binds.RUN)
+SMALL_WIDTH = 768
 OF_THE_STEPS = ("optim.", "training.ema_decay", "training.precision")  # how the names of such keys start
 
 
@@ -53,7 +54,7 @@ class Stated:
             raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
         self.keys = dict(keys)
         self.defaults: Keys = {}
-        """Those that a structure brings. They give way to every key that is stated, stored or carried over."""
+        """Those of a size or a structure. They give way to every key that is stated, stored or carried over."""
         self.trust_code = self.keys.pop("trust_code", False)  # consent is never stored
         self.keys |= _implied(keys)
         self.keys |= {key: anchored_encoder(keys[key]) for key in keys if key.startswith(f"{CONDITIONS}.")}
@@ -91,6 +92,22 @@ def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str
     selection = stated.selection(stated.keys if earlier is None else _overlaid(earlier, stated), earlier_code or {})
     selection.reject_idle(selection.idle_keys())
     return selection
+
+
+def defaults_of_size(config: TrainConfig) -> Keys:
+    """Those of a new network from the width of `model=small` on. The usual defaults were tuned on the tiny one.
+
+    Muon's recipe is that of nanochat, which was tuned at this width. The intervals, and AdamW's rate when it is alone,
+    are those of Meta's flow_matching text example, which has this size.
+    """
+    width = config.model.hidden_size
+    if width < SMALL_WIDTH:
+        return {}
+    scale = (width / SMALL_WIDTH) ** -0.5
+    keys: Keys = {"training.snapshot": 2000, "training.eval_freq": 20000}
+    if config.optim.optimizer == "adamw":
+        return keys | {"optim.lr": round(3e-4 * scale, 6)}
+    return keys | {"optim.lr": round(0.004 * scale, 5), "optim.muon_lr": 0.02, "optim.muon_momentum": 0.95}
 
 
 def goes_on_from(stated: Stated, earlier: Keys) -> bool:

@@ -25,6 +25,7 @@ from ..config.showing import as_yaml
 from ..errors import UserError, brief
 from ..parts import code
 from ..parts.selection import BUILT_IN, is_code_key
+from ..parts.weights import State
 from ..system.atomic import append_text, replacing, sync, write_text
 from ..system.cache import digest
 
@@ -154,7 +155,7 @@ class WorkDir:
         append_text(self.path / "environment.jsonl", json.dumps(environment) + "\n")
 
     def separate_links(self) -> None:
-        """Format 1 kept the latest and the best as hard links to numbered files."""
+        """Make copies of the latest and the best. With links, writing over one name would change the others."""
         for file in (self.latest, self.best):
             if file.exists() and file.stat().st_nlink > 1:
                 with replacing(file) as aside:
@@ -203,28 +204,38 @@ class WorkDir:
                 "Restore them, or choose a new work_dir, or delete that folder."
             )
 
-    def save(self, checkpoint: Checkpoint, best: bool, keep: int) -> None:
-        """The latest is replaced last, and old files go only then. So a kill at any point leaves a whole run."""
-        file = self.checkpoints / f"step_{checkpoint.step:06}.pth"
+    def save(self, contents: dict[str, Any], frozen: State, best: bool, keep: int) -> None:
+        """The latest is replaced last, and old files go only then. So a kill at any point leaves a whole run.
+
+        The latest and the best start as hard links, so that one write is enough to make the step safe.
+        """
+        step = contents["step"]
+        file = self.checkpoints / f"step_{step:06}.pth"
         try:
-            contents = checkpoint.contents()
-            if contents["frozen"] and not (self.checkpoints / contents["frozen"]).exists():
-                _write({"model": checkpoint.frozen}, self.checkpoints / contents["frozen"])
+            if frozen and not (self.checkpoints / contents["frozen"]).exists():
+                _write({"model": frozen}, self.checkpoints / contents["frozen"])
             _write(contents, file)
-            for name in ["best.pth", self.latest.name] if best else [self.latest.name]:
-                with replacing(self.checkpoints / name) as aside:
-                    shutil.copyfile(file, aside)  # with a link, writing over one name would change the others
+            for other in [self.best, self.latest] if best else [self.latest]:
+                with replacing(other) as aside:
+                    _link(file, aside)
             sync(self.checkpoints)
+            numbered = self.numbered()
+            for old in [*numbered[: numbered.index(file) + 1][:-keep], *self.checkpoints.glob(".*.partial")]:
+                old.unlink()
+            self.separate_links()
         except (OSError, RuntimeError) as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error
             raise UserError(
-                f"Cannot save step {checkpoint.step} in {self.checkpoints}: {brief(cause)}.\n"
+                f"Cannot save step {step} in {self.checkpoints}: {brief(cause)}.\n"
                 "The earlier checkpoints are whole. Free some space, and resume."
             ) from None
-        numbered = self.numbered()
-        up_to_now = numbered[: numbered.index(file) + 1]
-        for old in [*up_to_now[:-keep], *self.checkpoints.glob(".*.partial")]:
-            old.unlink()
+
+
+def _link(file: Path, name: Path) -> None:
+    try:
+        name.hardlink_to(file)
+    except OSError:  # the file system has no links
+        shutil.copyfile(file, name)
 
 
 def _write(contents: dict[str, Any], file: Path) -> None:

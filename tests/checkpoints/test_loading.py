@@ -108,7 +108,8 @@ def test_an_export_gives_the_logits_of_its_run(cli, source):
     }
     assert len({file.stat().st_mode for file in Path("ema").iterdir()}) == 1
     assert_same(logits("ema"), logits(run))
-    assert_same(logits("raw", dtype="bfloat16"), logits(run, weights="raw", dtype="bfloat16"))
+    rounded = [each.bfloat16().float() for each in jumpflow.load(run, weights="raw").network.parameters()]
+    assert_same(list(jumpflow.load("raw").network.parameters()), rounded)
     assert (
         f"{bound:.4f}" in Path("ema/README.md").read_text()
         and "None were measured" in Path("raw/README.md").read_text()

@@ -140,6 +140,7 @@ def test_a_drafter_saves_passes_and_leaves_the_text_as_it_was(cli, monkeypatch):
     Path("prompts.txt").write_text("\n".join(prompts))
     keys = ["experiment=draft", "init_from=lm", "data.train=prompts.txt", "flow.options.reply_length=12"]
     keys += ["model.length=64", "model.lora_rank=8", "optim.lr=0.02", "optim.n_iters=60", "training.precision=float32"]
+    keys += ["flow.block_size=4", "model.options.lora_layers=all"]
     cli("train", "work_dir=whole", *keys)
     monkeypatch.setattr("jumpflow.training.replies._write_replies", None)  # they are in the cache now
     cli("train", "work_dir=parts", *keys, "training.stop_at=57")

@@ -102,6 +102,10 @@ def test_speculative_sampling_has_exactly_the_autoregressive_law(monkeypatch, ki
     """Every branch is a row, so the rows of a batch advance unequally."""
     monkeypatch.setattr("jumpflow.flow.samplers.causal.one_draw", lambda law, rng: rng.choose(law / law.sum()))
     monkeypatch.setattr("jumpflow.flow.samplers.causal._happens", lambda chain, p: chain.rng.choose([1 - p, p]))
+    monkeypatch.setattr(
+        "jumpflow.flow.decoding.draw_next",
+        lambda logits, rngs, shaping: torch.tensor([*map(Branching.choose, rngs, shaping.probabilities(logits))]),
+    )
     network, prompts = network_of(kind, 0.3), [(), (2, 0)]
     for sampler in (flow.samplers.speculative, flow.samplers.autoregressive):
         law, pending = Counter(), [(prompt, []) for prompt in prompts]

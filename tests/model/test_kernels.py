@@ -9,7 +9,7 @@ from support import assert_same_run, losses, saved
 
 import jumpflow
 from jumpflow.model.mixing import rotary_table
-from jumpflow.system import hardware, kernels
+from jumpflow.system import hardware, kernels, packing
 from jumpflow.training.optim import QUINTIC, orthogonalised
 
 ZEN_3 = {"sse4a": True}
@@ -21,7 +21,7 @@ needs_mkl = pytest.mark.skipif(not kernels.HAS_MKL, reason="this build of torch 
 @pytest.fixture
 def onednn(monkeypatch):
     """Sends even the smallest products to oneDNN, and counts them."""
-    for name, value in {"USES_ONEDNN": True, "LEAST_WORK": 1, "LEAST_WIDTH": 1, "LEAST_PACKED": 1}.items():
+    for name, value in {"USES_ONEDNN": True, "LEAST_WORK": 1, "LEAST_WIDTH": 1}.items():
         monkeypatch.setattr(kernels, name, value)
     monkeypatch.setattr(kernels, "onednn_linear", spy := Mock(wraps=kernels.onednn_linear))
     return spy
@@ -33,7 +33,7 @@ def test_onednn_is_chosen_only_where_mkl_is_held_back_and_torch_has_it(monkeypat
     assert [kernels.prefers_onednn(cpu) for cpu in (ZEN_5, ZEN_3, INTEL, {})] == [True, False, False, False]
     monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", "AVX2")
     assert kernels.prefers_onednn(INTEL)
-    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(kernels, "HAS_ONEDNN", False)
     assert not kernels.prefers_onednn(ZEN_5)
 
 
@@ -54,19 +54,39 @@ def test_a_linear_layer_has_torchs_values_and_derivatives(onednn, inputs, output
 
 
 @needs_mkl
-@pytest.mark.parametrize("uses_onednn", [False, True])
-def test_packed_weights_give_the_same_and_are_never_stale(monkeypatch, uses_onednn):
-    monkeypatch.setattr(kernels, "USES_ONEDNN", uses_onednn)
-    monkeypatch.setattr(kernels, "LEAST_PACKED", 1)
-    layer, x = kernels.Linear(8, 6), torch.randn(2, 3, 8)
-    for _ in range(2):
-        with torch.no_grad(), kernels.fixed_weights():
-            for scale in range(2 * kernels.PACK_AFTER):
-                torch.testing.assert_close(layer(x), x @ layer.weight.T + layer.bias)
-                for weight in (layer.weight[:3], layer.weight[3:], scale * layer.weight):
-                    torch.testing.assert_close(kernels.linear(x, weight), x @ weight.T)
-            assert len(kernels._packed_weights.get().copies) == 3
-        layer.weight.data.neg_()
+@pytest.mark.parametrize(("dtype", "bytes_per_weight"), [(torch.float32, 4), (torch.bfloat16, 2)])
+def test_packed_weights_give_the_same_are_kept_and_are_never_stale(monkeypatch, dtype, bytes_per_weight):
+    monkeypatch.setattr(packing, "LEAST_PACKED", 1)
+    monkeypatch.setattr(packing, "_packed", packs := Mock(wraps=packing._packed))
+    torch.manual_seed(0)
+    layer, x, copies = kernels.Linear(512, 6, dtype=dtype).requires_grad_(False), torch.randn(2, 3, 512), {}
+    data = layer.weight.data
+    changes = [data.neg_, lambda: data.mul_(2), lambda: data.copy_(data.flip(1)), data[4, 5:6].zero_]
+    for change in [lambda: None, *changes]:
+        change()
+        for _ in range(2):
+            with torch.no_grad(), packing.fixed_weights(packing.PackedWeights(copies)):
+                torch.testing.assert_close(layer(x), x @ layer.weight.float().T + layer.bias)
+                torch.testing.assert_close(kernels.linear(x, 2 * layer.weight), 2 * x @ layer.weight.float().T)
+    assert packs.call_count == 1 + len(changes)
+    assert [copy.size for copy in copies.values()] == [data.numel() * bytes_per_weight]
+
+
+@needs_mkl
+@pytest.mark.parametrize("scale", [1e-7, 1e6])
+def test_weights_beyond_the_range_of_float16_are_not_packed_in_it(scale):
+    weight, x = (scale * torch.randn(64, 64)).bfloat16(), torch.randn(2, 64)
+    torch.testing.assert_close(packing._packed([weight]).product(x) / scale, x @ weight.float().T / scale)
+
+
+def test_frozen_weights_of_16_bits_give_the_gradient_of_their_wide_copy_and_keep_none(monkeypatch):
+    monkeypatch.setitem(kernels.CONVERTED, "cpu", 4 * 8)
+    weight, x, kept = torch.randn(10, 8).bfloat16(), torch.randn(2, 3, 8, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+        ours = kernels.linear(x, weight)
+    results = ([y, *torch.autograd.grad(y.sin().sum(), x)] for y in (ours, x @ weight.float().T))
+    torch.testing.assert_close(*results)
+    assert [each.data_ptr() for each in kept] == [weight.data_ptr()]
 
 
 @needs_mkl
@@ -124,7 +144,8 @@ def test_attention_by_products_has_the_fused_kernels_values_and_gradients(monkey
     torch.manual_seed(0)
     tensors = [torch.randn(3, 3, length, 4, dtype=torch.float64, requires_grad=True) for length in (5, 7, 7)]
     mask = mask_shape and (torch.rand(mask_shape) < 0.5).index_fill(3, torch.tensor(2), True)
-    ours, theirs = kernels._ByProducts.apply(*tensors, mask), F.scaled_dot_product_attention(*tensors, mask)
+    bias = None if mask is None else kernels.attention_bias(mask, 1, torch.float64)
+    ours, theirs = kernels._ByProducts.apply(*tensors, bias), F.scaled_dot_product_attention(*tensors, mask)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), tensors)] for y in (ours, theirs)))
 
 
