@@ -21,6 +21,7 @@ from jumpflow.system.kernels import HAS_MKL
 from jumpflow.system.packing import onednn_linear
 
 T = TypeVar("T")
+SHAPES = ((2048, 2048, 2048), (2048, 768, 3072), (1024, 256, 1024))
 
 
 def now() -> float:
@@ -63,7 +64,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
-    return max(accumulate(size for _, size in events))
+    return max(accumulate((size for _, size in events), initial=0))
 
 
 def in_turn(sides: Sequence[Callable[[], float]], turns: int) -> list[float]:
@@ -72,10 +73,10 @@ def in_turn(sides: Sequence[Callable[[], float]], turns: int) -> list[float]:
     return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
-def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s: the best product that the machine can do, of any kernel that torch has, at any of three shapes."""
+def matmul_peak(device: torch.device, dtype: torch.dtype, shapes: Sequence[tuple[int, int, int]] = SHAPES) -> float:
+    """FLOP/s: the best product that the machine can do, of any kernel that torch has, at any of the shapes."""
     best = 0.0
-    for shape in ((2048, 2048, 2048), (2048, 768, 3072), (1024, 256, 1024)):
+    for shape in shapes:
         rows, inner, columns = (4 * size if device.type == "cuda" else size for size in shape)
         x, weight = (torch.randn(size, inner, device=device, dtype=dtype) for size in (rows, columns))
         kernels = [partial(F.linear, x, weight), partial(torch.mm, x, weight.T.contiguous())]

@@ -1,7 +1,4 @@
-"""Causal models as flows:  python benchmarks/pretrained.py both shakespeare.txt | drafting RUN PROMPTS | loading
-
-`drafting` takes a run of experiment=draft, and a file of prompts that it was not trained on, one a line.
-"""
+"""Causal models as flows:  python benchmarks/pretrained.py both shakespeare.txt | loading"""
 
 import argparse
 import json
@@ -13,15 +10,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from measuring import now, print_table, side_by_side
+from measuring import print_table, side_by_side
 
 import jumpflow
 from jumpflow.cli import main as command
-from jumpflow.data.conversations import Conversation
 from jumpflow.system.hardware import keep_freed_memory
-from jumpflow.tokens.chat import Chat
 
-NEW_TOKENS = 96
 LOADING = """
 import re, sys, torch, jumpflow, jumpflow.model.decoder
 def peak():  # getrusage would start from the parent's
@@ -51,47 +45,6 @@ def both(text: Path, scratch: Path) -> None:
     results = side_by_side([partial(on_characters, text, scratch / str(n), keys) for n, keys in enumerate(runs)])
     table = [[*map(str, keys.values()), *cells] for keys, cells in zip(runs, results, strict=True)]
     print_table(["`flow.block_size`", "`flow.ar_weight`", "the flow's bound", "autoregressive", "tokens a pass"], table)
-
-
-def drafting(folder: Path, file: Path) -> None:
-    """The four sides take turns on each prompt, in float32. The first prompt only warms them up."""
-    from transformers import AutoModelForCausalLM
-
-    run = jumpflow.load(folder, dtype="float32")
-    original = AutoModelForCausalLM.from_pretrained(run.config.data.tokenizer, dtype=torch.float32).to(run.device)
-    chat, passes = Chat(run.tokenizer), []
-    original.register_forward_pre_hook(lambda *_: passes.append(1))
-
-    def theirs(prompt: str, ids: list[int], **options: Any) -> tuple[list[int], int]:
-        passes.clear()
-        given = torch.tensor([ids], device=run.device)
-        output = original.generate(given, max_new_tokens=NEW_TOKENS, do_sample=False, **options)[0, len(ids) :]
-        return [token for token in output.tolist() if token not in (chat.end_of_turn, run.tokenizer.eos)], len(passes)
-
-    def ours(prompt: str, ids: list[int], sampler: str) -> tuple[list[int], int]:
-        options = {"chat": True, "temperature": 0, "num_samples": 1, "length": len(ids) + NEW_TOKENS}
-        (sample,) = run.sample(prompt=prompt, sampler=sampler, **options)
-        return sample.generated, sample.calls
-
-    sides = {
-        "`generate`": theirs,
-        "`generate`, with prompt lookup": partial(theirs, prompt_lookup_num_tokens=3),
-        "`sampler=autoregressive`": partial(ours, sampler="autoregressive"),
-        "`sampler=speculative`": partial(ours, sampler="speculative"),
-    }
-    results: dict[str, list[tuple[list[int], int, float]]] = {name: [] for name in sides}
-    for prompt in file.read_text().splitlines():
-        for name, side in sides.items():
-            started = now()
-            results[name].append((*side(prompt, chat.prompt(Conversation.of(prompt))), now() - started))
-    table, plain = [], results["`generate`"][1:]
-    for name, (_, *own) in results.items():
-        count = sum(min(NEW_TOKENS, len(tokens) + 1) for tokens, _, _ in own)  # with the token that ends a reply
-        calls, seconds = (sum(each[part] for each in own) for part in (1, 2))
-        speed = count / seconds
-        same = sum(a[0] == b[0] for a, b in zip(own, plain, strict=True))
-        table.append([name, f"{count / calls:.2f}", f"{speed:.1f}", f"{same} of {len(own)}"])
-    print_table(["", "tokens a pass", "tokens/s", "replies as `generate`'s"], table)
 
 
 def loading(scratch: Path) -> None:
@@ -126,13 +79,13 @@ def loading(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["both", "drafting", "loading"])
+    parser.add_argument("part", choices=["both", "loading"])
     parser.add_argument("paths", nargs="*", type=Path)
     options = parser.parse_args()
     keep_freed_memory()
     with TemporaryDirectory() as scratch:
         parts = {"both": partial(both, scratch=Path(scratch)), "loading": partial(loading, Path(scratch))}
-        (parts | {"drafting": drafting})[options.part](*options.paths)
+        parts[options.part](*options.paths)
 
 
 if __name__ == "__main__":

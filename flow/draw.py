@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jumpflow.system.compiling import compiled_if_asked
+from jumpflow.system.compiling import compiled, is_worth_compiling
 from jumpflow.system.kernels import full_precision, to_device
 
 from .chains import Ask, Draws
@@ -171,20 +171,24 @@ def one_draw(weights: Tensor, rng: np.random.Generator) -> int:
 
 def most_probable(logits: Tensor) -> Tensor:
     """[n, 3] in float64: each position's best token, its probability, and no entropy. `logits` is overwritten."""
-    parts = [part.cpu() if part.is_mps else part for part in compiled_if_asked(_best_against_the_rest, logits)(logits)]
-    tokens, gap, log_share = (part.double() for part in parts)
-    odds_against = (-gap).exp() * (-log_share).expm1()
-    return torch.cat([tokens, 1 / (1 + odds_against), torch.zeros_like(tokens)], dim=1)
+    best_and_odds = compiled(_by_the_formula) if is_worth_compiling(logits) else _in_two_passes
+    tokens, odds = ((part.cpu() if part.is_mps else part).double() for part in best_and_odds(logits))
+    return torch.cat([tokens, 1 / (1 + odds), torch.zeros_like(odds)], dim=1)
 
 
-def _best_against_the_rest(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The best token, a gap by which its logit is lowered, and the log-probability that it then has.
+def _by_the_formula(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The best token, and the odds against it. Beside that token, a float32 sum would lose the others."""
+    best, tokens = logits.max(-1, keepdim=True)
+    is_other = torch.arange(logits.shape[1], device=logits.device) != tokens
+    return tokens, ((logits - best).exp() * is_other).sum(-1, keepdim=True)
 
-    Beside the best token itself, a float32 sum would lose the others, and all sure positions would tie.
-    """
+
+def _in_two_passes(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The same without a compiler. The best logit is lowered, and the probability that it then has gives the odds."""
     best, tokens = logits.max(-1, keepdim=True)
     lowered = best - GAP
-    return tokens, best - lowered, logits.scatter_(1, tokens, lowered).log_softmax(-1).gather(1, tokens)
+    log_share = logits.scatter_(1, tokens, lowered).log_softmax(-1).gather(1, tokens)
+    return tokens, (lowered - best).exp() * (-log_share).expm1()
 
 
 def draw_next(logits: Tensor, rngs: Sequence[np.random.Generator], shaping: Shaping) -> Tensor:

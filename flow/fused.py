@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from jumpflow.errors import UserError
-from jumpflow.system.compiling import compiled_if_asked, is_worth_compiling
+from jumpflow.system.compiling import compiled, is_worth_compiling
 from jumpflow.system.kernels import full_precision, product, product_type
 
 from .network import Chunk, check_shape
@@ -110,7 +110,7 @@ def _by_the_compiler(scoring: "Scoring", term: "Term", logits: Buffered) -> tupl
     padded, index = logits.padded.detach().requires_grad_(), logits.chunk.positions
     given = logits.path.scored_from_log_u(logits.padded, scoring.targets, index)
     with torch.enable_grad():
-        value = compiled_if_asked(_weighted_sum, padded)(padded, term, given, scoring.targets.weights[index])
+        value = compiled(_weighted_sum)(padded, term, given, scoring.targets.weights[index])
     _check_gradient(value, padded)
     return value.detach(), torch.autograd.grad(value, padded)[0]
 

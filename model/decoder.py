@@ -23,6 +23,16 @@ NEVER = -1e30  # the logit of a token that is never drawn
 ADAPTED = {"all": ("",), "mlp_output": (".mlp.down_proj", ".mlp.c_proj")}  # the ends of those layers' names
 
 
+class Conv1D(nn.Module):
+    """GPT-2's linear layer, which keeps its weights as [in, out], with our product."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.T, self.bias)
+
+
 class Decoder(Backbone, BlockDenoiser):
     """`pretrained` is the model's own config as JSON, with these further entries:
 
@@ -72,10 +82,7 @@ class Decoder(Backbone, BlockDenoiser):
         for block in blocks:
             block.forward = partial(gpt2_layer if self.is_gpt2 else llama_layer, block)
         for layer in linear_layers(self.body).values():
-            if isinstance(layer, nn.Linear):
-                layer.__class__ = Linear
-            else:
-                layer.forward = partial(_transposed_linear, layer)
+            layer.__class__ = Linear if isinstance(layer, nn.Linear) else Conv1D
         self.sharing = config.num_attention_heads // getattr(config, "num_key_value_heads", config.num_attention_heads)
         if is_published:
             self._never_draw_the_mask()
@@ -133,11 +140,6 @@ class Decoder(Backbone, BlockDenoiser):
         """Each token's own output, and not the one before it that predicts it."""
         clean_block = 1 if self.causal else process.block_size or x_1.tokens.shape[1]
         return hidden_states(self, clean_view(x_1, torch.arange(x_1.tokens.numel()), clean_block))
-
-
-def _transposed_linear(layer: Any, x: Tensor) -> Tensor:
-    """GPT-2 keeps its weights as [in, out]."""
-    return linear(x, layer.weight.T, layer.bias)
 
 
 def _checked_config(pretrained: str | None, length: int, dropout: float) -> Any:

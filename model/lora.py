@@ -1,16 +1,17 @@
-"""Low-rank adapters (LoRA, arXiv 2106.09685) on the linear layers of a pretrained model's blocks, by peft."""
+"""Low-rank adapters (LoRA, arXiv 2106.09685) on the linear layers of a pretrained model's blocks."""
 
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from jumpflow.errors import UserError, extra
+from jumpflow.errors import UserError
+
+from .layers import zeroed
 
 ADAPTER = re.compile(r"body\.(?P<layer>.+)\.(?P<factor>lora_[AB])\.default\.weight")
 Gate = Callable[[], Tensor | None]
@@ -25,35 +26,44 @@ def linear_layers(module: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def add_adapter(
-    body: nn.Module, blocks: nn.Module, rank: int, gate: Gate | None = None, endings: str | tuple[str, ...] = ""
-) -> None:
-    """Adapt the linear layers of `blocks` whose names have one of the `endings`, and freeze all else in `body`.
+class Adapted(nn.Module):
+    """x ↦ W·x + B·A·x. The weights have the names that peft gives them.
 
     `gate` gives 1 or 0 for each position, [B, T, 1], or None for 0 everywhere.
     """
-    peft = extra("lora", "peft")
-    in_blocks = set(blocks.modules())
-    layers = {name: each for name, each in linear_layers(body).items() if each in in_blocks and name.endswith(endings)}
-    is_transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())
-    config = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers), fan_in_fan_out=is_transposed)
-    peft.inject_adapter_in_model(config, body)
-    adapted: list[Any] = [*map(body.get_submodule, layers)]
-    for layer in adapted:
-        layer.with_update = partial(_with_update, layer.lora_A.default, layer.lora_B.default, gate)
-        layer.forward = partial(_adapted, layer)
+
+    def __init__(self, base_layer: Any, rank: int, gate: Gate | None) -> None:
+        super().__init__()
+        outputs, inputs = base_layer.weight.shape[:: 1 if isinstance(base_layer, nn.Linear) else -1]
+        self.base_layer, self.gate = base_layer, gate
+        self.lora_A = nn.ModuleDict({"default": nn.Linear(inputs, rank, bias=False)})
+        self.lora_B = nn.ModuleDict({"default": zeroed(nn.Linear(rank, outputs, bias=False))})
+
+    @property
+    def weight(self) -> Tensor:
+        """Some of transformers' models read its type."""
+        return self.base_layer.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.with_update(x, self.base_layer(x))
+
+    def with_update(self, x: Tensor, y: Tensor) -> Tensor:
+        """`y` is W·x."""
+        down, up = (cast(Tensor, factor["default"].weight) for factor in (self.lora_A, self.lora_B))
+        if self.gate is None:
+            return y + F.linear(F.linear(x, down), up)
+        is_on = self.gate()
+        return y if is_on is None else y + F.linear(F.linear(x, down) * is_on, up)
 
 
-def _adapted(layer: Any, x: Tensor) -> Tensor:
-    return layer.with_update(x, layer.base_layer(x))
-
-
-def _with_update(down: nn.Linear, up: nn.Linear, gate: Gate | None, x: Tensor, y: Tensor) -> Tensor:
-    """y + B·A·x."""
-    if gate is None:
-        return y + F.linear(F.linear(x, down.weight), up.weight)
-    is_on = gate()
-    return y if is_on is None else y + F.linear(F.linear(x, down.weight) * is_on, up.weight)
+def add_adapter(
+    body: nn.Module, blocks: nn.Module, rank: int, gate: Gate | None = None, endings: str | tuple[str, ...] = ""
+) -> None:
+    """Adapt the linear layers of `blocks` whose names have one of the `endings`, and freeze all else in `body`."""
+    body.requires_grad_(False)
+    for name, layer in linear_layers(blocks).items():
+        if name.endswith(endings):
+            blocks.set_submodule(name, Adapted(layer, rank, gate))
 
 
 def with_new_adapter(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], seed: int) -> dict[str, Tensor]:

@@ -23,4 +23,4 @@ training:
 optim:
   optimizer: adamw
   lr: 2.0e-3
-  n_iters: 300
+  n_iters: 360

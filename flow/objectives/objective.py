@@ -123,12 +123,14 @@ class PerPosition(Objective):
 
     def forward(self, network: Any, batch: Batch) -> Loss:
         noised = batch.noise(for_bound=self.for_bound)
-        term = self._checked_term if batch.step == 1 else self.term
-        return Loss(total_loss(network, batch.path, noised, term), noised.count)
+        return Loss(total_loss(network, batch.path, noised, self._checked_term), noised.count)
 
     def _checked_term(self, scored: Scored) -> Tensor:
+        """A term with parameters never runs compiled, so the check can be left out there."""
         values = self.term(scored)
-        if isinstance(values, Tensor) and set(other_leaves(values, vars(scored).values())) - set(self.parameters()):
+        if torch.compiler.is_compiling() or not isinstance(values, Tensor):
+            return values
+        if set(other_leaves(values, vars(scored).values())) - set(self.parameters()):
             raise UserError(
                 "flow.loss_function uses a parameter that nothing would train or save. "
                 "Make the loss a class, with the parameter as its attribute."

@@ -50,11 +50,6 @@ def is_worth_compiling(logits: Tensor) -> bool:
     return _is_asked_for.get() and logits.shape[1] >= LEAST_WIDTH
 
 
-def compiled_if_asked(function: Callable[..., Any], logits: Tensor) -> Callable[..., Any]:
-    """A function of `logits`, [n, V], in the form that is to run."""
-    return _compiled(function) if is_worth_compiling(logits) else function
-
-
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)

@@ -1,6 +1,5 @@
 """Fitting a network to the job: compiled, checkpointed, and replicated or sharded over the ranks."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -178,15 +177,20 @@ def on_first_host(state: Mapping[str, Any], ranks: Ranks, copy: bool = True) -> 
 
 
 def _on_first_device(tensor: Any, ranks: Ranks) -> Tensor | None:
-    """FSDP cuts the first axis into equal shards, but for the last ones."""
+    """The other ranks send their shards as they are, and so need no memory for it."""
     if not hasattr(tensor, "device_mesh"):
         return tensor if ranks.is_first else None
-    shard, size = tensor.to_local().contiguous(), math.ceil(len(tensor) / ranks.size)
-    if len(shard) < size:
-        shard = torch.cat([shard, shard.new_zeros(size - len(shard), *shard.shape[1:])])
-    gathered = shard.new_empty(ranks.size * size, *shard.shape[1:]) if ranks.is_first else None
-    dist.gather(shard, None if gathered is None else list(gathered.split(size)))
-    return None if gathered is None else gathered[: len(tensor)]
+    shard = tensor.to_local().contiguous()
+    if not ranks.is_first:
+        if shard.numel():
+            dist.send(shard, 0)
+        return None
+    gathered = shard.new_empty(tensor.shape)
+    own, *others = gathered.chunk(ranks.size)  # as FSDP cuts it: the last ranks may have nothing
+    own.copy_(shard)
+    for rank, part in enumerate(others if gathered.numel() else (), 1):
+        dist.recv(part, rank)
+    return gathered
 
 
 def like(parameter: Any, tensor: Tensor) -> Tensor:

@@ -127,7 +127,7 @@ def test_the_default_warm_up_is_at_most_a_tenth(steps):
 def test_the_gpu_tests_and_the_speed_benchmark_import_none_of_the_heavy_packages():
     heavy = {"rich", "hydra", "datasets", "wandb", "transformers", "tokenizers", "pyarrow", "flow_matching"}
     folders = ["tests", "tests/distributed", "benchmarks"]
-    script = f"import sys; sys.path += {folders}; import test_gpu, speed; print({heavy} & {{*sys.modules}})"
+    script = f"import sys; sys.path += {folders}; import test_gpu, speed, gpu_stages; print({heavy} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"
 
 
