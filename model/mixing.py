@@ -6,6 +6,7 @@ The axes that every layer moves are moved without einops, which would cost a sma
 """
 
 import copy
+import operator
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -137,6 +138,11 @@ class TiledMixer(RuledMixer):
             self.windows = [self._windows(part) for part in (columns[: span.end], columns[span.end :]) if len(part)]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool = False) -> Tensor:
+        """It is kept from the compiler, which would need a graph for every number of tiles."""
+        attended = _outside_the_compiler if torch.compiler.is_compiling() else operator.call
+        return attended(self._attended, queries, keys, values, is_last)
+
+    def _attended(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool) -> Tensor:
         query_tiles, key_tiles, value_tiles = (part.split(self.widths, dim=2) for part in (queries, keys, values))
         mixed = []
         for number, (own, seen, mask) in enumerate(zip(query_tiles, self.seen_tiles, self.masks, strict=True)):
@@ -261,13 +267,18 @@ _cached_attention.register_fake(lambda queries, keys, values: queries.new_empty(
 _cached_neighbours.register_fake(lambda h, weights: h.new_empty(h.shape))
 
 
-def _uncompiled(method: Callable[..., Tensor], operator: Any, mixer: CachedMixer, *tensors: Tensor) -> Tensor:
+def _uncompiled(method: Callable[..., Tensor], as_operator: Any, mixer: CachedMixer, *tensors: Tensor) -> Tensor:
     """The compiler takes an operator as it is, and so keeps a layer in one graph. An operator has no gradient."""
     if not torch.compiler.is_compiling():
         return method(mixer, *tensors)
     if any(tensor.requires_grad for tensor in tensors):
-        return torch.compiler.disable(method)(mixer, *tensors)
-    return operator(*tensors)
+        return _outside_the_compiler(method, mixer, *tensors)
+    return as_operator(*tensors)
+
+
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler, and add two seconds to every start
+def _outside_the_compiler(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    return function(*arguments)
 
 
 def picked(x: Tensor, at: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from support import (
     causal_config,
     causal_nats,
     losses,
+    randomised,
     read_jsonl,
     saved,
     write_bytes_lm,
@@ -22,6 +23,9 @@ from support import (
 )
 
 import jumpflow
+from jumpflow.flow import Sequences
+from jumpflow.flow.view import clean_view
+from jumpflow.system.packing import PackedWeights, fixed_weights
 from jumpflow.training.plan import make_plan
 
 PAIRS = [("i saw an", " owl"), ("is it an owl", "?"), ("i saw an o", "wl"), ("it is ", "an owl")]
@@ -244,3 +248,28 @@ def test_the_length_comes_from_the_data_and_sampling_may_go_beyond_it(cli):
     assert len(run.sample(length=200, **options)[0].tokens) == 200
     assert len(jumpflow.load("run", row_length=256).sample(length=200, **options)[0].tokens) == 200
     assert "at most 512" in cli.error("sample", "work_dir=run", "prompt=hi", "length=600")
+
+
+@pytest.mark.parametrize(
+    ("family", "changed"),
+    [
+        ("gpt2", {"scale_attn_weights": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.1}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_our_layers_follow_the_config_with_plain_and_with_packed_weights(monkeypatch, family, changed):
+    monkeypatch.setattr("jumpflow.system.packing.LEAST_PACKED", 1)
+    config = write_causal_lm("lm", family).config
+    config.update(changed)
+    randomised(transformers.AutoModelForCausalLM.from_config(config), 0.3).bfloat16().save_pretrained("lm")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("lm", dtype=torch.float32, attn_implementation="eager")
+    run, tokens = jumpflow.load("lm"), torch.arange(30, 42)[None]
+    view = clean_view(Sequences.of(tokens), torch.arange(12), 1)
+    for packed in (None, PackedWeights()):
+        with torch.no_grad(), fixed_weights(packed):
+            ours = run.network.head(run.network.run(view))
+        torch.testing.assert_close(ours, theirs(tokens).logits[0, :, :260], atol=1e-4, rtol=1e-4)

@@ -248,3 +248,30 @@ def test_named_corpora_have_their_own_keys():
     data = prepared(["first", "second"], valid=["third", "c.txt"], corpora=corpora)
     assert [len(store.documents) for store in data.train] == [1, 2]
     assert {name: len(store.documents) for name, store in data.valid.items()} == {"third": 2, "c": 1}
+
+
+@pytest.mark.parametrize("faults", [[3], [17, 18, 40], [9] * 6])
+def test_a_stream_goes_on_where_it_was_after_a_fault_of_the_network(monkeypatch, faults):
+    import datasets
+
+    from jumpflow.data import tables
+
+    monkeypatch.setattr(tables, "WAITS", [0.001] * 5)
+    monkeypatch.setattr(tables, "ROWS_PER_MARK", 4)
+    files = [str(write_jsonl(f"{start}.jsonl", [{"n": n} for n in range(start, start + 15)])) for start in (0, 15, 30)]
+    left, read = list(faults), []
+
+    def unreliable(row):
+        read.append(row["n"])
+        if left[:1] == [row["n"]]:
+            raise ConnectionError(left.pop(0))
+        return row
+
+    rows = tables._through_faults(
+        datasets.load_dataset("json", data_files=files, streaming=True)["train"].map(unreliable), "a/b"
+    )
+    if len(faults) > 5:
+        with pytest.raises(ConnectionError):
+            list(rows)
+    else:
+        assert [row["n"] for row in rows] == [*range(45)] and len(read) <= 45 + 15 * len(faults)

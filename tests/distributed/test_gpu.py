@@ -2,7 +2,7 @@
 
     pytest --noconftest -m gpu tests/distributed/test_gpu.py
 
-`make gpu` runs them, and then the speed benchmark. test_simulated_cuda.py runs them where there is no GPU.
+`make gpu` runs them after the benchmark. test_simulated_cuda.py runs them where there is no GPU.
 """
 
 from contextlib import contextmanager
@@ -63,8 +63,9 @@ def waits_are_errors():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_bfloat16_training_follows_float32_on_the_cpu(kind):
-    """On CUDA it is compiled, by default."""
+def test_bfloat16_training_follows_float32_on_the_cpu(monkeypatch, kind):
+    """On CUDA it is compiled, by default, and here its loss is too."""
+    monkeypatch.setattr("jumpflow.system.compiling.LEAST_WIDTH", 1)
     expected = bound(learner(KINDS[kind] | {"training.precision": "float32"}, CPU, 25).ema_model())
     reached = bound(learner(KINDS[kind] | {"training.precision": "bfloat16"}, CUDA, 25).ema_model())
     assert reached == pytest.approx(expected, abs=0.1) and reached < np.log(10) - 0.5
@@ -93,11 +94,16 @@ def test_a_cuda_graph_gives_the_samples_of_plain_calls(kind):
 
 
 DISTILLING = {"flow.loss_function": "distillation", "flow.distillation_rounds": 1, "flow.sampling_steps": 2}
+WAITING_FOR_NOTHING = KINDS | {
+    "distillation": DISTILLING | {"init_from": "teacher"},
+    "causal": {"flow.block_size": 4, "flow.ar_weight": 1},
+    "metric": {"flow.path": "metric"},
+}
 
 
-@pytest.mark.parametrize("keys", [*KINDS.values(), DISTILLING | {"init_from": "teacher"}], ids=[*KINDS, "distillation"])
-def test_a_training_step_never_waits_for_the_device(keys):
-    taught = learner(keys | {"model.compile": False}, CUDA, 2)
+@pytest.mark.parametrize("kind", WAITING_FOR_NOTHING)
+def test_a_training_step_never_waits_for_the_device(kind):
+    taught = learner(WAITING_FOR_NOTHING[kind] | {"model.compile": False}, CUDA, 2)
     with waits_are_errors():
         tally = taught.step(3)
     assert np.isfinite(tally.read()["loss"]).all()

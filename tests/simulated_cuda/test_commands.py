@@ -4,9 +4,11 @@ from unittest.mock import patch
 
 import pytest
 import simcuda
-from support import ROOT, assert_same_run, saved, write_jsonl
+from support import ROOT, assert_same_run, saved, write_causal_lm, write_jsonl
 
 import jumpflow
+from jumpflow.flow.engine import Engine
+from jumpflow.training.learner import Learner
 
 ON_CUDA = ["training.device=cuda", "training.precision=null", "optim.n_iters=4"]
 OWN = ROOT / "tests/own_parts.py"
@@ -71,3 +73,43 @@ def test_a_sampling_step_waits_once(cli, keys, options):
     with simcuda.count_syncs() as waits, patch("jumpflow.flow.paths.path.draw_tokens", wraps=answer) as steps:
         run.sample(**options)
     assert run.device.type == "cuda" and waits.total() == steps.call_count > 1, waits
+
+
+@pytest.mark.parametrize(
+    "recipe", [["flow.block_size=4", "flow.ar_weight=1", "model.lora_rank=2"], ["experiment=draft"]]
+)
+def test_a_decoder_trains_without_waiting_and_decodes_with_one_wait_per_step(cli, recipe):
+    write_causal_lm("lm", "llama").bfloat16().save_pretrained("lm")
+    turns = [
+        [{"role": "user", "content": str(n)}, {"role": "assistant", "content": "ab" * (n % 3 + 1)}] for n in range(20)
+    ]
+    write_jsonl("a.jsonl", [{"messages": each} for each in turns])
+    waits, step = [], Learner.step
+
+    def counted(*arguments):
+        with simcuda.count_syncs() as own:
+            tally = step(*arguments)
+        return waits.append(own) or tally
+
+    keys = ["init_from=lm", "data.train=a.jsonl", "training.eval_freq=0", "training.batch_size=2", "model.length=64"]
+    with patch.object(Learner, "step", counted):
+        cli("train", "work_dir=run", *keys, *ON_CUDA, *recipe, *["flow.options.reply_length=4"] * (len(recipe) == 1))
+    assert len(waits) == 4 and not waits[-1], waits
+
+    run = jumpflow.load("run")
+    for options in ({"sampler": "autoregressive", "top_p": 0.9}, {"sampler": "speculative", "temperature": 0}):
+        with (
+            simcuda.count_syncs() as own,
+            patch.object(Engine, "step", autospec=True, side_effect=Engine.step) as steps,
+        ):
+            run.sample(prompt=["a", "bc"], num_samples=2, max_new_tokens=4, **options)
+        assert own.total() == steps.call_count, own
+
+
+def test_scores_are_in_float32_unless_a_type_is_asked_for(cli):
+    folder = cli.train("run", "training.eval_freq=0")
+    default, on_cpu, reduced = (
+        jumpflow.load(folder, **keys).score(["the cat"])[0].nats
+        for keys in ({}, {"device": "cpu"}, {"dtype": "bfloat16"})
+    )
+    assert default == pytest.approx(on_cpu, abs=1e-5) != reduced
