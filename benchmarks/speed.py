@@ -4,11 +4,14 @@ The parts mini and small are the headline table. The sides of every comparison t
 """
 
 import argparse
+import json
+import os
 import statistics
 import subprocess
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -145,9 +148,35 @@ def start_up(machine: Machine) -> None:
     print_table(["start-up", "seconds"], table)
 
 
+def shared_cores(machine: Machine) -> None:
+    """The tiny model trains on a machine of two cores, of which another program may keep one busy."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("GOMP_", "OMP_"))}
+    settings = {"one thread": {"OMP_NUM_THREADS": "1"}, "OpenMP's own spinning": {"GOMP_SPINCOUNT": "300000"}}
+    settings["**ours**"] = {}
+
+    def seconds_a_token(own: dict[str, str]) -> float:
+        with TemporaryDirectory() as scratch:
+            keys = [f"work_dir={scratch}", "optim.n_iters=60", "training.eval_freq=0", "logging.log_freq=20"]
+            subprocess.run(
+                [sys.executable, "-m", "jumpflow", "train", *keys], env=env | own, check=True, capture_output=True
+            )
+            lines = map(json.loads, Path(scratch, "metrics.jsonl").read_text().splitlines()[1:])
+            return statistics.mean(1 / line["train/tokens_per_second"] for line in lines)
+
+    sides = [partial(seconds_a_token, own) for own in settings.values()]
+    idle = in_turn(sides, TURNS)
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            busy = in_turn(sides, TURNS)
+        finally:
+            other.kill()
+    table = [[name, *(f"{times[0] / times[n]:.2f}×" for times in (idle, busy))] for n, name in enumerate(settings)]
+    print_table(["speed of training", "idle machine", "one core is busy"], table)
+
+
 def main() -> None:
     parts = {size: partial(headline, size) for size in SIZES}
-    parts |= {"blocks": block_training, "growth": growth, "start-up": start_up}
+    parts |= {"blocks": block_training, "growth": growth, "start-up": start_up, "shared-cores": shared_cores}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)} (default: mini small)")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], help="for all sides (default: as ours is)")

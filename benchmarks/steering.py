@@ -6,13 +6,14 @@ RUN is a run of examples/molecules.py. New runs are kept in FOLDER, and a second
 import argparse
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from measuring import now, print_table
+from measuring import in_turn, now, print_table
 
 import jumpflow
 from jumpflow.system.hardware import keep_freed_memory
@@ -109,8 +110,8 @@ def regex(text: Path) -> None:
     table = []
     for pattern in PATTERNS:
         seconds(pattern)  # this builds the automaton
-        plain, constrained = seconds(None), seconds(pattern)
-        table.append([f"`{pattern}`", f"{constrained:.1f}", f"{constrained / plain:.1f}×"])
+        plain, constrained = in_turn([partial(seconds, None), partial(seconds, pattern)], 5)
+        table.append([f"`{pattern}`", f"{constrained:.2f}", f"{constrained / plain:.1f}×"])
     print_table(["`regex`", "seconds", "of plain sampling"], table)
 
 
