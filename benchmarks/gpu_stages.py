@@ -4,14 +4,16 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 from baseline import Baseline
 from contenders import Case
@@ -89,7 +91,8 @@ def training(bench: Bench) -> None:
     bench.report("the uniform source, by its ELBO", bench.learner(bench.blueprint(uniform)).step, tokens, dense, peak)
 
     torch.compiler.reset()
-    with sdpa_kernel(WITHOUT_CUDNN):
+    # The key of this cache does not cover the choice of a kernel.
+    with sdpa_kernel(WITHOUT_CUDNN), torch._functorch.config.patch(enable_autograd_cache=False):
         bench.report(
             "the default, without cuDNN attention", bench.learner(bench.blueprint()).step, tokens, masked, peak
         )
@@ -119,11 +122,14 @@ def decoder(bench: Bench) -> None:
     bench.report("training", learner.step, 4 * 0.75 * config.model.length)
 
     model, new_tokens = learner.ema_model(), 4 if bench.is_small else 32
-    for sequences in (1, 16):
-        keys = {"sampler": "autoregressive", "top_p": 0.9, "max_new_tokens": new_tokens, "num_samples": sequences}
-        sampling = Sampling(model, SampleOptions(**keys), [Prompt(ids=(1, 2, 3))])
-        time = min(seconds(lambda: list(sampling)) for _ in range(2))  # noqa: B023
-        print(f"decoding {sequences} at once, with top_p: {sequences * new_tokens / time:,.0f} tokens/s.")
+    keys = {"sampler": "autoregressive", "top_p": 0.9, "max_new_tokens": new_tokens}
+    list(Sampling(model, SampleOptions(**keys | {"max_new_tokens": 2}), [Prompt(ids=(1,))]))
+    for sequences, has_cudnn in product((1, 16), (False, True)):
+        sampling = Sampling(model, SampleOptions(**keys, num_samples=sequences), [Prompt(ids=(1, 2, 3))])
+        with nullcontext() if has_cudnn else sdpa_kernel(WITHOUT_CUDNN):
+            time = seconds(partial(list, sampling))  # only once, as cuDNN makes a plan for each new length
+        way = "with top_p" if has_cudnn else "without cuDNN attention"
+        print(f"decoding {sequences} at once, {way}: {sequences * new_tokens / time:,.0f} tokens/s.")
 
 
 def saving(bench: Bench) -> None:

@@ -24,7 +24,8 @@ class Replayed(Network):
         self.network, self.head, self.predicts_posterior = network, network.head, network.predicts_posterior
         self.most_sequences = 0
         self.graphs: dict[tuple[Any, ...], _Graph] = {}
-        self.pool = torch.cuda.graph_pool_handle()  # they share their memory, as only one runs at a time
+        # They share their memory, as only one runs at a time. For that they must be recorded on one stream.
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device_of_weights())
 
     def device_of_weights(self) -> torch.device:
         return self.network.device_of_weights()
@@ -43,7 +44,7 @@ class Replayed(Network):
         }
         shapes = tuple((name, tensor.shape) for name, tensor in tensors.items())
         if shapes not in self.graphs:
-            self.graphs[shapes] = _Graph(self.network, replace(view, **tensors), self.pool)
+            self.graphs[shapes] = _Graph(self.network, replace(view, **tensors), self.pool, self.stream)
         return self.graphs[shapes].replay(tensors)[: len(view.at)].clone()
 
 
@@ -53,10 +54,9 @@ def _filled_up(x: Tensor, count: int) -> Tensor:
 
 
 class _Graph:
-    def __init__(self, network: Network, view: View, pool: Any) -> None:
+    def __init__(self, network: Network, view: View, pool: Any, aside: Any) -> None:
         self.view, self.graph = view, torch.cuda.CUDAGraph()
         # What a first call sets up, such as tables and compiled code, must not be recorded.
-        aside = torch.cuda.Stream()
         aside.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(aside):
             network.run(view)

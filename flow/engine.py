@@ -17,7 +17,6 @@ from torch import Tensor
 
 from jumpflow.errors import UserError
 from jumpflow.system.kernels import to_device
-from jumpflow.system.packing import PackedWeights, fixed_weights
 
 from .adapters import as_network
 from .chains import Chain, Sampler
@@ -267,9 +266,8 @@ def sample(
     ]
     for request in requests:
         engine.add(request)
-    with fixed_weights(PackedWeights()):
-        while engine.slots:
-            engine.step()
+    while engine.slots:
+        engine.step()
     tokens = torch.full_like(start.tokens, path.vocab_size)
     for own, request in zip(tokens.numpy(), requests, strict=True):
         own[: len(request.sequence)] = request.sequence.tokens

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from jumpflow.system.kernels import full_precision, to_device
+from jumpflow.system.kernels import full_precision, product_type, to_device
 
 from . import fused
 from .adapters import as_network
@@ -29,6 +29,8 @@ from .sequences import Noised
 if TYPE_CHECKING:
     from .paths.path import Path
     from .paths.process import Process
+
+MOST_WIDENED = 2**27  # weights of a frozen head
 
 
 @dataclass(frozen=True)
@@ -179,9 +181,11 @@ class Scoring:
         return sums * noised.weight
 
     def _head_to_fuse(self) -> torch.nn.Linear | None:
-        """The fast twin is for a linear head whose outputs go through a softmax."""
+        """The fast twin is for a linear head whose outputs go through a softmax. It converts the whole head at once."""
         gives_logits = all(field.process.gives_logits for field in self.process.fields)
-        return linear_head(self.network, self.process) if gives_logits else None
+        head = linear_head(self.network, self.process) if gives_logits else None
+        would_widen = head is not None and head.weight.itemsize < product_type(full_precision(self.hidden[:0])).itemsize
+        return None if head is None or (would_widen and head.weight.numel() > MOST_WIDENED) else head
 
 
 def total_loss(network: Any, path: "Process", noised: Noised, loss: str | Term) -> Tensor:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,6 @@ from .evaluation.likelihood import DEFAULT_DRAWS, Score, measure, record_scores,
 from .parts.code import Given
 from .parts.model import Model
 from .parts.needs import require
-from .parts.weights import State, tensors_of
 from .sampling.conditions import from_python, in_step
 from .sampling.generate import Sample, Sampling
 from .sampling.prompts import Prompt
@@ -61,13 +59,7 @@ def load(
     """
     check(Loading, {"block_size": block_size, "row_length": row_length})
     checkpoint = load_checkpoint(path, cache_dir, block_size, row_length)
-    model = checkpoint.ready(weights, device, dtype, compile, trust_code)
-    if dtype or model.dtype == torch.float32:
-        return Run(model)
-    # Only the weights that were rounded are kept a second time.
-    stored, own = checkpoint.weights(weights)[1], tensors_of(model.network)
-    exact = {name: own[name] if own[name].dtype == tensor.dtype else tensor for name, tensor in stored.items()}
-    return Run(model, exact)
+    return Run(checkpoint.ready(weights, device, dtype, compile, trust_code))
 
 
 class Run:
@@ -76,21 +68,10 @@ class Run:
     `network` and `path` are what the functions of `jumpflow.flow` take.
     """
 
-    def __init__(self, model: Model, exact_weights: State | None = None) -> None:
-        """`exact_weights` are given if it was not the user who chose a type of 16 bits for `model`."""
-        self._exact_weights = exact_weights
+    def __init__(self, model: Model) -> None:
         self._model, self.device, self.dtype = model, model.device, model.dtype
         self.config, self.tokenizer, self.network, self.path = model.config, model.tokenizer, model.network, model.path
         self.labels, self.step, self.weights = model.blueprint.labels, model.step, model.weights
-
-    @cached_property
-    def _scorer(self) -> Model:
-        """Scores are in float32 unless a dtype was asked for, on a GPU too."""
-        if self._exact_weights is None:
-            return self._model
-        model = Model(self._model.blueprint, self._exact_weights, self.device, torch.float32, self.step, self.weights)
-        model.layout = self._model.layout
-        return model
 
     def sample(
         self,
@@ -200,7 +181,8 @@ class Run:
             self._require("Scoring with a prompt, a conversation or whole=", "text")
         if self._model.blueprint.structure:
             records = self._records(texts, may_be_one=False)
-            return record_scores(self._scorer, records, labels, self._values(conditions, len(records)), **keys)
+            with self._model.scoring():
+                return record_scores(self._model, records, labels, self._values(conditions, len(records)), **keys)
         lists = [part for part in (texts, prompts, labels, messages) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts, conversations and labels.")
@@ -212,7 +194,7 @@ class Run:
             raise UserError("messages takes the place of prompts, and always goes through the chat template.")
         in_chat = {"chat": chat if messages is None else True, "system": system}
         options = build(SampleOptions, in_chat | {"template_options": template_options or {}})
-        model, layout, prompt_format = self._scorer, self._model.layout, self._model.prompt_format(options)
+        model, layout, prompt_format = self._model, self._model.layout, self._model.prompt_format(options)
         if not len(texts):
             return []
         if messages is not None:
@@ -235,7 +217,8 @@ class Run:
         sequences = ScoredSequences.by_document(
             store, layout, ends=layout.rows == "document" if whole is None else whole
         )
-        return measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores()
+        with model.scoring():
+            return measure(model, sequences, **keys, ranks=Ranks(), each_alone=True).scores()
 
     def _values(self, conditions: Any, count: int) -> list[Values]:
         return from_python(self._model, {} if conditions is None else conditions, count)
@@ -260,7 +243,8 @@ class Run:
         self._require("log_odds", "text")
         check(EvalConfig, {"batch_size": batch_size})
         (text,) = _strings("text", [text])
-        return probes.log_odds(self._scorer, text, _strings("mutants", mutants), operator.index(offset), batch_size)
+        with self._model.scoring():
+            return probes.log_odds(self._model, text, _strings("mutants", mutants), operator.index(offset), batch_size)
 
     def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
         """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""
@@ -272,9 +256,9 @@ class Run:
             raise UserError(f"x_t must be [batch, length], with ids from 0 to {limit - 1}.")
         if len(times) not in (1, len(tokens)) or not ((times >= 0) & (times <= 1)).all():
             raise UserError("t must be one time from 0 to 1, or one for each sequence.")
-        with self._scorer.running():
+        with self._model.scoring(), self._model.running():
             sequences = flow.Sequences(tokens, tokens <= size)
-            return flow.log_posterior(self._scorer.network, self.path, sequences, times.expand(len(tokens)))
+            return flow.log_posterior(self.network, self.path, sequences, times.expand(len(tokens)))
 
 
 def _conversation(turns: Any) -> Conversation:

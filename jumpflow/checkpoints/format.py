@@ -77,8 +77,10 @@ class Checkpoint:
         consented = self.blueprint.parts.consented(FOR_INFERENCE, trust_code is True)
         weights, state = self.weights(weights)
         device = pick_device(device)
-        dtype = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
-        model = Model(replace(self.blueprint, code=consented.code), state, device, dtype, self.step, weights)
+        chosen = pick_dtype(dtype or (None if device.type == "cuda" else "float32"), device)
+        model = Model(replace(self.blueprint, code=consented.code), state, device, chosen, self.step, weights)
+        if not dtype and chosen != torch.float32:
+            model.keep_unrounded(state)
         model.layout = replace(
             model.layout, opening=self._opening(), context=0 if self.row_length else model.layout.context
         )

@@ -17,7 +17,7 @@ from ..tokens.prompt_format import PromptFormat
 from .blueprint import Blueprint
 from .checks import layers_of
 from .needs import check_keys
-from .weights import State
+from .weights import State, tensors_of
 
 if TYPE_CHECKING:
     from ..conditions.encoders import Encoder
@@ -42,6 +42,7 @@ class Model:
         """Unless it `packs`, it keeps no second copy of its weights to decode faster with."""
         self.copies: dict[Place, Copy] | None = {} if packs else None
         self.is_compiled = False
+        self.unrounded: State | None = None
         self.blueprint, self.device, self.dtype = blueprint, device, dtype
         self.step, self.weights = step, weights
         self.config, self.tokenizer = blueprint.config, blueprint.tokenizer
@@ -82,6 +83,32 @@ class Model:
     def packed_weights(self) -> PackedWeights | None:
         """For one piece of work. The copies outlast it, so that only the first pays for them."""
         return None if self.copies is None else PackedWeights(self.copies)
+
+    def keep_unrounded(self, state: State) -> None:
+        """So that `scoring` is in float32. Only the weights that were rounded are kept a second time."""
+        own = tensors_of(self.network)
+        self.unrounded = {name: stored for name, stored in state.items() if own[name].dtype != stored.dtype}
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """The same network in float32, if it was not the user who chose 16 bits. A weight that they changed counts."""
+        if self.unrounded is None:
+            yield
+            return
+        reduced = {name: each for name, each in self.network.named_parameters() if each.dtype == self.dtype}
+        if getattr(self.network, "keeps_narrow_weights", False):
+            reduced = {name: each for name, each in reduced.items() if name in self.unrounded}
+        dtype, before = self.dtype, [each.data for each in reduced.values()]
+        try:
+            for name, each in reduced.items():
+                exact = self.unrounded.get(name, each).to(self.device, torch.float32)
+                each.data = exact.where(exact.to(dtype) == each, each.data)
+            self.dtype = torch.float32
+            yield
+        finally:
+            self.dtype = dtype
+            for each, data in zip(reduced.values(), before, strict=True):
+                each.data = data
 
     def compile(self) -> None:
         """The last layer is left out. It serves a few positions, and every way to pick them would need a graph."""

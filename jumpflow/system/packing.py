@@ -114,7 +114,7 @@ def packed_product(x: Tensor, *weights: Tensor) -> Product | None:
     """The kernel for `x`, if that is float32 on the CPU, has few rows and needs no gradient."""
     if torch.compiler.is_compiling() or (packed := _current.get()) is None or torch.is_grad_enabled():
         return None
-    if not x.is_cpu or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+    if not x.is_cpu or x.ndim < 2 or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return None
     most_rows = FEW_ROWS_OF_16_BITS if weights[0].itemsize == 2 else FEW_ROWS
     return packed.product_with(weights) if 0 < x.numel() <= most_rows * x.shape[-1] else None

@@ -190,21 +190,21 @@ class Learner:
         return Model(self.blueprint, self._ema_state(), self.device, dtype or self.dtype, packs=False)
 
     def checkpoint(
-        self, step: int, data: dict[str, list[str]], history: dict[str, Any], with_frozen: bool
+        self, step: int, data: dict[str, list[str]], history: dict[str, Any], with_frozen: bool, copy: bool = True
     ) -> Checkpoint:
-        """All that a resume needs, as a copy on the CPU. Every rank must ask, and only the first gets the tensors."""
-        gathered = partial(on_first_host, ranks=self.ranks)
+        """All that a resume needs, on the CPU. Every rank must ask, and only the first gets the tensors."""
+        gathered = partial(on_first_host, ranks=self.ranks, copy=copy)
         buffers = gathered(buffers_of(self.network))
         return Checkpoint(
             self.blueprint,
             step,
             model=gathered(self.parameters) | buffers,
             ema=gathered(self.ema) | buffers,
-            frozen=gathered(self._frozen(), copy=not self.frozen_is_fixed) if with_frozen else {},
+            frozen=gathered(self._frozen(), copy=copy and not self.frozen_is_fixed) if with_frozen else {},
             buffers=tuple(buffers),
             data=data,
             training={
-                "optimizers": self.optimizers.state(),
+                "optimizers": self.optimizers.state(gathered),
                 "objective": gathered(self._objectives_own()),
                 "history": history,
                 "precision": name_of(self.dtype),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..config.train import OptimConfig
 from ..parts.checks import layers_of
 from ..system.kernels import product
 from ..system.ranks import Ranks
-from .parallel import by_layout, like, on_first_host, trainable, whole
+from .parallel import by_layout, like, trainable, whole
 
 MUON_STACK = 16  # matrices of one shape that are orthogonalised at once
 QUINTIC = (3.4445, -4.7750, 2.0315)  # the usual Newton–Schulz coefficients, as in torch.optim.Muon
@@ -142,7 +142,7 @@ class Optimizers:
         objective: nn.Module | None = None,
         ranks: Ranks = Ranks(),
     ) -> None:
-        self.optim, self.ranks, rates = optim, ranks, optim.rates()
+        self.optim, rates = optim, optim.rates()
         objective = objective or nn.Module()
         self.names: dict[Tensor, str] = {parameter: name for name, parameter in trainable(network).items()}
         self.names |= {parameter: f"objective:{name}" for name, parameter in trainable(objective).items()}
@@ -195,11 +195,9 @@ class Optimizers:
             part.step()
             part.zero_grad()
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
+    def state(self, gathered: Callable[[Any], dict[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
         return {
-            self.names[parameter]: on_first_host(state, self.ranks)
-            for part in self.parts
-            for parameter, state in part.state.items()
+            self.names[parameter]: gathered(state) for part in self.parts for parameter, state in part.state.items()
         }
 
     def restore(self, saved: dict[str, dict[str, Tensor]]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from ..config.parts import is_users
 from ..config.train import TrainConfig
 from ..errors import UserError
 from ..flow import Batch, Loss, Objective
@@ -72,7 +73,7 @@ class Parallel:
         self.module: nn.Module = _Watched(network)
         self.by_hand = trainable(objective)  # whole on every rank, and unknown to DDP and FSDP
         if is_sharded(config, ranks):
-            self._shard(device, dtype)
+            self._shard(device, torch.float32 if is_users(config.model.architecture) else dtype)
         elif ranks.size > 1 or ranks.is_group_of_one:
             self._replicate(device)
         else:
@@ -88,7 +89,7 @@ class Parallel:
         """A block that shares a weight with the rest is sharded with the rest. FSDP cannot shard a scalar.
 
         A block's weights are gathered in `dtype`. Otherwise autocast's copies of them all would live until the backward
-        pass. Its gradients are summed in float32.
+        pass. Its gradients are summed in float32. A user's block might not take weights of another type than its input.
         """
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -100,8 +101,9 @@ class Parallel:
         uses = _uses(self.network)
         self_contained = [block for block in layers_of(self.network) if _uses(block).items() <= uses.items()]
         reduced = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        policy = MixedPrecisionPolicy() if dtype == torch.float32 else reduced
         for block in self_contained:
+            needs_one_type = device.type == "cpu" and any(isinstance(each, nn.LayerNorm) for each in block.modules())
+            policy = MixedPrecisionPolicy() if dtype == torch.float32 or needs_one_type else reduced
             fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=scalars)
         fully_shard(self.module, mesh=mesh, ignored_params=scalars)
         if count_unused := getattr(self.module, "set_reduce_scatter_unused_params", None):

@@ -5,8 +5,11 @@ from typing import Any
 
 from ..checkpoints.format import Checkpoint
 from ..errors import UserError
+from ..system.hardware import memory_limit
 from .learner import Learner
 from .workdir import WorkDir
+
+BYTES_A_PARAMETER = 16  # the weight, its EMA and two moments
 
 
 class Saver:
@@ -15,6 +18,9 @@ class Saver:
     def __init__(self, learner: Learner, folder: WorkDir) -> None:
         self.learner, self.folder, self.ranks = learner, folder, learner.ranks
         self.thread = ThreadPoolExecutor(1)
+        size = BYTES_A_PARAMETER * sum(each.numel() for each in learner.parameters.values())
+        self.in_background = learner.device.type != "cpu" or size < memory_limit() / 4
+        """On a CPU the copy would lie beside the original. A large state is written from where it is."""
         self.writing: Future[None] | None = None
         self.frozen_file: str | None = None
         """It is kept if the frozen weights cannot change, so that they are gathered and hashed only once."""
@@ -23,15 +29,15 @@ class Saver:
         """A run's first save is waited for: a folder with later metrics and no checkpoint would look damaged."""
         self.wait()
         needs_frozen = self.ranks.on_first(self._lacks_frozen_file)
-        checkpoint = self.learner.checkpoint(step, data, history, needs_frozen)
+        checkpoint = self.learner.checkpoint(step, data, history, needs_frozen, self.in_background)
 
         def start() -> bool:
             assert checkpoint.model is not None
             if not all(checkpoint.model[name].isfinite().all() for name in self.learner.parameters):
                 raise UserError(f"Training diverged at step {step}: the weights are not finite, and were not saved.")
-            is_first_save = not self.folder.latest.exists()
+            must_wait = not (self.in_background and self.folder.latest.exists())
             self.writing = self.thread.submit(self._write, checkpoint, is_best, needs_frozen)
-            return is_first_save
+            return must_wait
 
         if self.ranks.on_first(start):
             self.wait()

@@ -13,7 +13,7 @@ from ..config.data import DataConfig
 from ..config.fields import Binds, as_flat, build, declared, defaults_of
 from ..config.locations import anchored, anchored_encoder
 from ..config.parts import IMPLIED, is_users
-from ..config.train import TrainConfig
+from ..config.train import TrainConfig, TrainingConfig
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
 from ..parts.code import Code
@@ -98,13 +98,14 @@ def defaults_of_size(config: TrainConfig) -> Keys:
     """Those of a new network from the width of `model=small` on. The usual defaults were tuned on the tiny one.
 
     Muon's recipe is that of nanochat, which was tuned at this width. The intervals, and AdamW's rate when it is alone,
-    are those of Meta's flow_matching text example, which has this size.
+    are those of Meta's flow_matching text example, which has this size. A shorter run still validates ten times.
     """
     width = config.model.hidden_size
     if width < SMALL_WIDTH:
         return {}
     scale = (width / SMALL_WIDTH) ** -0.5
-    keys: Keys = {"training.snapshot": 2000, "training.eval_freq": 20000}
+    a_tenth = max(TrainingConfig.eval_freq, config.optim.n_iters // 10)
+    keys: Keys = {"training.snapshot": min(2000, a_tenth), "training.eval_freq": min(20000, a_tenth)}
     if config.optim.optimizer == "adamw":
         return keys | {"optim.lr": round(3e-4 * scale, 6)}
     return keys | {"optim.lr": round(0.004 * scale, 5), "optim.muon_lr": 0.02, "optim.muon_momentum": 0.95}

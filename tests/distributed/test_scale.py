@@ -142,6 +142,8 @@ def test_only_the_first_rank_gathers_and_sharded_layers_are_gathered_in_bfloat16
     runs = {"muon": [*cli.small, "optim.n_iters=2"], "lora": [*lora, "optim.n_iters=2"]}
     jobs = [["train", *keys, f"work_dir={name}", "training.strategy=fsdp"] for name, keys in runs.items()]
     jobs += [["train", *runs["muon"], "work_dir=ddp"], [*jobs[1], "work_dir=reduced", "training.precision=bfloat16"]]
+    write_causal_lm("gpt2", "gpt2")
+    jobs.insert(0, [*jobs[-1], "init_from=gpt2", "work_dir=with-layer-norms"])
     Path("jobs.py").write_text(ON_THREE_RANKS % (jobs,))
     output = cli.on_ranks(3, script="jobs.py").out
     assert "{torch.bfloat16}" in output and "float32" not in output
@@ -252,10 +254,10 @@ def test_the_layers_of_a_cached_decoder_share_their_graphs(traced, kind):
 def test_a_wide_network_has_defaults_of_its_own_which_give_way_to_the_users(corpus):
     def config(**keys):
         given = {"data.train": str(corpus), "data.tokenizer": "bytes", "model.hidden_size": 768, "model.length": 16}
-        return make_plan(given | keys, None).blueprint.config
+        return make_plan(given | {"optim.n_iters": 50_000} | keys, None).blueprint.config
 
     wide, narrow = config(), config(**{"model.hidden_size": 256})
-    assert (wide.optim.lr, wide.training.snapshot) == (0.004, 2000)
+    assert (wide.optim.lr, wide.training.snapshot, wide.training.eval_freq) == (0.004, 2000, 5000)
     assert (narrow.optim.lr, narrow.training.snapshot) == (0.008, 600)
     assert config(**{"optim.optimizer": "adamw"}).optim.rates()["embedding"] == 3e-4
     assert config(**{"optim.lr": 0.1}).optim.lr == 0.1

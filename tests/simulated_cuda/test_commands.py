@@ -113,3 +113,7 @@ def test_scores_are_in_float32_unless_a_type_is_asked_for(cli):
         for keys in ({}, {"device": "cpu"}, {"dtype": "bfloat16"})
     )
     assert default == pytest.approx(on_cpu, abs=1e-5) != reduced
+    run = jumpflow.load(folder)
+    run.network.blocks[0].down.weight.zero_()
+    assert run.score(["the cat"])[0].nats != pytest.approx(default, abs=1e-4)
+    assert run.network.blocks[0].down.weight.itemsize == 2
