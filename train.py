@@ -1,4 +1,4 @@
-"""Train a model. It is the same as `jumpflow train`, and --help lists the keys.
+"""Train a model. It is the same as `jumpflow train`, and --help shows the keys.
 
 To follow a training step, read these files in order:
 

@@ -113,7 +113,7 @@ training:
 optim:
   optimizer: muon                       # Muon on the blocks' matrices and AdamW on the rest, or AdamW.
   n_iters: 1800                         # Steps to train for.
-  lr: null                              # AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).
+  lr: null                              # AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone; less from a width of 768).
   muon_lr: 0.025                        # Muon's learning rate.
   muon_momentum: 0.85                   # Muon's momentum.
   embedding_lr: null                    # The embedding's (default: 0.05 beside Muon, else optim.lr).

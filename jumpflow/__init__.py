@@ -1,6 +1,6 @@
 """Discrete flow matching on text and other token sequences.
 
-Public: `train`, `load`, what they return, `UserError`, and what `jumpflow.flow` and `jumpflow.model` export.
+Public: `train`, `load`, what they return, `UserError`, and what the manual shows of `flow` and `model`.
 """
 
 import os

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from types import ModuleType
 
 from . import __version__
 from .config.arguments import for_each_job
@@ -51,15 +52,28 @@ def _dispatch(argv: Sequence[str]) -> None:
     elif name in ("-h", "--help"):
         print("usage: jumpflow COMMAND KEY=VALUE ...\n")
         print(*(f"  {command:10}{meaning}" for command, meaning in COMMANDS.items()), sep="\n")
-        print("\n`jumpflow COMMAND --help` lists a command's keys.")
+        print("\n`jumpflow COMMAND --help` shows a command's keys.")
     elif name not in COMMANDS:
         raise UserError(f"{name!r} is no command. The commands are: {', '.join(COMMANDS)}.")
     else:
         # A command's module has `KEYS`, its config, and `run`. `OPERAND` names a key that bare arguments go to.
         command = importlib.import_module(f"jumpflow.commands.{name}")
-        operand = getattr(command, "OPERAND", None)
-        if {"-h", "--help"} & set(arguments):
-            usage = f"jumpflow {name} {operand.upper() + ' ' if operand else ''}KEY=VALUE ..."
-            print(f"usage: {usage}\n\n{COMMANDS[name]}\n\n{help_text(command.KEYS)}")
+        if flags := [place for place, word in enumerate(arguments) if word in ("-h", "--help")]:
+            print(_help(name, command, topic="".join(arguments[flags[0] + 1 :][:1])))
         else:
-            for_each_job(command.KEYS, arguments, command.run, operand)
+            for_each_job(command.KEYS, arguments, command.run, getattr(command, "OPERAND", None))
+
+
+def _help(name: str, command: ModuleType, topic: str) -> str:
+    """A command with many keys has `EXAMPLES` and `MAIN_KEYS`. The others are shown if their names have the `topic`."""
+    if topic and "=" not in topic:
+        found = help_text(command.KEYS, lambda key: topic == "all" or topic in key)
+        return found or f"No key of {name} has {topic!r} in its name."
+    operand = getattr(command, "OPERAND", "")
+    usage = f"usage: jumpflow {name} {operand.upper() + ' ' if operand else ''}KEY=VALUE ...\n\n{COMMANDS[name]}"
+    if not hasattr(command, "MAIN_KEYS"):
+        return f"{usage}\n\n{help_text(command.KEYS, lambda key: True)}"
+    examples = "\n".join(f"  jumpflow {name} {each}" for each in command.EXAMPLES)
+    keys = help_text(command.KEYS, lambda key: key in command.MAIN_KEYS)
+    rest = "`--help all` lists every key, and `--help WORD` those that have the word in their name."
+    return f"{usage}\n\n{examples}\n\n{keys}\n\n{rest}"

@@ -26,8 +26,9 @@ from .parts.code import Given
 from .parts.model import Model
 from .parts.needs import require
 from .sampling.conditions import from_python, in_step
-from .sampling.generate import Sample, Sampling
+from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
+from .sampling.samples import Sample
 from .sampling.streaming import pieces
 from .structures.from_python import as_list, is_frame
 from .system.ranks import Ranks

@@ -34,7 +34,7 @@ def flow_bound(s: Scored) -> Tensor:
     return torch.where(s.z == s.x, if_clean, if_corrupted) / s.rest
 
 
-def reversal_bound(s: Scored) -> Tensor:
+def elbo(s: Scored) -> Tensor:
     """The ELBO's integrand, [n] (arXiv 2310.16834).
 
         p0(z)/κ · Σ_y (s(y) − r(y) + r(y)·log(r(y)/s(y)))
@@ -66,7 +66,7 @@ class TokenSource(Source):
         self.vocab_size = len(weights)
         self.probs = (weights.double() / weights.double().sum()).numpy(force=True)
         self.log_probs = torch.from_numpy(np.log(self.probs))
-        self.bounds = {"elbo": reversal_bound, "flow_bound": flow_bound}
+        self.bounds = {"elbo": elbo, "flow_bound": flow_bound}
         self._edges = np.cumsum(self.probs)[:-1]
 
     @classmethod

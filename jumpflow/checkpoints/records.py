@@ -43,7 +43,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     try:
         return dict(yaml.safe_load(file.read_text(encoding="utf-8-sig")))
     except (yaml.YAMLError, TypeError, ValueError) as error:
-        raise UserError(f"{file} is broken ({brief(error)}). Mend it, or delete it.") from None
+        raise UserError(f"{file} is broken ({brief(error)}). Fix it, or delete it.") from None
 
 
 def read_results(folder: Path) -> list[dict[str, Any]]:

@@ -6,6 +6,15 @@ from ..config.inference import EvalConfig, SampleOptions
 from ..errors import UserError
 
 KEYS = EvalConfig
+EXAMPLES = (
+    "work_dir=runs/text    # the ELBO of the run's validation data",
+    "work_dir=runs/text data=test.txt target_stderr=0.005 output=result.json",
+    "work_dir=runs/table metrics=table",
+)
+MAIN_KEYS = (
+    *("work_dir", "data", "metrics", "output", "scores", "draws", "target_stderr", "max_tokens"),
+    *("num_samples", "sampler", "steps", "judge", "seed", "batch_size"),
+)
 FOR_SAMPLES = set(hints(SampleOptions)) - {"seed", "batch_size", "steps", "chat", "system", "template_options"}
 FOR_JUDGE = {"judge", "judge_batch_size"}
 FOR_BOUNDS = {"draws", "target_stderr", "score_frame"}

@@ -3,7 +3,7 @@
 import json
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from .fields import CONFIGS, UNLIMITED, alternatives, default_of, leaves
@@ -33,9 +33,11 @@ def _as_typed(default: Any) -> str:
     return default if isinstance(default, str) else json.dumps(default).replace(" ", "")
 
 
-def help_text(schema: Any) -> str:
-    width, indent = max(80, shutil.get_terminal_size().columns), " " * 36
+def help_text(schema: Any, shown: Callable[[str], bool]) -> str:
+    """A paragraph for each key that is to be `shown`."""
+    width, indent = max(100, shutil.get_terminal_size().columns), " " * 34
     return "\n".join(
         textwrap.fill(f"  {name}={default}".ljust(len(indent) - 2) + f"  {meaning}", width, subsequent_indent=indent)
         for name, default, meaning in entries(schema)
+        if shown(name)
     )

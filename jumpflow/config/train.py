@@ -179,7 +179,9 @@ class OptimConfig:
         "muon", "Muon on the blocks' matrices and AdamW on the rest, or AdamW.", binds=Binds.RUN
     )
     n_iters: int = key(1800, "Steps to train for.", at_least=1, at_most=UNLIMITED)
-    lr: float | None = key(None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone).", above=0)
+    lr: float | None = key(
+        None, "AdamW's learning rate (default: 0.008 beside Muon, 0.001 alone; less from a width of 768).", above=0
+    )
     muon_lr: float = key(0.025, "Muon's learning rate.", above=0)
     muon_momentum: float = key(0.85, "Muon's momentum.", at_least=0, below=1)
     embedding_lr: float | None = key(None, "The embedding's (default: 0.05 beside Muon, else optim.lr).", above=0)

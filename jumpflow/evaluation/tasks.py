@@ -11,8 +11,9 @@ from ..config.inference import SampleOptions
 from ..errors import UserError
 from ..parts.model import Model
 from ..parts.scorers import Scorer, Verdict
-from ..sampling.generate import Sample, Sampling
+from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, asked_for, evenly_spaced, has_prompts
+from ..sampling.samples import Sample
 from ..structures import Structure
 from ..system.console import progress
 from ..system.ranks import Ranks

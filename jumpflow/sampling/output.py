@@ -10,7 +10,7 @@ from typing import IO
 from ..data.files import DECOMPRESSORS, SEQUENCE_FORMATS, suffix_of
 from ..data.scientific import SMILES
 from ..system.atomic import compressed, is_stream, naming
-from .generate import Sample
+from .samples import Sample
 
 log = logging.getLogger(__name__)
 FASTA_WIDTH = 60

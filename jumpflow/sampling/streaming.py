@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from ..tokens.tokenizers import shared_start
 from .choice import built_in_samplers
-from .generate import Sample, Sampling, as_it_stands
+from .generate import Sampling, as_it_stands
+from .samples import Sample
 
 
 def pieces(sampling: Sampling) -> Iterator[str]:

@@ -20,7 +20,7 @@ from ..system.atomic import write_text
 from ..system.console import stderr
 from ..system.logs import printable
 from ..tokens.tokenizers import Tokenizer
-from .generate import Sample
+from .samples import Sample
 
 MASK, OPEN_END = "▒", "▏"  # a masked token, and the mark of a gap that may grow
 LIVE_SAMPLES, REPLAY_SAMPLES = 2, 8

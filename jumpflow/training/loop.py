@@ -124,7 +124,7 @@ class Training:
         self.step += 1
 
     def _saved_after(self, error: UserError) -> UserError:
-        return UserError(f"{error}\nThe run is saved at step {self.step:,}. Mend that, and give this command again.")
+        return UserError(f"{error}\nThe run is saved at step {self.step:,}. Fix that, and give this command again.")
 
     def _due(self, period: int) -> bool:
         return period > 0 and (self.step % period == 0 or self.step == self.config.optim.n_iters)

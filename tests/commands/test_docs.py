@@ -26,7 +26,10 @@ def as_code(text):
 
 def reference():
     """A key that an earlier command has, with the same default and meaning, is only named."""
-    parts, seen = ["# Reference\n\nEvery command takes `KEY=VALUE` arguments, and lists them with `--help`.\n"], set()
+    parts, seen = (
+        ["# Reference\n\nEvery command takes `KEY=VALUE` arguments, and lists them with `--help all`.\n"],
+        set(),
+    )
     for name, meaning in COMMANDS.items():
         rows = list(entries(importlib.import_module(f"jumpflow.commands.{name}").KEYS))
         parts.append(f"## {name}\n\n{meaning}\n")
@@ -62,6 +65,28 @@ def test_commands_have_valid_keys_and_links_lead_somewhere(page):
         assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace("-", " ").replace(
             ".", ""
         )
+
+
+@pytest.mark.parametrize("name", ["train", "sample", "eval"])
+def test_the_help_fits_a_screen_has_valid_examples_and_leads_to_the_other_keys(cli, name):
+    command, requests = importlib.import_module(f"jumpflow.commands.{name}"), []
+    keys, short, whole = (
+        [key for key, _, _ in entries(command.KEYS)],
+        cli(name, "--help").out,
+        cli(name, "-h", "all").out,
+    )
+    assert set(command.MAIN_KEYS) <= set(keys) and len(short.splitlines()) <= 50
+    assert all(f"  {key}=" in whole for key in keys) and "seed=" in cli(name, "--help", "see").out
+    for example in command.EXAMPLES:
+        for_each_job(command.KEYS, shlex.split(example, comments=True), requests.append)
+        assert example in short
+
+
+def test_the_program_on_the_page_about_python_runs():
+    program, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    Path("example.py").write_text(program)
+    names = runpy.run_path("example.py")
+    assert names["seen"].nats < names["unseen"].nats and names["sample"].text.startswith("the cat")
 
 
 def snippets():

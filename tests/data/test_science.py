@@ -15,8 +15,8 @@ from jumpflow.data.corpora import locate
 from jumpflow.data.documents import PIECE, documents
 from jumpflow.data.files import open_bytes
 from jumpflow.errors import UserError
-from jumpflow.sampling.generate import Sample
 from jumpflow.sampling.output import SampleFile
+from jumpflow.sampling.samples import Sample
 from jumpflow.tokens.tokenizers import ATOM
 
 RESIDUES = "LAGVSERTIDPKQNFYMHWCXBUZO.-"
