@@ -6,7 +6,6 @@ The axes that every layer moves are moved without einops, which would cost a sma
 """
 
 import copy
-import operator
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -125,7 +124,7 @@ class TiledMixer(RuledMixer):
         tiles, visible = [slice(*ends) for ends in pairwise(edges)], self.rule.mask(slice(None))[0]
         self.widths = [tile.stop - tile.start for tile in tiles]
         self.seen_tiles = [[number for number, keys in enumerate(tiles) if visible[own, keys].any()] for own in tiles]
-        self.masks = []
+        self.masks, self.is_padded = [], view.present is not None
         for own, seen in zip(tiles, self.seen_tiles, strict=True):
             mask = self.placed(np.hstack([visible[own, tiles[number]] for number in seen]))[None, None]
             if view.present is not None:
@@ -138,9 +137,10 @@ class TiledMixer(RuledMixer):
             self.windows = [self._windows(part) for part in (columns[: span.end], columns[span.end :]) if len(part)]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool = False) -> Tensor:
-        """It is kept from the compiler, which would need a graph for every number of tiles."""
-        attended = _outside_the_compiler if torch.compiler.is_compiling() else operator.call
-        return attended(self._attended, queries, keys, values, is_last)
+        """Padded batches differ in length. The compiler would need a graph for every number of their tiles."""
+        if torch.compiler.is_compiling() and self.is_padded:
+            return _outside_the_compiler(self._attended, queries, keys, values, is_last)
+        return self._attended(queries, keys, values, is_last)
 
     def _attended(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool) -> Tensor:
         query_tiles, key_tiles, value_tiles = (part.split(self.widths, dim=2) for part in (queries, keys, values))

@@ -13,6 +13,7 @@ import torch
 from ..config.data import CONDITION_KINDS
 from ..errors import UserError, brief, extra
 from ..system.cache import digest, file_hash
+from ..system.stock import load_stock
 
 TEXTS_AT_ONCE = 32
 
@@ -141,19 +142,15 @@ class TextEncoder(Encoder):
         transformers = extra("pretrained", "transformers")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        options = {"trust_remote_code": False, "revision": self.revision if self.is_on_the_hub else None}
+        revision = self.revision if self.is_on_the_hub else None
         with self._explained():
             if not self.is_on_the_hub and self._present_revision(None) != self.revision:
                 raise ValueError("its files are not those that the model was trained with")
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **options)
-            reject_if_empty(tokenizer)
-            config = transformers.AutoConfig.from_pretrained(self.name, **options)
-            config._attn_implementation = None  # it may name a kernel on the hub, which is code too
-            model, report = transformers.AutoModelForTextEncoding.from_pretrained(
-                self.name, config=config, dtype=torch.float32, output_loading_info=True, **options
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.name, trust_remote_code=False, revision=revision
             )
-            if any("pooler" not in name for name in report["missing_keys"]):
-                raise ValueError("some of its weights are missing")
+            reject_if_empty(tokenizer)
+            model = load_stock("AutoModelForTextEncoding", self.name, 0, revision=revision)
         return tokenizer, model.to(self.device).eval()
 
     @contextmanager

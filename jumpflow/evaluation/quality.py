@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..batches.scoring import evenly
-from ..checkpoints.foreign.stock import load_stock
 from ..errors import UserError, brief, extra
 from ..parts.model import Model
 from ..system.ranks import Ranks
+from ..system.stock import load_stock
 from ..tokens.pretrained import reject_if_empty
 from ..tokens.store import Store
 

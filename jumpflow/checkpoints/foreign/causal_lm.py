@@ -16,12 +16,12 @@ from ...data.conversations import Conversation
 from ...errors import UserError, brief
 from ...parts.blueprint import Blueprint
 from ...parts.weights import State, misfits, tensors_of
+from ...system.stock import load_stock
 from ...tokens.chat import chat_of
 from ...tokens.pretrained import load_tokenizer
 from ...tokens.tokenizers import Subwords
 from ..format import Checkpoint, Damaged, well_formed
 from .published import Published
-from .stock import load_stock
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt2": "GPT-2"}
 LENGTH = 1024

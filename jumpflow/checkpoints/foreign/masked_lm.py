@@ -5,10 +5,10 @@ from ...config.train import TrainConfig
 from ...errors import UserError, brief
 from ...parts.blueprint import Blueprint
 from ...parts.weights import tensors_of
+from ...system.stock import load_stock
 from ...tokens.pretrained import from_wrapper, load_wrapper
 from ..format import Checkpoint
 from .published import Published
-from .stock import load_stock
 
 ENCODER_LENGTH = 128
 

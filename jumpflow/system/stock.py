@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...errors import extra
+from ..errors import extra
 
 
 def load_stock(kind: str, name: str, vocab_size: int, **hub_options: Any) -> Any:
@@ -16,8 +16,8 @@ def load_stock(kind: str, name: str, vocab_size: int, **hub_options: Any) -> Any
     model, report = getattr(transformers, kind).from_pretrained(
         name, config=config, dtype=torch.float32, output_loading_info=True, **no_code
     )
-    if report["missing_keys"]:
-        raise ValueError("it has no trained head of that kind. Use the pretrained model that it came from")
+    if any("pooler" not in name for name in report["missing_keys"]):  # nothing here reads BERT's pooler
+        raise ValueError("it has no trained head of that kind, or lacks other weights. Use the model that it came from")
     if (rows := len(model.get_input_embeddings().weight)) < vocab_size:
         raise ValueError(f"its tokenizer has {vocab_size:,} tokens, and its weights {rows:,}")
     for parameter in model.parameters():  # they may be mapped from a file, which could be written over
