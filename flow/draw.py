@@ -103,14 +103,14 @@ class Posteriors:
             yield index, logits
 
     def logits(self, tokens: Tensor | None = None) -> Tensor:
-        """Those of all tokens, or of these, on the CPU. If they are few, a linear head computes no others."""
+        """Those of all tokens, or of these, on the CPU. A linear head then computes no others."""
         outputs = self.outputs
         path, device = cast("Path", outputs.process), outputs.hidden.device
         is_the_heads = (path.masks or outputs.network.predicts_posterior) and not len(_revealed(path, self.z))
         columns: Any = slice(None) if tokens is None else to_device(tokens, device)
         width = path.vocab_size if tokens is None else len(tokens)
-        if is_the_heads and 2 * width < path.vocab_size and linear_head(outputs.network, path):
-            return outputs.computed(outputs.hidden, columns).cpu()
+        if is_the_heads and tokens is not None and linear_head(outputs.network, path):
+            return outputs.computed(outputs.hidden, columns).cpu() if len(outputs) else torch.zeros(0, width)
         parts = [
             (logits if tokens is None else logits.index_select(1, columns)).cpu() for _, logits in self.in_chunks()
         ]

@@ -227,13 +227,17 @@ def head_outputs(network: Network, process: "Process", hidden: Tensor, outputs: 
     """Some of the head's outputs, from hidden states [n, D], in full precision. They may be changed in place."""
     if linear := linear_head(network, process):
         is_whole = isinstance(outputs, slice) and outputs == slice(0, linear.out_features)
-        weight = linear.weight if is_whole else linear.weight[outputs]
+        weight = linear.weight if is_whole else _rows(linear.weight, outputs)
         logits = full_precision(kernels.linear(hidden.to(torch.promote_types(weight.dtype, torch.float32)), weight))
         return logits if linear.bias is None else logits.add_(linear.bias[outputs])
     converts_its_weights = isinstance(network.head, kernels.Linear)
     logits = network.head(hidden) if converts_its_weights else _applied(network.head, hidden)
     check_shape(logits, "model.architecture: the head must give logits", {"n": len(hidden), "V": process.output_size})
     return logits[:, outputs].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+
+
+def _rows(weight: Tensor, index: slice | Tensor) -> Tensor:
+    return weight[index] if isinstance(index, slice) else weight.index_select(0, index)  # it is the faster
 
 
 def check_shape(output: Any, what: str, expected: Mapping[str, int | None]) -> Tensor:

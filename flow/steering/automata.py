@@ -51,15 +51,20 @@ class TokenAutomaton:
         self.class_of = {key: np.array([by_symbol[each] for each in own]) for key, own in spellings.items()}
         for classes in self.class_of.values():
             classes[list(ends)] = self.end
-        self.tokens = np.flatnonzero(np.any(list(self.class_of.values()), axis=0))
-        """Those that a match may hold, its end included."""
+        by_token = np.stack(list(self.class_of.values()), axis=1)
+        allowed = np.flatnonzero(by_token.any(1))
+        _, groups, self.group_sizes = np.unique(by_token[allowed], axis=0, return_inverse=True, return_counts=True)
+        self.tokens = allowed[groups.ravel().argsort(kind="stable")]
+        """Those that a match may hold, its end included. A group of them has one class, whichever the spelling."""
+        self.group_starts = self.group_sizes.cumsum() - self.group_sizes
+        self.leaders = self.tokens[self.group_starts]
+        """The first token of each group."""
 
         self.moves = np.pad(moves, ((0, 1), (0, 2)))
         self.accepts = np.append(over_bytes.accepts, True)
         self.moves[np.flatnonzero(over_bytes.accepts), self.end] = self.ended
         self.moves[self.ended, self.anything if open_ended else self.end] = self.ended
         self._list_arcs()
-        self._of_allowed: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._reached: dict[Any, tuple[frozenset[int], np.ndarray]] = {}
         if open_ended:
             self.moves[self.ended] = self.ended
@@ -88,22 +93,17 @@ class TokenAutomaton:
             self._reached[key] = found, classes  # which must live on, to keep its id
         return self._reached[key][0]
 
-    def of_allowed(self, classes: np.ndarray) -> np.ndarray:
-        """From the class of every token to those of `tokens` alone."""
-        if id(classes) not in self._of_allowed:
-            if len(self._of_allowed) > 4 * len(self.class_of):
-                self._of_allowed.clear()
-            self._of_allowed[id(classes)] = classes[self.tokens], classes
-        return self._of_allowed[id(classes)][0]
-
     def masses(self, classes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """A position's log-mass on each arc, from those of its tokens. Whatever follows an open end has the mass 1."""
-        by_class = np.bincount(classes, weights, self.anything + 1).astype(float)
-        by_class[self.anything] = 1
+        """Log-masses on the arcs, from those of some classes: [..., arcs] from [..., k], for one position or several.
+
+        Whatever follows an open end has the mass 1.
+        """
+        by_class = _sums(classes, np.ones(classes.shape) if weights is None else weights, self.anything + 1)
+        by_class[..., self.anything] = 1
         return self.on_arcs(by_class)
 
     def on_arcs(self, by_class: np.ndarray) -> np.ndarray:
-        return log(np.bincount(self._arc, by_class[self._class], len(self._source)))
+        return log(_sums(self._arc, by_class[..., self._class], len(self._source)))
 
     def at(self, state: int) -> np.ndarray:
         """log α, where the state is known."""
@@ -127,6 +127,14 @@ class TokenAutomaton:
         """For each class, the mass of the matches around it, between α and β. The largest that can count is about 1."""
         through = np.where(masses > -np.inf, alpha[self._source] + beta[self._target], -np.inf)[self._arc]
         return np.bincount(self._class, np.exp(through - through.max()), self.anything + 1)
+
+
+def _sums(bins: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """`np.bincount` along the last axis."""
+    if weights.ndim == 1:
+        return np.bincount(bins, weights, count)
+    apart = bins + count * np.arange(len(weights))[:, None]
+    return np.bincount(apart.ravel(), weights.ravel(), count * len(weights)).reshape(-1, count)
 
 
 def log(x: np.ndarray) -> np.ndarray:

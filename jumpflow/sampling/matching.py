@@ -11,7 +11,8 @@ import numpy as np
 from ..errors import UserError
 from ..flow.engine import Request
 from ..flow.steering.automata import START, WHOLE, TokenAutomaton, log
-from ..flow.steering.regex import Constraint, MatchesAnywhere
+from ..flow.steering.regex import MatchesAnywhere
+from ..flow.steering.stretches import Constraint
 from ..tokens.patterns import byte_automaton
 from ..tokens.spelling import spelling
 from ..tokens.tokenizers import Identity, Tokenizer

@@ -62,6 +62,7 @@ def _checksums(weight: Tensor) -> Tensor:
 
     The sums of the bits, by row and by column, show the smallest one. Those of the values show a change of all signs.
     """
+    weight = weight if weight.is_contiguous() else weight.T  # as GPT-2's lie in memory
     bits = weight.contiguous().view(torch.int16)
     sums = [bits.sum(0, dtype=torch.int16), bits.sum(1, dtype=torch.int16), weight.sum(1).view(torch.int16)]
     return torch.cat(sums)

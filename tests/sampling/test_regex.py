@@ -19,7 +19,8 @@ from jumpflow.flow.engine import Engine, Request
 from jumpflow.flow.sequences import TokenSequence
 from jumpflow.flow.steering.automata import START, TokenAutomaton
 from jumpflow.flow.steering.particles import ParticleGroup
-from jumpflow.flow.steering.regex import Constraint, MatchesAnywhere
+from jumpflow.flow.steering.regex import MatchesAnywhere
+from jumpflow.flow.steering.stretches import Constraint
 from jumpflow.tokens import patterns
 from jumpflow.tokens.patterns import byte_automaton
 from jumpflow.tokens.spelling import spelling
