@@ -107,7 +107,8 @@ def sources(text: Path, scratch: Path) -> None:
 def one_digit_path(scratch: Path, name: str, keys: dict[str, Any], images: np.ndarray, labels: np.ndarray) -> Any:
     from digits import drawn, trained
 
-    run = trained(images.reshape(-1, 8, 8), labels, keys, work_dir=scratch / name, **{"training.eval_freq": 0})
+    keys_of_the_run = {"training.eval_freq": 0, "data.span_rate": 0}  # no path is trained to inpaint
+    run = trained(images.reshape(-1, 8, 8), labels, keys, work_dir=scratch / name, **keys_of_the_run)
     return {steps: drawn(run, 50, steps) for steps in (2, 4, 8, 32)}
 
 

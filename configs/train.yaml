@@ -44,7 +44,7 @@ data:
   min_length: null                      # Leave out documents of fewer tokens.
   max_length: null                      # Leave out documents of more tokens.
   prefix_rate: 0.0                      # The share of training sequences in which a random prefix is given.
-  span_rate: 0.0                        # The share in which all but a few random spans is given, for infilling.
+  span_rate: 0.0                        # The share in which all but a few spans is given (0.3 for records, without masks).
   condition_dropout: 0.1                # How often what is given is blanked, for guidance.
   cache_dir: null                       # Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).
   num_workers: null                     # Threads that tokenize (default: all cores).

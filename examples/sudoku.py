@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import jumpflow
 from jumpflow.structures import Array, Example
@@ -73,17 +74,22 @@ class Sudoku(Array):
         return 1000
 
     def draw(self, figure: Any, records: Any, real: Any) -> None:
-        """A digit that recurs in one of its units is red."""
-        figure.set_size_inches(9, 2.3)
-        side, peers = self.shape[0], (units(self.shape[0])[:, None] == units(self.shape[0])[..., None]).any(0)
-        for axes, grid in zip(figure.subplots(1, 4), records, strict=False):
-            clashes = (peers & (grid.ravel()[:, None] == grid.ravel())).sum(1) > 1
-            for ((row, column), digit), clash in zip(np.ndenumerate(grid), clashes, strict=True):
-                axes.text(column + 0.5, row + 0.55, digit, ha="center", va="center", color="red" if clash else "black")
-            lines = range(0, side + 1, math.isqrt(side))
-            axes.set(xticks=lines, yticks=lines, xticklabels=[], yticklabels=[], ylim=(side, 0), aspect="equal")
-            axes.grid(color="black")
-            axes.tick_params(length=0)
+        draw_grids(figure, records, puzzles=records)
+
+
+def draw_grids(figure: Any, grids: list[np.ndarray], puzzles: list[np.ndarray]) -> None:
+    """The first four. A clue is black, a drawn digit blue, and one that recurs in one of its units red."""
+    figure.set_size_inches(9, 2.3)
+    side = len(grids[0])
+    peers, lines = (units(side)[:, None] == units(side)[..., None]).any(0), range(0, side + 1, math.isqrt(side))
+    for axes, grid, puzzle in zip(figure.subplots(1, 4), grids, puzzles, strict=False):
+        clashes = (peers & (grid.ravel()[:, None] == grid.ravel())).sum(1).reshape(side, side) > 1
+        colours = np.select([clashes, puzzle < 0], ["red", "tab:blue"], "black")
+        for (row, column), digit in np.ndenumerate(grid):
+            axes.text(column + 0.5, row + 0.55, digit, ha="center", va="center", color=colours[row, column])
+        axes.set(xticks=lines, yticks=lines, xticklabels=[], yticklabels=[], ylim=(side, 0), aspect="equal")
+        axes.grid(color="black")
+        axes.tick_params(length=0)
 
 
 def solved(given: list[np.ndarray], values: list[np.ndarray]) -> list[bool]:
@@ -162,9 +168,20 @@ def trained(folder: Path, data: Path, **keys: Any) -> jumpflow.Run:
     return jumpflow.train(config | keys)
 
 
+def solve(run: jumpflow.Run, file: Path, picture: Path) -> float:
+    """The share of a file's puzzles that the model solves."""
+    puzzles = [example.given for example in Sudoku.read(file, None)]
+    grids = [sample.value for sample in run.sample(given=puzzles, num_samples=1, sampler="margin", temperature=0)]
+    draw_grids(figure := Figure(layout="constrained"), grids, puzzles)
+    figure.savefig(picture, dpi=100)
+    return float(np.mean(solved(puzzles, grids)))
+
+
 def main(folder: str = "runs/sudoku", steps: str | None = None) -> None:
     write_puzzles(data := Path(f"{folder}-data"), side=9, clues=30, counts=COUNTS)
-    trained(Path(folder), data, **({"optim.n_iters": int(steps)} if steps else {}))
+    run = trained(Path(folder), data, **({"optim.n_iters": int(steps)} if steps else {}))
+    share = solve(run, data / "test.csv", picture := Path(folder, "solved.png"))
+    print(f"It solves {share:.1%} of the test puzzles. {picture} shows the first four.")
 
 
 if __name__ == "__main__":

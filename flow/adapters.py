@@ -101,7 +101,7 @@ class ThroughForward(_Adapter):
             lengths, outputs = view.present.sum(1), {}
             for length in lengths.unique().tolist():
                 alike = lengths == length
-                inputs = {name: own[alike] for name, own in view.inputs.items()}
+                inputs = {name: _unpadded(own[alike], length, tokens.shape[1]) for name, own in view.inputs.items()}
                 for name, part in self._outputs(tokens[alike, :length], t[alike], inputs, indices).items():
                     if name not in outputs:
                         outputs[name] = part.new_zeros(*tokens.shape, *part.shape[2:])
@@ -142,6 +142,12 @@ class ThroughForward(_Adapter):
 
     def clean_states(self, x_1: Sequences, process: "Process") -> Tensor:
         raise UserError("This network gives logits alone. For embeddings it needs `encode` and `head`.")
+
+
+def _unpadded(values: Tensor, length: int, padded_length: int) -> Tensor:
+    """A track was padded with NaN as its sequence was, and is cut with it."""
+    is_a_track = values.ndim == 3 and values.shape[1] == padded_length and values[:, length:].isnan().all()
+    return values[:, :length] if is_a_track else values
 
 
 IDENTITY = nn.Identity()

@@ -1,6 +1,6 @@
-"""Discrete flow matching on text and other token sequences.
+"""Discrete flow matching on text, tables, graphs and arrays.
 
-Public: `train`, `load`, what they return, `UserError`, and what the manual shows of `flow` and `model`.
+Public: `train`, `load`, what they return, `UserError`, and what the manual shows of `flow`, `model` and `structures`.
 """
 
 import os
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .training.api import train
 
 __all__ = ["Run", "Sample", "Score", "UserError", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # By default an idle OpenMP thread spins for long, and so takes the core that the other threads wait for when a second
 # program runs. The setting is read when torch is first imported.

@@ -1,6 +1,8 @@
 """The exceptions that are the user's to fix."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -24,3 +26,14 @@ def extra(name: str, module: str) -> Any:
     except ImportError as error:
         advice = f"It comes with jumpflow's extra {name}. In a checkout, run: pip install -e '.[{name}]'"
         raise UserError(f"Cannot import {module}: {brief(error)}.\n{advice}") from None
+
+
+@contextmanager
+def blamed(where: str) -> Iterator[None]:
+    """Start the message of an error within with the place in the user's input that caused it."""
+    try:
+        yield
+    except (UserError, UnicodeError) as error:
+        located = error if isinstance(error, UserError) else UserError()  # a subclass stays what it is
+        located.args = (f"{where}: {error}",)
+        raise located from None

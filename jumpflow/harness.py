@@ -23,12 +23,13 @@ from .config.fields import build, check
 from .config.inference import EvalConfig, SampleOptions
 from .data.conversations import Conversation
 from .errors import UserError, extra
-from .evaluation.likelihood import DEFAULT_DRAWS, measure, require_bounds
+from .evaluation.likelihood import DEFAULT_DRAWS, measure, require_bounds, with_values
 from .flow.causal import continuation_sums
 from .flow.losses import Scored, cross_entropy
 from .flow.sequences import TokenSequence
 from .parts.needs import require
 from .sampling.choice import samples_causally
+from .sampling.conditions import typed_values
 from .sampling.generate import Sampling
 from .sampling.prompts import Prompt
 from .system.cache import digest
@@ -85,7 +86,8 @@ class JumpflowLM(TemplateLM):
         self.wraps_contexts = bool(chat or options.system is not None or options.template_options)
         self.is_templated = self.wraps_contexts
         self.format = model.prompt_format(replace(options, chat=self.wraps_contexts))
-        self.sampling = {key: value for key, value in sampling.items() if not key.startswith(("system", "template_"))}
+        self.conditions, applied = typed_values(model, options), ("system", "template_", "conditions")
+        self.sampling = {key: value for key, value in sampling.items() if not key.startswith(applied)}
         is_causal = samples_causally(options, model) or (model.blueprint.is_exact and model.config.flow.ar_weight)
         self.is_exact = bool(model.blueprint.context and is_causal)
         self.first_tokens = model.layout.head(None) if self.is_exact else []
@@ -223,9 +225,8 @@ class JumpflowLM(TemplateLM):
     def _sampling(self, contexts: list[list[int]], options: dict[str, Any], seeds: Sequence[int] = ()) -> Sampling:
         keys = {"num_samples": 1, "batch_size": self.sequences_at_once, "stop_at_eos": bool(self.model.layout.eos)}
         checked = build(SampleOptions, keys | options | {"chat": self.is_templated})
-        return Sampling(
-            self.model, checked, [Prompt(label=self.label, ids=tuple(ids)) for ids in contexts], seeds=seeds
-        )
+        prompts = [Prompt(label=self.label, ids=tuple(ids), conditions=self.conditions) for ids in contexts]
+        return Sampling(self.model, checked, prompts, seeds=seeds)
 
     # The two ways to score.
 
@@ -259,6 +260,7 @@ class JumpflowLM(TemplateLM):
         layout, labels = self.model.layout, [self.label] * len(pairs)
         contexts = [self._cropped(given, self._room_beside(given, len(ids))) for given, ids in pairs]
         store = Store.in_memory([ids + layout.eos for _, ids in pairs], contexts, labels, chat=self.is_templated)
+        store = with_values(store, [self.conditions] * len(pairs), self.model, range(len(pairs)))
         sequences = ScoredSequences.by_document(store, layout, ends=False)
         likelihood = measure(
             self.model, sequences, self.draws, self.seed, self.sequences_at_once, Ranks(), each_alone=True

@@ -106,8 +106,8 @@ class Run:
             raise UserError("stream draws one sample, for one prompt or conversation. For more, use sample.")
         return pieces(sampling)
 
-    def _require(self, who: str, need: str) -> None:
-        require(who, [need], self._model.blueprint, self.network)
+    def _require(self, who: str, *needs: str) -> None:
+        require(who, needs, self._model.blueprint, self.network)
 
     def _sampling(
         self, prompt: Any, label: Any, messages: Any, options: dict[str, Any], records: Any = None
@@ -230,7 +230,7 @@ class Run:
 
     def embed(self, texts: Sequence[str], *, batch_size: int = 16) -> Tensor:
         """[n, D], in float32 on the CPU: the last layer's mean state over each clean text's own tokens."""
-        self._require("embed", "text")
+        self._require("embed", "text", "optional conditions")
         check(EvalConfig, {"batch_size": batch_size})
         if not (listed := _strings("texts", texts)):
             raise UserError("embed needs at least one text.")
@@ -241,7 +241,7 @@ class Run:
 
         `offset` is the number of the text's first token. Mutants of the same sites share a pass.
         """
-        self._require("log_odds", "text")
+        self._require("log_odds", "text", "optional conditions")
         check(EvalConfig, {"batch_size": batch_size})
         (text,) = _strings("text", [text])
         with self._model.scoring():
@@ -249,6 +249,7 @@ class Run:
 
     def log_posterior(self, x_t: Tensor | Sequence[Sequence[int]], t: Tensor | Sequence[float] | float) -> Tensor:
         """log p(x_1 | x_t), [batch, length, V], for inspection. `x_t` is [batch, length], and the mask's id is V."""
+        self._require("log_posterior", "optional conditions")
         tokens = torch.as_tensor(x_t).cpu().long()
         size = self.tokenizer.vocab_size
         limit = size + 1 + len(self.labels)

@@ -2,9 +2,11 @@ import gc
 import os
 
 import pytest
+import quick_hydra
 import torch
 from support import Commands, write_corpus
 
+quick_hydra.install()
 gc.set_threshold(50_000, 20, 20)
 torch.set_num_threads(1)  # the tests run in several processes, on tiny models
 os.environ |= {
@@ -25,6 +27,12 @@ def cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def real_hydra(monkeypatch):
+    for module in quick_hydra.CALLERS:
+        monkeypatch.setattr(module, "compose", quick_hydra.compose)
 
 
 @pytest.fixture

@@ -16,13 +16,15 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from forked_ranks import run_on_ranks
+from forked import Forked, run_on_ranks
 
 from jumpflow.cli import main
 from jumpflow.system import console
 from jumpflow.tokens.tokenizers import train_bpe
 
 ROOT = Path(__file__).parents[1]
+MAIN = str(ROOT / "jumpflow/__main__.py")
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests/children")])
 SMALL = [
     *("model.hidden_size=32", "model.n_blocks=2", "model.n_heads=2", "model.length=16", "model.cond_dim=16"),
     *("data.tokenizer=char", "training.batch_size=8", "training.eval_tokens=128", "training.num_samples=1"),
@@ -273,10 +275,12 @@ class Commands:
     def start(
         self, *arguments, ranks=None, launcher=("--standalone",), program=("-m", "jumpflow"), env=None, **options
     ):
-        """A real process, under torchrun if `ranks` is given."""
+        """A process of its own, under torchrun if `ranks` is given. With no further option, it is forked."""
+        if not (ranks or env or options) and program == ("-m", "jumpflow"):
+            return Forked(MAIN, arguments, {"PYTHONPATH": PYTHONPATH})
         torchrun = ["-m", "torch.distributed.run", *launcher, f"--nproc_per_node={ranks}"] if ranks else []
         command = [sys.executable, *torchrun, *program, *map(str, arguments)]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests/children")])} | (env or {})
+        env = os.environ | {"PYTHONPATH": PYTHONPATH} | (env or {})
         return subprocess.Popen(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
 
     def finish(self, process, status=0):
@@ -287,7 +291,7 @@ class Commands:
         assert process.returncode == status, output.err
         return output
 
-    def on_ranks(self, ranks, *arguments, script=str(ROOT / "jumpflow/__main__.py"), status=0):
+    def on_ranks(self, ranks, *arguments, script=MAIN, status=0):
         found, *output = run_on_ranks(script, arguments, ranks)
         assert found == status, output[1]
         return Output(*output)

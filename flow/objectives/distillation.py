@@ -26,7 +26,8 @@ from .objective import Batch, Loss, Objective
 class Distillation(Objective):
     """The rounds share the steps evenly. Each makes the student's EMA the teacher, at twice the step size."""
 
-    inherits = ("flow.block_size", "flow.ar_weight")  # a teacher has to sample as it was trained to
+    # A teacher has to sample as it was trained to, and cannot teach a condition or a label that it has never seen.
+    inherits = ("flow.block_size", "flow.ar_weight", "data.conditions")
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from torch import Tensor
 from jumpflow.errors import UserError
 
 from ..sequences import Noised, Sequences, TokenSequence
-from .mixture import MixturePath
+from .mixture import LastDraw, MaskSource, MixturePath
 from .path import Corruption, Path
 from .process import Field, Process
 from .tokens import TokenSource
@@ -27,12 +27,10 @@ class Fields(Path):
     """
 
     def __init__(self, paths: Sequence[Any]) -> None:
-        if not all(
-            isinstance(path, MixturePath) and (path.masks or type(path.source) is TokenSource) for path in paths
-        ):
+        if not all(map(_has_the_usual_noise, paths)):
             raise UserError(
                 "A record with several vocabularies, such as a table's row or a graph, needs the mixture path with "
-                "the mask, uniform or unigram source: other paths and sources are made for one vocabulary."
+                "the mask, uniform or unigram source. Any other noise is made for one vocabulary."
             )
         self.paths, self.widest = paths, max(paths, key=lambda path: path.vocab_size)
         ends = accumulate(path.vocab_size for path in paths)
@@ -86,3 +84,12 @@ class Fields(Path):
 
     def for_bounds(self, predicts_posterior: bool) -> Process:
         return Fields([path.for_bounds(predicts_posterior) for path in self.paths])
+
+
+def _has_the_usual_noise(path: Any) -> bool:
+    """A subclass may read the network's outputs in its own way. Its own noise or draws would be passed over here."""
+    if not isinstance(path, MixturePath) or type(path.source) not in (MaskSource, TokenSource):
+        return False
+    usual = LastDraw if isinstance(path, LastDraw) else MixturePath
+    methods = ("start", "corrupt", "noise", "begin", "draw")
+    return all(getattr(type(path), name) is getattr(usual, name) for name in methods)

@@ -11,7 +11,7 @@ from jumpflow.errors import UserError
 from jumpflow.system.kernels import to_device
 
 from ..chains import Ask
-from ..decoding import Query
+from ..decoding import Decoding, Query
 from ..draw import LazyOutputs, Posteriors, draw_tokens
 from ..engine import Filter
 from ..network import check_shape
@@ -36,17 +36,17 @@ class Reweighted(Filter):
             [log_factors(query.sequence, ask) for log_factors in request.filter.factors]
             for request, ask, query in zip(requests, asks, queries, strict=True)
         ]
-        total = torch.zeros(len(outputs), max(term.shape[1] for terms in by_request for term in terms))
+        total = torch.zeros(len(outputs), outputs.process.vocab_size)
         for own, terms in zip(total.split([len(ask.at) for ask in asks]), by_request, strict=True):
             for term in terms:
                 own[:, : term.shape[1]] += term
+        if requests[0].shaping.without_banned(total.clone()).isneginf().all(1).any():
+            raise UserError("predictor gave -inf for every token that may be drawn at a position, so none can be.")
         posteriors = Posteriors.asked_for(asks, [query.sequence for query in queries], outputs)
 
         def chunks() -> Iterator[tuple[slice | Tensor, Tensor]]:
             for index, logits in posteriors.in_chunks():
-                own = total[index, : logits.shape[1]]
-                logits[:, : own.shape[1]] += to_device(own, logits.device)
-                yield index, logits
+                yield index, logits.add_(to_device(total[index, : logits.shape[1]], logits.device))
 
         return draw_tokens(asks, [request.rng for request in requests], chunks(), requests[0].shaping)
 
@@ -79,13 +79,12 @@ class PredictorGuidance:
         fields = np.zeros_like(ask.at) if sequence.fields is None else sequence.fields[ask.at]
         asked, tokens = map(torch.from_numpy, (np.arange(self.path.vocab_size) < self.sizes[fields, None]).nonzero())
         z, places = torch.from_numpy(sequence.tokens[self.skipped :]), torch.from_numpy(ask.at - self.skipped)[asked]
-        t, at_once = float(self.path.schedule.time(np.array(ask.kappa))), max(1, PREDICTOR_TOKENS // len(z))
+        kappa = Decoding().progress(sequence, ask)  # with blocks, that of the ask is the block's own
+        t, at_once = float(self.path.schedule.time(np.array(kappa))), max(1, PREDICTOR_TOKENS // len(z))
         log_p = torch.full((len(ask.at), self.path.vocab_size), -torch.inf)
         for own in torch.arange(len(asked)).split(at_once) if len(asked) else ():
             candidates = z.repeat(len(own), 1).scatter_(1, places[own, None], tokens[own, None])
             log_p[asked[own], tokens[own]] = self._predicted(candidates, t)
-        if log_p.isneginf().all(1).any():
-            raise UserError("predictor gave -inf for every token at a position, so no sample can meet its condition.")
         if self.weight < 0 and log_p[asked, tokens].isneginf().any():
             raise UserError("predictor gave -inf, which a negative predictor_weight would make infinitely likely.")
         return (self.weight * log_p).nan_to_num(nan=0, posinf=0, neginf=-torch.inf)

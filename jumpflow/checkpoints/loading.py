@@ -18,7 +18,7 @@ from ..system.atomic import is_stream
 from ..system.cache import cache_root, cached, digest
 from ..system.console import progress
 from . import exports, foreign, stock_export
-from .foreign import meta
+from .foreign.gpt2_dit import read_metas_run
 from .format import Checkpoint, Damaged, hash_of, migrated, read_file, well_formed
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,7 @@ FROZEN = re.compile(r"frozen_[0-9a-f]+\.pth")
 LATEST = "checkpoints/checkpoint.pth"
 HUB_PATH = re.compile(r"hf://(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>.+))?")
 Fetch = Callable[[str], Path | None]  # the local copy of a file of a folder or repository, if it has that file
+HYDRA_CONFIG = ".hydra/config.yaml"
 
 
 def load_checkpoint(
@@ -65,10 +66,10 @@ def _from_file(path: Path, fetch: Fetch, cache_dir: str | None) -> Checkpoint:
     if "jumpflow_format" in contents:
         with well_formed(path):
             return from_contents(contents, fetch)
-    if not (hydra_config := fetch(meta.CONFIG)):
-        raise UserError(f"{path} is not a jumpflow checkpoint. One of Meta's needs its folder, with {meta.CONFIG}.")
-    with well_formed(f"{path}, or its {meta.CONFIG},"):
-        return meta.read(contents, hydra_config, cache_dir)
+    if not (hydra_config := fetch(HYDRA_CONFIG)):
+        raise UserError(f"{path} is not a jumpflow checkpoint. One of Meta's needs its folder, with {HYDRA_CONFIG}.")
+    with well_formed(f"{path}, or its {HYDRA_CONFIG},"):
+        return read_metas_run(contents, hydra_config, cache_dir)
 
 
 def from_contents(contents: dict[str, Any], fetch: Fetch) -> Checkpoint:

@@ -112,7 +112,7 @@ class DataConfig(Reading):
         0.0, "The share of training sequences in which a random prefix is given.", at_least=0, at_most=1
     )
     span_rate: float = key(
-        0.0, "The share in which all but a few random spans is given, for infilling.", at_least=0, at_most=1
+        0.0, "The share in which all but a few spans is given (0.3 for records, without masks).", at_least=0, at_most=1
     )
     condition_dropout: float = key(0.1, "How often what is given is blanked, for guidance.", at_least=0, below=1)
     cache_dir: str | None = key(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from ..config.data import Reading
-from ..errors import UserError, brief
+from ..errors import UserError, blamed, brief
 from ..system.logs import quiet
 from .cleaning import clean, clean_line
 from .conversations import Conversation, is_chat_record, read_conversation
@@ -213,10 +213,8 @@ def _from_table(
 
 def _from_chat_records(records: Iterable[Record], numbers: Iterator[int]) -> Iterator[Document]:
     for where, (record,) in records:
-        try:
+        with blamed(where):
             conversation = read_conversation(record)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
         yield Document(where, (), conversation=conversation, record=next(numbers))
 
 

@@ -8,7 +8,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -124,9 +124,10 @@ class _Line(NamedTuple):
     cells: list[str]
 
     @classmethod
-    def of(cls, number: int, text: str) -> "_Line":
+    def of(cls, number: int, text: str, next_text: str) -> "_Line":
+        """A sign that the next line lacks is more likely part of a name, as in P(a|b)."""
         sniffer = csv.Sniffer()
-        sniffer.preferred = DELIMITERS
+        sniffer.preferred = sorted(DELIMITERS, key=lambda delimiter: delimiter not in next_text)
         try:
             dialect = sniffer.sniff(text[:1000], "".join(DELIMITERS))
             delimiter, is_spaced = dialect.delimiter, dialect.skipinitialspace
@@ -139,7 +140,9 @@ class _Line(NamedTuple):
         return self.delimiter, self.is_spaced, sum(bool(cell.strip()) for cell in self.cells)
 
     def is_title_of(self, below: "_Line") -> bool:
-        is_comment = self.cells[0].startswith("#") and not below.cells[0].startswith("#") and self.shape != below.shape
+        names_its_cells = self.shape == (below.delimiter, below.is_spaced, len(below.cells))
+        is_unlike = self.shape != below.shape and not names_its_cells
+        is_comment = self.cells[0].startswith("#") and not below.cells[0].startswith("#") and is_unlike
         is_alone = self.cells[0].strip() and self.shape[2] == 1 < below.shape[2]  # a spreadsheet pads a title
         return is_comment or bool(is_alone) or len(self.cells) == 1 < len(below.cells)
 
@@ -150,7 +153,8 @@ def _header(start: Sequence[str], columns: Columns) -> _Line | None:
     A line of the same shape as one above it is a row of that one's table, in which a cell happens to say `text`. A
     title may name the columns too, and is then followed by the header.
     """
-    lines = [_Line.of(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)]
+    texts = [(number, text) for number, text in enumerate(start, 1) if not BLANK_ROW.fullmatch(text)]
+    lines = [_Line.of(number, text, below) for (number, text), (_, below) in pairwise([*texts, (0, "")])]
     has_column = [not columns or any(_find(name, line.cells) for name in columns.values()) for line in lines]
     for place, line in enumerate(lines):
         if has_column[place]:
@@ -192,7 +196,8 @@ def read_csv(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]
             line += 1
             for row in reader:
                 is_header = width > 1 and [cell.lstrip("\ufeff") for cell in row[:1]] + row[1:] == header
-                if "".join(row).strip() and not is_header:
+                is_kept = "".join(row).strip() or (row and reading.keep_blank and not columns)
+                if is_kept and not is_header:
                     if not width <= len(row) <= len(header) or "".join(row[width:]).strip():
                         raise csv.Error(f"{len(row)} cells, where the header has {width}")
                     several_lines = [cell for cell in row if "\n" in cell] if doubts_quotes else []

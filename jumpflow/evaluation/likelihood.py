@@ -14,7 +14,7 @@ from ..batches.records import RecordLayout
 from ..batches.scoring import ScoredSequences
 from ..conditions.condition import Values, track_length
 from ..data.labels import stated_label
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..flow import Process, estimate_bounds, mean_and_stderr
 from ..flow.adapters import as_network
 from ..flow.bounds import NOISE_BINS, REPLICATES
@@ -22,7 +22,6 @@ from ..flow.causal import autoregressive_sums
 from ..flow.network import STATE
 from ..parts.model import Model
 from ..structures import CannotEncode, Example
-from ..structures.structure import blamed
 from ..system.console import progress
 from ..system.ranks import Ranks
 from ..tokens.records import stored_ids

@@ -23,6 +23,7 @@ def exact_match(responses: list[str], references: list[str]) -> list[bool]:
 
 class Metric(Scorer):
     EXPECTED = "a number for each sample, or a dict of numbers for the whole set"
+    OFFERED = (*Scorer.OFFERED, "reference_values", "training_values")
 
     def __init__(self, key: str, name: str, code: Code | None) -> None:
         super().__init__(key, name, code)

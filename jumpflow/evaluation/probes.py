@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..flow import Path, Sequences
 from ..flow.adapters import as_network
 from ..flow.posterior import lazy_posteriors
@@ -95,10 +95,8 @@ def _parsed(mutant: str, model: Model, sequence: TokenSequence, place: range, of
     for word in BETWEEN_SITES.split(mutant.strip()):
         if not (match := SUBSTITUTION.fullmatch(word)):
             raise UserError(f"{mutant[:40]!r} is no mutant. Write A24G, or A24G:L25P for several sites.")
-        try:
+        with blamed(f"In the mutant {mutant}"):
             old, new = tokenizer.encode(match[1]), tokenizer.encode(match[3])
-        except UserError as error:
-            raise UserError(f"In the mutant {mutant}: {error}") from None
         if len(old) != 1 or len(new) != 1:
             raise UserError(f"In the mutant {mutant}, {match[1]} and {match[3]} must be one token each.")
         number = int(match[2])

@@ -13,7 +13,7 @@ from ..parts.model import Model
 from ..parts.scorers import Scorer, Verdict
 from ..sampling.generate import Sampling
 from ..sampling.prompts import Prompt, asked_for, evenly_spaced, has_prompts
-from ..sampling.samples import Sample
+from ..sampling.samples import Sample, for_scorers
 from ..structures import Structure
 from ..system.console import progress
 from ..system.ranks import Ranks
@@ -140,27 +140,21 @@ class Task:
 
     def _lists(self, samples: list[Sample]) -> dict[str, list[Any]]:
         """Samples that answer no prompt of the data have all its documents as their references."""
-        lists: dict[str, list[Any]] = {
-            "texts": [sample.text for sample in samples],
-            "responses": [sample.response for sample in samples],
-            "prompts": [self.options.prompt] * len(samples),
-            "values": [sample.value for sample in samples],
-            "conditions": [sample.conditions for sample in samples],
-        }
+        structure = self.model.blueprint.structure
+        lists = for_scorers(samples, structure)
         if self.documents is not None:
             pairs = [prompt_and_reference(self.store, index, self.sampling) for index in self.documents]
             lists["prompts"], lists["references"] = map(list, zip(*pairs, strict=True))
-        if structure := self.model.blueprint.structure:
-            return self._lists_of_records(structure) | lists
+        if structure:
+            return lists | self._real_records(structure)
         if self.documents is None and self._is_wanted("references"):
             everything = map(self.store.document, range(len(self.store.documents)))
             lists["references"] = [_text_of(text, self.sampling) for _, text, _ in everything]
         return lists
 
-    def _lists_of_records(self, structure: Structure) -> dict[str, Any]:
-        """The real records are read from their files again, since their tokens do not hold all of them."""
-        lists: dict[str, Any] = {"structure": structure}
-        lists["given"] = [self.sampling.unstarted(number).prompt.given for number in range(len(self.sampling))]
+    def _real_records(self, structure: Structure) -> dict[str, list[Any]]:
+        """They are read from their files again, since their tokens do not hold all of them."""
+        lists = {}
         if self._is_wanted("references") or self._is_wanted("reference_values"):
             real = cast(RecordStore, self.store).records(structure)
             lists["reference_values"] = real if self.documents is None else [real[index] for index in self.documents]

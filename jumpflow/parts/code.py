@@ -1,6 +1,7 @@
 """A user's Python files: finding those that a part needs, and keeping copies of them."""
 
 import ast
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UserError
+from ..system.cache import file_hash
 from .importing import import_from
 from .recording import record_of
 
@@ -85,6 +87,12 @@ class Code:
         if location.endswith(".py") and Path(location).name not in self.files:
             raise UserError(f"The stored code lacks {Path(location).name}.")
         return import_from(self.files, self.folder or Path("(checkpoint)"), location)
+
+
+def installed_hash(target: Any) -> str | None:
+    """The hash of the file that defines a function or a class, if that file is on the disk."""
+    file = getattr(inspect.getmodule(target), "__file__", None)
+    return file_hash(Path(file)) if file and Path(file).is_file() else None
 
 
 def read_text(file: Path) -> str:

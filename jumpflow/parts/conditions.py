@@ -1,13 +1,11 @@
 """From the conditions that a config names to their encoders, and to stores that have their values."""
 
 import hashlib
-import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,8 +21,9 @@ from ..data.columns import Rows, rows_of_text
 from ..data.corpora import Located
 from ..data.tables import MissingColumn, cell_of
 from ..errors import UserError
-from ..system.cache import VERSION, cache_root, digest, file_hash
+from ..system.cache import VERSION, cache_root, digest
 from ..tokens.store import Store
+from .code import installed_hash
 from .resolver import resolve
 from .selection import CONDITIONS, Selection
 
@@ -40,18 +39,13 @@ def encoders_of(selection: Selection, known: Sequence[Condition], device: torch.
             encoders[name] = Encoder(source)
         elif is_users(source):
             function = resolve(key, source, {}, code := selection.code.get(key))
-            files = dict(code.files) if code and code.files else _installed_source(function)
+            files = dict(code.files) if code and code.files else installed_hash(function)
             encoders[name] = Function(key, function, [source.rpartition("/")[2], files])
         else:
             encoders[name] = TextEncoder(source, stored.revision if stored else None, device)
         if stored and stored.kind != encoders[name].kind:
             raise UserError(f"{key} was trained as {stored.kind}, and its function is now {encoders[name].kind}.")
     return encoders
-
-
-def _installed_source(function: Any) -> str | None:
-    file = getattr(inspect.getmodule(function), "__file__", None)
-    return file and file_hash(Path(file))
 
 
 def with_columns(

@@ -1,22 +1,19 @@
 """From the structure that a config selects to what fits it, and turns files into tokens with it."""
 
-import inspect
 from dataclasses import replace
-from pathlib import Path
 
 from ..errors import UserError
-from ..system.cache import file_hash
 from ..tokens.prepare import Corpora
 from ..tokens.records import Encoder
 from ..tokens.tokenizers import Tokenizer
+from .code import installed_hash
 from .selection import STRUCTURE, Selection
 
 
 def encoder_of(selection: Selection, cache_dir: str | None) -> Encoder:
     """The cache must not outlive a change to the structure's code, be it stored with the run or installed."""
     kind, stored = selection.structure, selection.code.get(STRUCTURE)
-    modules = [getattr(inspect.getmodule(each), "__file__", None) for each in kind.__mro__]
-    installed = [file_hash(Path(file)) for file in modules if file and Path(file).is_file()]
+    installed = [*filter(None, map(installed_hash, kind.__mro__))]
     return Encoder(kind, [dict(stored.files) if stored else None, installed], cache_dir)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from ..errors import UserError
 from ..flow import BlockDenoiser, Path
 from ..flow.adapters import as_network
-from ..flow.network import heads_of
+from ..flow.network import STATE, heads_of
 from ..flow.requirements import needs_of
 from ..structures import Graph
 from ..structures.molecule import Molecule
@@ -59,6 +59,16 @@ NEEDS = {
     "no inputs": Need(
         lambda model, network: not as_network(network, model.path).input_names,
         "a network without named inputs, and {network} has some.",
+    ),
+    "no sampler's inputs": Need(
+        lambda model, network: (
+            set(as_network(network, model.path).input_names) <= {STATE, *model.config.data.conditions}
+        ),
+        "a network that takes no input from its sampler, and {network} does.",
+    ),
+    "optional conditions": Need(
+        lambda model, _: model.config.data.condition_dropout or not model.conditions,
+        "a model that can do without its conditions, and this one was trained with data.condition_dropout=0.",
     ),
     "no conditions": Need(lambda model, _: not model.conditions, "a model without data.conditions."),
     "no tracks": Need(
@@ -126,7 +136,7 @@ OF_KEYS = {
     "model.activation_checkpointing": ["layers"],
     "compile": ["layers"],
     "approximate_cache": ["text", "whole sequences", "masks", "any view", "no inputs"],
-    "corrections": ["mends"],
+    "corrections": ["mends", "no sampler's inputs"],
     "regex": ["text", "fixed positions"],
     "given": ["records"],
     **{key: ["text"] for key in ONLY_FOR_TEXT},

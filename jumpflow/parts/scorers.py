@@ -18,17 +18,28 @@ from .resolver import Part, resolve
 from .selection import Selection
 
 OF_RECORDS = ("given", "reference_values", "training_values", "structure")  # only a model of records offers these
-LISTS = ("texts", "responses", "prompts", "references", "values", "conditions", *OF_RECORDS)
 Verdict = np.ndarray | dict[str, float]  # a score for each sample, or results of the whole set
 
 
 class Scorer:
+    """As it stands, a reward. A `Metric` is also offered the real records, and may judge the whole set."""
+
     EXPECTED = "a number for each sample"
+    OFFERED: tuple[str, ...] = (
+        "texts",
+        "responses",
+        "prompts",
+        "references",
+        "values",
+        "conditions",
+        "given",
+        "structure",
+    )
 
     def __init__(self, key: str, name: str, code: Code | None) -> None:
         self.name, self.part = bare_name(name), Part(key, name, resolve(key, name, METRICS, code), options_key="")
         self.files = dict(code.files) if code else {}
-        self.part.bind(dict.fromkeys(LISTS), {})
+        self.part.bind(dict.fromkeys(self.OFFERED), {})
 
     @classmethod
     def all_of(cls, key: str, selection: Selection) -> list[Self]:

@@ -3,6 +3,8 @@
 import io
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -46,7 +48,7 @@ def curves(study: Study, suffix: str) -> bytes:
     has_one_loss = not any(key.startswith("flow.") for key in study.keys)
     loss = "training loss" if has_one_loss else "training loss\n(each method's own)"
     panels = {"train/loss": loss, bound: f"validation {name}\n({unit})"}
-    panels = {key: label for key, label in panels.items() if any(len(_mean_curve(g, key)[0]) for g in study.groups)}
+    panels = {key: label for key, label in panels.items() if any(len(mean_curve(g.logs, key)[0]) for g in study.groups)}
     if not panels:
         raise UserError("These runs have logged nothing to draw yet.")
 
@@ -102,9 +104,9 @@ def _differences(study: Study) -> tuple[str, list[str]]:
     return "base: " * bool(usual) + ", ".join(f"{key}={value}" for key, value in usual.items()), labels
 
 
-def _mean_curve(group: Group, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """The steps at which all the group's runs have logged `key`, and its values there, [runs, steps]."""
-    logged = [{line["step"]: line[key] for line in run.metrics if key in line} for run in group.runs]
+def mean_curve(logs: Sequence[list[dict[str, Any]]], key: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps at which all the runs have logged `key`, and its values there, [runs, steps]."""
+    logged = [{line["step"]: line[key] for line in lines if key in line} for lines in logs]
     steps = sorted(set(logged[0]).intersection(*logged))
     bins = np.array_split(steps, min(len(steps), MOST_POINTS)) if steps else []
     values = [[np.mean([own[step] for step in steps]) for steps in bins] for own in logged]
@@ -112,7 +114,7 @@ def _mean_curve(group: Group, key: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _draw(axes: Axes, group: Group, key: str, number: int) -> Line2D:
-    steps, values = _mean_curve(group, key)
+    steps, values = mean_curve(group.logs, key)
     mean, colour = values.mean(0), COLOURS[number % len(COLOURS)]
     marker = "osD^v"[number % 5] if len(steps) < 15 else None
     (line,) = axes.plot(steps, mean, DASHES[number % len(DASHES)], color=colour, marker=marker, ms=3, linewidth=1.1)

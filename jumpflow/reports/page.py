@@ -12,13 +12,12 @@ from matplotlib.figure import Figure
 
 from ..checkpoints.records import best_validation, metric_names, read_lines, read_results
 from ..system.logs import printable
+from .curves import COLOURS, mean_curve
 from .paper import study_table
 from .results import Table, bound_name, formatted, result_tables
 from .study import Study
 
-MOST_POINTS = 500  # on a curve; more are averaged
 MOST_RECORDS, LONGEST_RECORD = 5, 400  # that are shown as text, and the characters of each
-COLOURS = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf"]
 NOISE = "valid/loss_at_noise/"
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem; color: #222; }
@@ -41,10 +40,8 @@ class _Run:
     metrics: list[dict[str, Any]]
 
     def curve(self, metric: str) -> tuple[list[float], list[float]]:
-        points = [(line["step"], line[metric]) for line in self.metrics if metric in line]
-        size = len(points) // MOST_POINTS + 1
-        groups = [points[i : i + size] for i in range(0, len(points), size)]
-        return [group[-1][0] for group in groups], [sum(y for _, y in group) / len(group) for group in groups]
+        steps, (values,) = mean_curve([self.metrics], metric)
+        return steps.tolist(), values.tolist()
 
     def by_noise(self) -> tuple[list[float], list[float]]:
         last: dict[str, Any] = next((line for line in reversed(self.metrics) if "valid/nats_per_token" in line), {})

@@ -156,6 +156,10 @@ class Group:
     def settings(self) -> dict[str, Any]:
         return self.runs[0].settings
 
+    @property
+    def logs(self) -> list[list[dict[str, Any]]]:
+        return [run.metrics for run in self.runs]
+
     def result(self, column: Column) -> tuple[float, float | None] | None:
         """The mean over the runs and its sample standard deviation, if all of them have that result."""
         if not all(column in run.results for run in self.runs):

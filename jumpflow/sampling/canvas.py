@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..batches.layout import Layout
 from ..conditions.condition import track_length
 from ..config.inference import SampleOptions
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..flow.sequences import TokenSequence
 from ..tokens.prompt_format import PromptFormat
 from ..tokens.tokenizers import shared_start
@@ -76,10 +76,8 @@ def given_by(
     shown = repr((prompt.text or "")[:40])
     if prompt.conversation or prompt_format.style == "chat":
         layout = layout.in_chat
-    try:
+    with blamed(f"In the prompt {shown}"):
         texts, given, gaps = _parts(prompt, prompt_format, layout, gap_size)
-    except (UserError, UnicodeError) as error:
-        raise UserError(f"In the prompt {shown}: {error}") from None
     if gaps and (options.max_new_tokens or options.stop is not None):
         raise UserError(f"The prompt {shown} has gaps, which say how much is drawn. Leave out max_new_tokens and stop.")
     if layout.starts_texts and given[0][:1] == layout.head(None):  # the sequence starts with it already

@@ -132,9 +132,11 @@ def bind_sampler(options: SampleOptions, model: Model, length: int, particles: i
     stated = {key: value for key in SAMPLER_KEYS if (value := getattr(options, key)) is not None}
     unused = [key for key in stated if not _has_use(sampler, key)]
     takers = [part for part in (sampler, own_schedule) if part]
-    for name in (*entry.options, *options.options):
-        if not any(part.takes_option(name) for part in takers):
-            unused.append(f"options.{name}")
+    for option in (*entry.options, *options.options):
+        if option in SAMPLER_KEYS and name in built_in_samplers() and sampler.declares(option):
+            raise UserError(f"{option} is a key of its own. Write {option}=VALUE, and not options.{option}.")
+        if not any(part.takes_option(option) for part in takers):
+            unused.append(f"options.{option}")
     if unused:
         advice = f"For its own argument, set options.{unused[0]}." if sampler.declares(unused[0]) else ""
         raise UserError(f"{sampler} has no use for {', '.join(unused)}. {advice or 'Leave it out, or change sampler.'}")

@@ -1,5 +1,6 @@
 """The conditions that a user gives, and whether a model was trained for those, its prompts, its labels and guidance."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..structures.from_python import as_list, is_frame
 from .canvas import Canvas
 from .prompts import Prompt
 
+log = logging.getLogger(__name__)
 Cells = Mapping[str, Any]
 """One sample's conditions as the user has them, by name. None or a blank stands for none."""
 
@@ -135,4 +137,14 @@ def check_conditions(model: Model, options: SampleOptions, prompt: Prompt, canva
         raise UserError(
             "With blocks or this source, guidance needs a model that was trained with conditions that drop out: "
             "prompts, labels, data.prefix_rate or data.span_rate, and data.condition_dropout."
+        )
+
+
+def warn_if_given_text_is_new(model: Model, prompts: Sequence[Prompt], is_chat: bool) -> None:
+    data = model.config.data
+    has_met_some = model.path.masks or data.has_records or data.paired or is_chat or data.prefix_rate or data.span_rate
+    if not has_met_some and not model.path.block_size and any(prompt.text for prompt in prompts):
+        log.warning(
+            "This model was trained without given text, so it takes a prompt for noise at first, and follows it only "
+            "loosely. Train it with data.prefix_rate or data.span_rate."
         )

@@ -14,7 +14,6 @@ import torch
 from ..batches.edits import EditLayout
 from ..batches.layout import Layout
 from ..batches.records import RecordLayout
-from ..conditions.condition import shown
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
@@ -34,7 +33,7 @@ from ..system.ranks import Ranks
 from ..tokens.bans import banned_ids
 from ..tokens.tokenizers import Identity
 from .choice import bind_sampler, sampler_name
-from .conditions import check_conditions, with_typed_values
+from .conditions import check_conditions, warn_if_given_text_is_new, with_typed_values
 from .edits import PartialEdit
 from .matching import Gaps, Matching
 from .partial import PartialSample
@@ -128,6 +127,7 @@ class Sampling:
             self.most_drawn = max(self.most_drawn, int(sample.sequence.free.sum()))
             if options.regex is not None:
                 all_gaps.add(Gaps.of(sample.canvas))
+        warn_if_given_text_is_new(model, self.prompts, self.is_chat)
         self.matching = None
         if options.regex is not None:
             open_ended = self.layout.rows != "document"
@@ -260,28 +260,23 @@ class Sampling:
         for watch in self.watchers if self.steering.particles > 1 else ():
             watch([number], [winner.sequence])
         tokenizer, (sequence, finish_reason, stop_token) = self.model.tokenizer, winner.finished()
-        tokens, is_drawn, (text, response) = sequence.tokens, sequence.free, winner.written_out()
+        tokens, is_drawn, sample = sequence.tokens, sequence.free, winner.as_sample()
         if self.matching:
-            self.matching.check(response)
+            self.matching.check(sample.response)
         if isinstance(tokenizer, Identity):  # an EOS of our own is not in the user's vocabulary
             is_theirs = tokens < tokenizer.size
             tokens, is_drawn = tokens[is_theirs], is_drawn[is_theirs]
         self.cost.passes += group.passes
         self.cost.tokens += int(is_drawn.sum())
-        return Sample(
-            text=text,
+        return replace(
+            sample,
             tokens=tokens.tolist(),
-            prompt=winner.prompt.text,
-            label=winner.prompt.label,
             generated=tokens[is_drawn].tolist(),
-            response=response,
             calls=group.passes,
             reward=reward,
             effective_size=group.effective_size if len(group.requests) > 1 else None,
             finish_reason=finish_reason,
             stop_token=stop_token,
-            value=winner.value,
-            conditions=shown(winner.prompt.conditions),
         )
 
     def warn_if_cut_off(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..conditions.condition import track_length
+from ..conditions.condition import shown, track_length
 from ..config.fields import listed
 from ..config.inference import SampleOptions
 from ..errors import UserError
@@ -20,6 +20,7 @@ from ..parts.model import Model
 from ..tokens.prompt_format import PromptFormat
 from .canvas import Canvas, canvas
 from .prompts import Prompt
+from .samples import Sample
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,12 @@ class PartialSample:
         text, response = self._written_out(self._stop_string_end())
         kept = min((response.find(stop) for stop in self.stop if stop in response), default=len(response))
         return text[: len(text) - len(response) + kept], response[:kept]
+
+    def as_sample(self) -> Sample:
+        """Its text and what it was drawn for, without its tokens."""
+        prompt, (text, response) = self.prompt, self.written_out()
+        drawn_for = {"prompt": prompt.text, "label": prompt.label, "given": prompt.given}
+        return Sample(text, [], response=response, value=self.value, conditions=shown(prompt.conditions), **drawn_for)
 
     def finished(self) -> tuple[TokenSequence, str, int | None]:
         """The tokens of the whole sample, why it ended, and the stop token that it ended at, if it did at one."""

@@ -29,7 +29,8 @@ def read_prompt_file(config: SampleConfig, model: Model) -> list[Prompt]:
     if not path.is_file():
         raise UserError(f"There is no prompt_file at {path}: it must be a plain file.")
     names = list(model.config.data.conditions)
-    reading = Reading(encoding=config.encoding, unquoted=config.unquoted)
+    # A partial record may have nothing but empty cells.
+    reading = Reading(encoding=config.encoding, unquoted=config.unquoted, keep_blank=bool(structure))
     rows = []
     if names and (suffix_of(path) != ".txt" or isinstance(structure, Table)):
         with suppress(MissingColumn):

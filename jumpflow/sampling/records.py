@@ -14,13 +14,13 @@ from ..config.data import Reading
 from ..config.inference import SampleConfig, SampleOptions
 from ..data.files import suffix_of
 from ..data.labels import label_of
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..flow.sequences import TokenSequence
 from ..flow.steering.reweighting import LogFactors, without_zero
 from ..parts.model import Model
 from ..structures import Structure
 from ..structures.pictures import PICTURES, picture
-from ..structures.structure import GENERATE, GENERATE_PRESENT, blamed, checked
+from ..structures.structure import GENERATE, GENERATE_PRESENT, checked
 from ..system.atomic import write_bytes
 from ..tokens.prompt_format import PromptFormat
 from .canvas import Canvas

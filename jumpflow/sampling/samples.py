@@ -1,8 +1,10 @@
 """What sampling gives: the samples, and what they cost."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from ..structures.structure import Structure
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Sample:
     """The decoded record: a dict, an array, a networkx graph or a SMILES string. For text, it is the `text`."""
     conditions: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """Those that it was drawn under: numbers, arrays, or what an encoder was given."""
+    given: Any = field(default=None, repr=False, compare=False)
+    """The partial record that it completes."""
 
     def record(self) -> dict[str, Any]:
         names = ("text", "tokens", "prompt", "label", "response", "finish_reason", "calls", "reward", "effective_size")
@@ -41,6 +45,14 @@ class Sample:
     def short_conditions(self) -> dict[str, Any]:
         """Those that a line of JSON shows: the numbers and the texts."""
         return {name: cell for name, cell in self.conditions.items() if isinstance(cell, str | int | float)}
+
+
+def for_scorers(samples: Sequence[Sample], structure: Structure | None) -> dict[str, Any]:
+    """What every metric and reward is offered. A caller that has the samples' documents adds their references."""
+    attributes = {"texts": "text", "responses": "response", "prompts": "prompt", "values": "value"}
+    attributes |= {"conditions": "conditions"} | ({"given": "given"} if structure else {})
+    lists = {name: [getattr(sample, attribute) for sample in samples] for name, attribute in attributes.items()}
+    return lists | {"references": [None] * len(samples)} | ({"structure": structure} if structure else {})
 
 
 @dataclass

@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from ..conditions.condition import shown
 from ..config.inference import SampleOptions
 from ..config.parts import is_users
 from ..errors import UserError
@@ -24,6 +22,7 @@ from ..parts.resolver import resolve
 from ..parts.scorers import Scorer
 from .choice import samples_causally
 from .partial import PartialSample
+from .samples import for_scorers
 
 log = logging.getLogger(__name__)
 PARTICLES = 8  # with a reward
@@ -40,7 +39,7 @@ class Steering:
         if options.regex is not None:
             self._check_regex(options, model.path)
         self.log_factors = self._predictor(options, model)
-        self.reward = None
+        self.reward, self.structure = None, model.blueprint.structure
         if options.reward:
             if not is_users(options.reward):
                 raise UserError(f"reward must be FILE.py:NAME or package.module:NAME, not {options.reward!r}.")
@@ -109,18 +108,7 @@ class Steering:
 
     def _rewards(self, samples: Sequence[PartialSample]) -> np.ndarray:
         assert self.reward is not None
-        texts, responses = zip(*(sample.written_out() for sample in samples), strict=True)
-        prompts, references = [sample.prompt.text for sample in samples], [None] * len(samples)
-        lists: dict[str, Sequence[Any]] = {
-            "texts": texts,
-            "responses": responses,
-            "prompts": prompts,
-            "references": references,
-            "conditions": [shown(sample.prompt.conditions) for sample in samples],
-        }
-        if self.reward.part.declares("values"):
-            lists["values"] = [sample.value for sample in samples]
-        return self.reward.each(lists | {"given": [sample.prompt.given for sample in samples]})
+        return self.reward.each(for_scorers([sample.as_sample() for sample in samples], self.structure))
 
     def report(self, effective_sizes: Sequence[float]) -> None:
         typical = median(effective_sizes)

@@ -19,7 +19,6 @@ from ..flow.sequences import TokenSequence
 from ..system.atomic import write_text
 from ..system.console import stderr
 from ..system.logs import printable
-from ..tokens.tokenizers import Tokenizer
 from .samples import Sample
 
 MASK, OPEN_END = "▒", "▏"  # a masked token, and the mark of a gap that may grow
@@ -38,8 +37,8 @@ def changes(before: np.ndarray, now: np.ndarray, resizes: bool) -> list[tuple[ra
 class Spelling:
     """One token's text as it looks inside a sentence, where some tokenizers put a space that they omit at the start."""
 
-    def __init__(self, tokenizer: Tokenizer, mask: str = MASK) -> None:
-        self.tokenizer, self.mask = tokenizer, mask
+    def __init__(self, layout: Layout) -> None:
+        self.tokenizer, self.mask = layout.tokenizer, MASK if layout.keeps_places else OPEN_END
         self.of = cache(self._spell)
 
     def _spell(self, token: int) -> str:
@@ -55,10 +54,7 @@ class LiveView:
     """
 
     def __init__(self, layout: Layout, titled: bool = True) -> None:
-        self.spelling, self.resizes = (
-            Spelling(layout.tokenizer, MASK if layout.keeps_places else OPEN_END),
-            not layout.keeps_places,
-        )
+        self.spelling, self.resizes = Spelling(layout), not layout.keeps_places
         self.drawn_at, self.titled = 0.0, titled
         self.before: dict[int, np.ndarray] = {}
         self.display = Live(console=stderr, auto_refresh=False, transient=True, redirect_stdout=False)
@@ -95,10 +91,7 @@ class Replay:
     """Records which tokens changed at each network call, for the first samples."""
 
     def __init__(self, layout: Layout) -> None:
-        self.spelling, self.resizes = (
-            Spelling(layout.tokenizer, MASK if layout.keeps_places else OPEN_END),
-            not layout.keeps_places,
-        )
+        self.spelling, self.resizes = Spelling(layout), not layout.keeps_places
         self.before: dict[int, np.ndarray] = {}
         self.films: dict[int, dict[str, Any]] = {}
 

@@ -48,11 +48,13 @@ def _of_columns(columns: Mapping[str, Any]) -> tuple[str, bytes]:
         return ".jsonl", json_lines(
             [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         )
-    file = io.BytesIO()
     try:
-        np.savez(file, allow_pickle=False, **{name: np.asarray(values) for name, values in columns.items()})
+        arrays: dict[str, Any] = {name: np.asarray(values) for name, values in columns.items()}
+        if any(array.dtype.hasobject for array in arrays.values()):
+            raise ValueError("it would be pickled")
     except (ValueError, TypeError):
         raise UserError("Each of the arrays in records must have one shape, and hold numbers or texts.") from None
+    np.savez(file := io.BytesIO(), **arrays)
     return ".npz", file.getvalue()
 
 

@@ -7,7 +7,6 @@ own, and *relations* tell the network which positions belong together.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -62,7 +61,10 @@ class Structure(ABC):
             if not isinstance(row, dict):
                 raise UserError(f'{where}: expected an object, such as {{"value": ...}}, not {str(row)[:40]}.')
             label = reading.label_column and cell_of(row, reading.label_column, "data.label_column", where)
-            record = row.get(reading.text_column or "value", without_conditions(row, reading))
+            if reading.text_column:
+                record = cell_of(row, reading.text_column, "data.text_column", where)
+            else:
+                record = row.get("value", without_conditions(row, reading))
             yield Example(record, where, label, row.get("given"))
 
     @classmethod
@@ -180,15 +182,6 @@ def without_conditions(row: Mapping[str, Any], reading: Reading) -> dict[str, An
     """As everywhere, a column's case and outer spaces do not count."""
     names = {name.casefold() for name in getattr(reading, "condition_columns", ())}
     return {name: cell for name, cell in row.items() if name.strip().casefold() not in names}
-
-
-@contextmanager
-def blamed(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        kind = CannotEncode if isinstance(error, CannotEncode) else UserError
-        raise kind(f"{where}: {error}") from None
 
 
 def plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ import yaml
 from ..config.arguments import Request, for_each_job
 from ..config.fields import Binds, build, declared, key
 from ..config.train import TrainConfig
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..system.cache import digest
 
 VERSION = 1
@@ -49,10 +49,8 @@ def read_points(file: Path, root: Path) -> list[Point]:
     sweep = _read(file)
     groups = {"default": Resources()}
     for name, values in _mapping(sweep.get("resources") or {}, f"{file}: resources").items():
-        try:
+        with blamed(f"{file}, resources.{name}"):
             groups[name] = build(Resources, _mapping(values, "it"))
-        except UserError as error:
-            raise UserError(f"{file}, resources.{name}: {error}") from None
     axes = [
         [
             (name, _preset(preset, f"{file}: grid.{axis}.{name}"))
@@ -66,10 +64,8 @@ def read_points(file: Path, root: Path) -> list[Point]:
     points: dict[str, Point] = {}
     for choice in product(*axes):
         name = "-".join(name for name, _ in choice)
-        try:
+        with blamed(f"{file}, point {name}"):
             point = _point(name, [*base, *(item for _, preset in choice for item in preset)], groups, root)
-        except UserError as error:
-            raise UserError(f"{file}, point {name}: {error}") from None
         if (other := points.setdefault(point.folder.name[-8:], point)) is not point:
             raise UserError(f"{file}: the points {other.name} and {name} are the same experiment.")
     if not points:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.loading import load_checkpoint
-from ..errors import UserError, brief, extra
+from ..errors import UserError, blamed, brief, extra
 from ..system.logs import quiet
 from ..system.ranks import Ranks
 from ..tokens.prepare import Corpora
@@ -39,13 +39,11 @@ def launch(points: Sequence[Point], launcher: str) -> int:
         raise UserError(f"The sweep's folder has {odd[0]!r} in its path, which Slurm would obey. Give another folder=.")
     pending = [point for point in points if state(point)[0] not in ("finished", "running", "queued")]
     for point in points:  # every point is checked, and its data prepared, before any starts
-        try:
+        with blamed(f"Point {point.name}"):
             if point in pending:
                 _check(point, launcher)
             else:
                 _check_is_unchanged(point)
-        except UserError as error:
-            raise UserError(f"Point {point.name}: {error}") from None
     if launcher == "slurm":
         _submit(pending)
         return 0

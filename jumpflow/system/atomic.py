@@ -60,7 +60,7 @@ def compressed(path: Path, contents: bytes) -> bytes:
     """The contents as the file's suffix says that they are."""
     if path.suffix.lower() == ".zst":
         return bytes(extra("datasets", "pyarrow").compress(contents, "zstd"))
-    library = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix.lower())
+    library = {".gz": gzip, ".bgz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix.lower())
     return library.compress(contents) if library else contents
 
 

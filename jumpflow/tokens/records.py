@@ -16,8 +16,8 @@ import numpy as np
 
 from ..data.corpora import Located
 from ..data.labels import label_of
-from ..errors import UserError
-from ..structures.structure import GENERATE, CannotEncode, Example, Structure, blamed, check_length, checked, plain
+from ..errors import UserError, blamed
+from ..structures.structure import GENERATE, CannotEncode, Example, Structure, check_length, checked, plain
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
 from .leaks import recurring

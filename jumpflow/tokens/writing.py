@@ -1,12 +1,11 @@
 """Tokenizing a stream of documents into stores, a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..data.conversations import Conversation
 from ..data.documents import Document, Piece
-from ..errors import UserError
+from ..errors import UserError, blamed
 from .prompt_format import PromptFormat
 from .store import StoreWriter
 from .tokenizers import Identity, Ids
@@ -55,7 +54,7 @@ class Pipeline:
                 continue
             if conversation := self._as_conversation(document):
                 self._flush()
-                with _blamed(document):
+                with blamed(document.where):
                     self._write_conversation(side, conversation, document)
             else:
                 self._queue_document(side, document)
@@ -114,7 +113,7 @@ class Pipeline:
             encoded = self._encoded(parts)
         except (UserError, UnicodeError):
             for part in parts:  # to say where it is
-                with _blamed(part.document):
+                with blamed(part.document.where):
                     self._encoded([part])
             raise
         before = sum(writer.size for writer in self.writers)
@@ -166,11 +165,3 @@ class Pipeline:
         if part.is_last or writer.size >= self.caps[part.side]:
             writer.end_document(part.document.label, self.tokenizer.eos, part.document.record)
             self.full[part.side] = writer.size >= self.caps[part.side]
-
-
-@contextmanager
-def _blamed(document: Document) -> Iterator[None]:
-    try:
-        yield
-    except (UserError, UnicodeError) as error:
-        raise UserError(f"{document.where}: {error}") from None

@@ -1,4 +1,4 @@
-"""Fitting `model.length` and `data.crop` to a new run's data, as far as the user has left them open."""
+"""Fitting `model.length`, `data.crop` and `data.span_rate` to a new run's data, if the user has left them open."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -11,6 +11,7 @@ from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
+SPAN_RATE = 0.3
 
 
 def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str], is_trained: bool) -> Blueprint:
@@ -23,7 +24,9 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
             log.warning(f"model.length has no effect: a record takes {blueprint.layout.length:,} positions.")
         is_cropped = any(store.summary["longest"] > blueprint.layout.width for store in data.train)
         crop = {"data.crop": config.data.crop or "windows"} if is_cropped else {}
-        return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)} | crop)
+        return blueprint.with_keys(
+            {"model.length": max(2, blueprint.layout.length)} | crop | _spans(blueprint, data, stated)
+        )
     if "model.length" not in stated and not (is_trained and _goes_on_with_its_data(blueprint, stated)):
         length = _default_length(blueprint, stores, is_trained)
     elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):
@@ -44,6 +47,14 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
             f"data.rows={layout.rows} needs an EOS id, and the model of init_from has none. Set data.rows=packed."
         )
     return blueprint
+
+
+def _spans(blueprint: Blueprint, data: Prepared, stated: Collection[str]) -> dict[str, float]:
+    """Without masks a given cell looks like a noisy one, so the network must meet given cells in training."""
+    has_given_parts = blueprint.config.data.span_rate or any(store.summary["prompted"] for store in data.train)
+    if blueprint.path.masks or has_given_parts or {"data.span_rate", "data.prefix_rate"} & {*stated}:
+        return {}
+    return {"data.span_rate": SPAN_RATE}
 
 
 def _goes_on_with_its_data(blueprint: Blueprint, stated: Collection[str]) -> bool:

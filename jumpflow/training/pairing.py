@@ -9,13 +9,14 @@ from torch import nn
 from ..config.fields import as_flat
 from ..config.parts import is_users
 from ..errors import UserError, extra
+from ..evaluation.metrics import Metric
 from ..flow import Objective
 from ..flow.adapters import as_network
 from ..flow.objectives.objective import PerPosition
 from ..parts.blueprint import Blueprint
 from ..parts.needs import check_keys, check_part, require
 from ..parts.scorers import Scorer
-from ..parts.selection import NETWORK, OBJECTIVE, PATH, SCORERS, STRUCTURE, Selection
+from ..parts.selection import METRICS, NETWORK, OBJECTIVE, PATH, REWARD, STRUCTURE, Selection
 from ..parts.weights import State, tensors_of
 from ..structures import Structure
 from ..structures.table import Table
@@ -33,8 +34,8 @@ def check_before_reading(selection: Selection) -> None:
     """What can be rejected without the vocabulary is rejected before any data is read."""
     config = selection.config
     sample_options(selection, config.training.batch_size)
-    for key in SCORERS:
-        Scorer.all_of(key, selection)
+    Metric.all_of(METRICS, selection)
+    Scorer.all_of(REWARD, selection)
     if config.data.conditions and config.model.architecture in ("encoder", "decoder"):
         raise UserError(
             "A pretrained model from the hub has no place for data.conditions to enter. "
@@ -97,7 +98,7 @@ def _check_conditions(blueprint: Blueprint, network: nn.Module) -> None:
         if isinstance(structure, Table) and name in structure.columns:
             raise UserError(f"{who} is a column that the model of init_from generates. Sample with given.{name}=VALUE.")
         if kind == "aligned":
-            require(who, ["fixed positions"], blueprint, network)
+            require(who, ["fixed positions", *["any length"] * (not structure)], blueprint, network)
             if structure and type(structure).augment is not Structure.augment:
                 raise UserError(
                     f"{who} cannot be aligned, since {blueprint.parts[STRUCTURE]} puts a record's positions in another "

@@ -24,7 +24,7 @@ from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.conditions import check_values, encoders_of, fitted, with_columns
 from ..parts.encoding import encoder_of, fitted_structure
-from ..parts.selection import NETWORK, Selection
+from ..parts.selection import CONDITIONS, NETWORK, OBJECTIVE, Selection
 from ..parts.weights import State, tensors_of
 from ..system.hardware import pick_device
 from ..tokens.bins import label_edges, relabelled
@@ -67,6 +67,8 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
         selection = settings.fresh(stated, stored, folder.stored_code())
         plan = _start(selection, _origin(stored | stated.keys), stored | stated.keys)
     else:
+        if keys.get("data.holdout") and keys.get("data.valid"):
+            raise UserError("data.holdout has no effect beside data.valid. Give one of them.")
         origin = _origin(stated.keys)
         stated.keys = with_data_defaults(stated.keys, origin.blueprint.config.data if origin else None)
         select = partial(settings.fine_tuned, origin=origin) if origin else settings.fresh
@@ -198,6 +200,9 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     blueprint = fitted_to_data(blueprint, data, keys, is_trained=bool(origin and not origin.not_carried))
     if origin is None:
         return Plan(blueprint, data)
+    if blueprint.labels != old_labels and CONDITIONS in getattr(selection[OBJECTIVE].target, "inherits", ()):
+        new = blueprint.labels[len(old_labels)]
+        raise UserError(f"{selection[OBJECTIVE]} needs the labels of init_from, and the data has a new one: {new!r}.")
     weights = _with_new_labels(origin.weights(None)[1], origin.blueprint, blueprint)
     if config.model.lora_rank and not origin.blueprint.config.model.lora_rank:
         weights = with_new_adapter(weights, tensors_of(blueprint.skeleton()), config.training.seed)

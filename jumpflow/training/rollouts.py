@@ -3,7 +3,6 @@
 import logging
 import weakref
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -21,6 +20,7 @@ from ..parts.selection import REWARD
 from ..parts.weights import tensors_of
 from ..sampling.generate import Sampling
 from ..sampling.prompts import asked_for
+from ..sampling.samples import for_scorers
 from .learner import Learner
 from .validation import sample_options
 
@@ -81,21 +81,13 @@ class RolloutSampler:
         seeds = [keyed_hash(self.blueprint.config.training.seed, options.seed, example) for example in batch.examples]
         sampling = Sampling(model, replace(options, num_samples=count), prompts, seeds=seeds)
         samples = list(sampling)
-        given, references = zip(*(prompt_and_reference(*each, sampling) for each in documents), strict=True)
-        responses = [sample.response for sample in samples]
-        lists: dict[str, list[Any]] = {
-            "texts": [sample.text for sample in samples],
-            "responses": responses,
-            "prompts": [each for each in given for _ in range(count)],
-            "references": [each for each in references for _ in range(count)],
-            "values": [sample.value for sample in samples],
-            "given": [prompt.given for prompt in prompts for _ in range(count)],
-            "conditions": [sample.conditions for sample in samples],
-        }
+        pairs = [prompt_and_reference(*each, sampling) for each in documents]
+        lists = for_scorers(samples, self.blueprint.structure)
+        lists["prompts"], lists["references"] = zip(*(pair for pair in pairs for _ in range(count)), strict=True)
         sequences = [
             sampling.unstarted(number // count).for_training(
                 sample.tokens, [*sample.generated, *listed(sample.stop_token)]
             )
             for number, sample in enumerate(samples)
         ]
-        return Rollouts(Sequences.padded(sequences), responses, self.reward.each(lists))
+        return Rollouts(Sequences.padded(sequences), lists["responses"], self.reward.each(lists))

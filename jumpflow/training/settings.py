@@ -201,7 +201,8 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     inherited = getattr(objective.target, "inherits", ())
     if set(inherited) & set(origin.not_carried):
         return fine_tuned(stated, replace(origin, not_carried=tuple(set(origin.not_carried) - set(inherited))))
-    if changes := _changes(inherited, before, as_flat(selection.config)):
+    now = as_flat(selection.config)
+    if changes := _changes([name for key in inherited for name in _names_within(now, key)], before, now):
         raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
     data = selection.config.data
     if data.paired and not data.source_column and not stated.keys.get("data.prompt_format"):

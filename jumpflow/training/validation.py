@@ -13,7 +13,7 @@ from ..config.criterion import BOUND, is_of_a_metric
 from ..config.fields import build
 from ..config.inference import SampleOptions
 from ..config.parts import SCHEDULES, is_users
-from ..errors import UserError
+from ..errors import UserError, blamed
 from ..evaluation.likelihood import AUTOREGRESSIVE, distinct_bounds, measure, summary_line
 from ..evaluation.metrics import Metric, distinct
 from ..evaluation.quality import Judge, quality
@@ -168,10 +168,8 @@ def sample_options(selection: Selection, batch_size: int) -> SampleOptions:
     keys = selection.config.training.sampling
     if "num_samples" in keys:
         raise UserError("training.sampling takes no num_samples. Set training.metric_samples or training.num_samples.")
-    try:
+    with blamed("In training.sampling"):
         options = build(SampleOptions, {"num_samples": 1, "batch_size": batch_size} | keys)
-    except UserError as error:
-        raise UserError(f"In training.sampling: {error}") from None
     if options.reward:
         raise UserError("training.sampling takes no reward. To learn from one, use experiment=rl.")
     if options.predictor:

@@ -21,7 +21,7 @@ MESSAGES = {
     "P": "positions that stay in place|flow.block_size would have no effect",
     "W": "trained on wrong tokens",
 }
-PAIR_MESSAGES = "as it was trained|writes the responses|no use for eta|tokens that stay|undo a match"
+PAIR_MESSAGES = "as it was trained|a new one|writes the responses|no use for eta|tokens that stay|undo a match"
 BRIEFLY = ["optim.n_iters=2", "optim.optimizer=adamw", "training.eval_freq=0", "training.batch_size=2"]
 
 

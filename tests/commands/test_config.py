@@ -15,6 +15,8 @@ from jumpflow.config.arguments import for_each_job
 from jumpflow.config.fields import alternatives, as_flat, build, flatten, leaves
 from jumpflow.config.train import TrainConfig
 
+pytestmark = pytest.mark.usefixtures("real_hydra")
+
 
 def composed(*arguments):
     requests = []

@@ -1,9 +1,14 @@
 """Without the extras, the three commands work, and all else names the extra that it needs."""
 
 import json
+import re
+import tomllib
+from itertools import chain
 from pathlib import Path
 
-from support import write_causal_lm
+from packaging.requirements import Requirement
+from packaging.version import Version
+from support import ROOT, write_causal_lm
 
 PROGRAM = """
 import json, sys
@@ -45,3 +50,18 @@ def test_a_missing_extra_is_named(cli):
     for (job, extra), message in zip(jobs, json.loads(output.out.splitlines()[-1]), strict=True):
         assert f"'.[{extra}]'" in message if extra else message is None, job
     assert not Path("refused").exists()
+
+
+def test_the_wheel_has_every_package_and_each_range_ends_after_its_tested_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    files = [file for top in ("jumpflow", "flow", "model", "configs") for file in (ROOT / top).rglob("__init__.py")]
+    packages = {".".join(file.parent.relative_to(ROOT).parts).removeprefix("jumpflow.") for file in files}
+    assert {name.removeprefix("jumpflow.") for name in project["tool"]["setuptools"]["packages"]} == packages
+
+    pins = dict(
+        re.findall(r"^(\S+)==(\S+)", "".join(map(Path.read_text, ROOT.glob("requirements*.txt"))), re.MULTILINE)
+    )
+    ranges = [*project["project"]["dependencies"], *chain(*project["project"]["optional-dependencies"].values())]
+    for wanted in (Requirement(each) for each in ranges if not each.startswith("jumpflow")):
+        tested = Version(pins[wanted.name])
+        assert tested in wanted.specifier and f"{tested.major}.{tested.minor + 1}" not in wanted.specifier

@@ -9,6 +9,8 @@ from test_config import composed
 
 from jumpflow import UserError
 
+pytestmark = pytest.mark.usefixtures("real_hydra")
+
 
 def test_the_whole_config_is_printed_and_nothing_starts(cli):
     whole = yaml.safe_load(

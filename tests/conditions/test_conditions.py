@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import networkx
 import numpy as np
@@ -366,3 +367,54 @@ def test_arrays_in_an_archive_read_alike_however_they_are_saved():
     for name in ("plain", "other"):
         jumpflow.train(keys | {"data.train": f"{name}.npz", "work_dir": name})
     assert_same_run("plain", "other")
+
+
+def test_the_harness_scores_under_its_conditions(run):
+    pytest.importorskip("lm_eval")
+    from jumpflow.harness import JumpflowLM
+
+    def scored(number):
+        model = JumpflowLM(run.config.work_dir, **{"conditions.number": number})
+        return model.loglikelihood([SimpleNamespace(args=("", "y"))])[0]
+
+    (right, is_greedy), (wrong, is_wrong_greedy) = scored(1050), scored(1000)
+    assert right > -0.5 > -2 > wrong and is_greedy and not is_wrong_greedy
+
+
+def test_what_takes_no_conditions_rejects_a_model_that_needs_them():
+    run = train(texts=letters(40), **{"data.conditions.number": "vector", "data.condition_dropout": 0})
+    for call in (lambda: run.embed(["xa"]), lambda: run.log_odds("xa", ["x1y"]), lambda: run.log_posterior([[0]], 0)):
+        with pytest.raises(UserError, match="condition_dropout=0"):
+            call()
+
+
+def test_a_teacher_cannot_teach_a_condition_or_a_label_that_it_never_had():
+    rows = [row | {"kind": row["text"][0]} for row in letters(40)]
+    train("teacher", texts=rows)
+    keys = {"experiment": "distill", "init_from": "teacher", "flow.sampling_steps": 2, "work_dir": "student"}
+    for more, message in (
+        ({"data.conditions.number": "vector"}, "Leave out"),
+        ({"data.label_column": "kind"}, "a new one"),
+    ):
+        with pytest.raises(UserError, match=message):
+            jumpflow.train(keys | more, texts=rows)
+
+
+TRACKED = """
+from torch import nn
+
+class Tracked(nn.Module):
+    def __init__(self, input_size, vocab_size):
+        super().__init__()
+        self.embedding, self.linear = nn.Embedding(input_size, vocab_size), nn.Linear(3, vocab_size)
+
+    def forward(self, x_t, t, track=None):
+        return self.embedding(x_t) + self.linear(track.nan_to_num())
+"""
+
+
+def test_a_users_forward_gets_a_track_as_long_as_its_tokens():
+    Path("my.py").write_text(TRACKED)
+    run = train(texts=letters(40), **{"data.conditions.track": "aligned", "model.architecture": "my.py:Tracked"})
+    together, alone = run.score(["xa", "xabc"], whole=False), run.score(["xa"], whole=False)
+    assert together[0].nats == pytest.approx(alone[0].nats)

@@ -9,7 +9,9 @@ from support import shared, write_corpus, write_jsonl
 from test_reading import read, store, written
 
 from jumpflow import UserError
+from jumpflow.config.data import Reading
 from jumpflow.data.cleaning import RULES, clean
+from jumpflow.data.tables import rows_of
 
 
 def test_backups_and_system_files_are_left_out_and_that_is_said_with_a_warm_cache_too(cli):
@@ -168,3 +170,16 @@ def test_fasta_is_read_under_any_name_and_with_a_final_nul(name):
 def test_a_gap_in_a_file_of_sequences_is_rejected_with_the_way(cli, trained):
     written("a.smi", "c1ccccc1<mask:3>O\nCCO\n")
     assert "Use a .txt file" in cli.error("sample", f"work_dir={trained()}", "prompt_file=a.smi")
+
+
+@pytest.mark.parametrize("header", ["#,note,score", "n,P(a|b),score"])
+def test_a_header_is_not_taken_for_a_comment_or_split_at_a_sign_in_a_name(header):
+    Path("a.csv").write_text(f"{header}\n1,,3\n2,x,4\n")
+    rows = [row for _, row in rows_of(Path("a.csv"), Reading())]
+    assert len(rows) == 2 and rows[0] == dict(zip(header.split(","), ["1", "", "3"], strict=True))
+
+
+def test_a_holdout_beside_validation_data_is_rejected(cli, corpus):
+    Path("b.txt").write_text("other text")
+    keys = [f"data.train={corpus}", "data.valid=b.txt", "data.holdout=0.2"]
+    assert "data.holdout has no effect" in cli.error("prepare", *keys)

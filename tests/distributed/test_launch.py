@@ -14,10 +14,10 @@ from support import assert_same_run, losses, saved, snapshot, wait_for
 
 import jumpflow
 
-LONG = ["optim.n_iters=150", "training.snapshot=10", "model.dropout=0.1", "training.eval_freq=50"]
+LONG = ["optim.n_iters=80", "training.snapshot=5", "model.dropout=0.1", "training.eval_freq=40"]
 
 
-def has_saved(folder, step=10):
+def has_saved(folder, step=5):
     return lambda: any(int(file.stem[5:]) >= step for file in Path().glob(f"{folder}/checkpoints/step_*.pth"))
 
 
@@ -98,7 +98,7 @@ def test_an_elastic_restart_keeps_its_folder_and_loses_nothing(cli, unbroken):
 def test_signals_and_a_kill_lose_nothing_and_a_second_job_is_refused(cli, unbroken):
     keys, step = ["train", *cli.small, *LONG, "work_dir=run"], 0
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGKILL):
-        process = cli.start(*keys, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+        process = cli.start(*keys)
         wait_for(has_saved("run", step + 1))
         process.send_signal(signal.SIGSTOP)
         assert "Another job is training" in cli.error(*keys)

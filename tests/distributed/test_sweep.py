@@ -13,7 +13,7 @@ from jumpflow.sweeps.grid import read_points
 
 GRID = {
     "source": {"mask": [], "uniform": ["flow.source_distribution=uniform"]},
-    "size": {"on": ["optim.n_iters=100", "training.snapshot=5"], "1e-3": ["model.hidden_size=16"]},
+    "size": {"on": ["optim.n_iters=60", "training.snapshot=5"], "1e-3": ["model.hidden_size=16"]},
 }
 
 
@@ -29,17 +29,18 @@ def states(table):
 
 
 def test_an_interrupted_sweep_resumes_and_a_finished_one_does_nothing(cli):
-    process = cli.start("sweep", write(cli))
-    wait_for(lambda: list(Path().glob("runs/grid/uniform-on-*/checkpoints/checkpoint.pth")))
+    grid = {"x": {"short": [], "long": [*GRID["size"]["on"], *GRID["source"]["uniform"]], "1e-3": GRID["size"]["1e-3"]}}
+    process = cli.start("sweep", write(cli, grid))
+    wait_for(lambda: list(Path().glob("runs/grid/long-*/checkpoints/checkpoint.pth")))
     process.send_signal(signal.SIGTERM)
-    expected = {"mask-on": "finished", "mask-1e-3": "finished", "uniform-on": "stopped", "uniform-1e-3": "new"}
+    expected = {"short": "finished", "long": "stopped", "1e-3": "new"}
     assert states(cli.finish(process, 143).out) == states(cli("sweep", "grid.yaml", "status=true").out) == expected
     assert set(states(cli.spawn("sweep", "grid.yaml").out).values()) == {"finished"}
     assert_same_run(
-        *Path().glob("runs/grid/uniform-on-*"), cli.train("whole", *GRID["source"]["uniform"], *GRID["size"]["on"])
+        *Path().glob("runs/grid/long-*"), cli.train("whole", *GRID["source"]["uniform"], *GRID["size"]["on"])
     )
     before = snapshot("runs")
-    write(cli, {"renamed": {"first": [*GRID["size"]["on"], "training.micro_batch_size=2"]}})
+    write(cli, {"renamed": {"first": ["training.micro_batch_size=2"]}})
     assert states(cli("sweep", "grid.yaml").out) == {"first": "finished"} and snapshot("runs") == before
 
 

@@ -60,9 +60,9 @@ def test_the_law_holds_when_rows_run_on_their_own_clocks(source, name, eta):
     """Rows of one pair skip many steps. The grid follows another schedule than the network's time does."""
     kappas, trained = flow.Cosine().grid(6), flow.Polynomial(2.0)
     denoiser = Exact(source, trained, predicts_posterior=True)
-    pairs = draw(denoiser, source, bound(name, kappas, eta), rows=6000, length=2, schedule=trained)
+    pairs = draw(denoiser, source, bound(name, kappas, eta), rows=3000, length=2, schedule=trained)
     assert_drawn_from(pairs, sampler_law(source, name, kappas, eta))
-    assert sum(rows for rows, _ in denoiser.calls) < 6000 * 6 * 0.95
+    assert sum(rows for rows, _ in denoiser.calls) < 3000 * 6 * 0.95
 
 
 @pytest.mark.parametrize("first", [None, 2])

@@ -11,6 +11,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import networkx
 import numpy as np
 import torch
 
@@ -23,23 +24,34 @@ from jumpflow.config.reference import entries
 DOCUMENTED = {
     "jumpflow": {
         **dict.fromkeys(["load", "train", "UserError"], ""),
-        "Run": "sample score embed log_odds log_posterior",
-        "Sample": "text tokens prompt label generated response calls reward effective_size",
+        "Run": "sample stream score embed log_odds log_posterior",
+        "Sample": "text tokens prompt label generated response calls reward effective_size value given conditions finish_reason",
         "Score": "nats stderr tokens nats_per_token bits_per_byte bound",
     },
     "jumpflow.flow.objectives.reinforcement": {"Rollouts": "rows responses rewards"},
     "jumpflow.harness": {"JumpflowLM": "__init__"},
-    "jumpflow.model": {"Shape": "__init__ input_size", "Transformer": "__init__ encode forward"},
+    "jumpflow.model": {
+        "Shape": "__init__ input_size",
+        "Transformer": "__init__ encode forward with_inputs",
+        "DiT": "__init__",
+    },
+    "jumpflow.model.relational": {"RelationalTransformer": "__init__"},
+    "jumpflow.structures": {
+        **dict.fromkeys(["Array", "Graph", "CannotEncode"], ""),
+        "Example": "record where label given",
+        "Structure": "fit read condition_rows encode decode encode_partial positions relations augment default_keys "
+        "epochs text suffixes write draw",
+    },
     "jumpflow.flow": {
         **dict.fromkeys(["total_loss", "row_losses", "position_logits", "estimate_bounds", "mean_and_stderr"], ""),
-        **dict.fromkeys(["sample", "stratified_levels", "needs", "Denoiser", "BlockDenoiser"], ""),
+        **dict.fromkeys(["named_outputs", "sample", "stratified_levels", "needs", "Denoiser", "BlockDenoiser"], ""),
         **dict.fromkeys(["MaskSource", "TokenSource", "MixturePath", "Ask", "AskNext", "Loss"], "__init__"),
-        "Batch": "x_1 levels rngs path step examples noise noised_as",
-        "Chain": "tokens free rng path masked revealed_share",
-        "Draws": "tokens probability entropy top_two",
-        "Noised": "x_1 x_t t kappa rest weight at count",
-        "Objective": "inherits steps_a_batch forward before_step",
-        "Path": "schedule block_size masks mends bounds start corrupt add_log_likelihood uncertain noise",
+        "Batch": "x_1 levels rngs path step examples assigned noise noised_as",
+        "Chain": "tokens free rng path masked revealed_share idle_step",
+        "Draws": "tokens probability entropy top_two outputs",
+        "Noised": "x_1 x_t t kappa rest weight at count with_inputs",
+        "Objective": "inherits steps_a_batch forward before_step before_split",
+        "Path": "schedule block_size masks mends gives_logits bounds start corrupt add_log_likelihood uncertain noise",
         "Schedule": "kappa time grid",
         "Scored": "x z kappa rest log_p_x log_p log_u log_u_x log_u_z",
         "Sequences": "tokens free present of",
@@ -53,25 +65,17 @@ RECIPE = [
     *("optim.n_iters=12", "logging.log_freq=4"),
 ]
 TEXT = [*SIZES, "data.train=text.txt", "data.tokenizer=char"]
-PAIRS = ["data.train=pairs.jsonl", "data.prompt_column=start", "data.label_column=kind"]
 ADAPTER = ["model.length=16", "model.lora_rank=2", "optim.optimizer=adamw", "flow.block_size=4", "flow.ar_weight=1"]
-OWN_PARTS = [
-    "model.architecture=examples/network.py:Dilated",
-    "flow.loss_function=examples/learned_weights.py:LearnedWeights",
-    "flow.scheduler_type=examples/schedule.py:Exponential",
-]
 REWARD = "def vowels(responses):\n    return [sum(map(text.count, 'aeiou')) / 8 for text in responses]\n"
+RECORDS = ["model.hidden_size=8", "model.n_blocks=2", "model.n_heads=2"]
+# A kind of run that an earlier release has stored needs another only if the format has changed for it.
 RUNS = {
     "mask": TEXT,
-    "uniform_dit": [*TEXT, "flow.source_distribution=uniform", "flow.loss_function=elbo", "model.architecture=dit"],
-    "blocks": [*TEXT, *PAIRS, "flow.block_size=4"],
-    "distillation": ["experiment=distill", "init_from=whole/mask", "flow.sampling_steps=2", "optim.lr=0.01"],
-    "encoder": ["init_from=lm", "data.train=text.txt", "model.length=16", "optim.optimizer=adamw"],
-    "hybrid": [*TEXT, "flow.source_distribution=hybrid", "flow.loss_function=examples/reweighted_loss.py:reweighted"],
+    "table": [*RECORDS, "data.structure=table", "data.train=table.csv", "flow.source_distribution=unigram"],
+    "molecule": [*RECORDS, "data.structure=molecule", "data.train=molecules.csv", "data.conditions.size=vector"],
+    "graph": [*RECORDS, "data.structure=graph", "data.train=graphs.g6"],
+    "codebooks": [*RECORDS, "data.codebooks=true", "data.train=clips.npz", "data.conditions.track=aligned"],
     "metric": [*TEXT, "flow.path=metric", "flow.metric=embeddings.npy", "flow.sampling_steps=4"],
-    "edits": [*TEXT, "flow.path=edit", "data.split_by=line", "flow.sampling_steps=4"],
-    "own_parts": [*TEXT, *OWN_PARTS],
-    "own_path": [*TEXT, "flow.path=examples/path.py:FrequentFirst"],
     "adapter": ["init_from=causal_lm", "data.train=text.txt", *ADAPTER],
     "reinforcement": [
         "experiment=rl",
@@ -80,7 +84,7 @@ RUNS = {
         "flow.options.group_size=2",
     ],
 }
-STOP = 9  # in the distillation's second round, and between two lines of metrics
+STOP = 9  # between two lines of metrics
 SWEEP = {"version": 1, "base": [*TEXT, *RECIPE], "grid": {"loss": {"a": [], "b": ["flow.loss_function=elbo"]}}}
 
 
@@ -115,12 +119,17 @@ def config_keys():
     return {name: {key: default for key, default, _ in entries(schema)} for name, schema in schemas.items()}
 
 
-def behaviour(location, **options):
+def behaviour(location):
     """A few posteriors and samples of a stored model."""
     run = jumpflow.load(location, device="cpu", trust_code=True)
+    if run.config.data.has_records:
+        samples = run.sample(num_samples=2)
+        x_t = torch.full((1, len(samples[0].tokens)), run.tokenizer.vocab_size)
+        return {"posterior": run.log_posterior(x_t, 0.2)[0, :, 0].tolist(), "samples": [each.text for each in samples]}
     x_t = torch.arange(16).view(2, 8)
     if run.config.flow.source_distribution == "mask":
         x_t[:, ::2] = run.tokenizer.vocab_size
+    options = {"sampler": "flow", "length": 16} if run.config.model.architecture == "decoder" else {}  # as in 0.2
     has_posterior = run.config.flow.path != "edit"
     return {
         "posterior": run.log_posterior(x_t, [0.2, 0.7])[:, ::2, :6].flatten().tolist() if has_posterior else [],
@@ -128,18 +137,27 @@ def behaviour(location, **options):
     }
 
 
+def write_records():
+    """Returns the names of the files."""
+    rng = np.random.default_rng(0)
+    rows = [f"{'xyz'[n % 3]};{n % 7},5;{1 + n % 9:02}.03.2024;{'?' if n % 4 else '007'}\n" for n in range(40)]
+    Path("table.csv").write_text("kind;weight;day;code\n" + "".join(rows).replace("01.03", "21.03"))
+    Path("molecules.csv").write_text("smiles,size\n" + "CCO,3\nC=O,2\nC1CC1,3\nN#CC,3\n" * 10)
+    graphs = (networkx.gnp_random_graph(3 + n % 2, 0.5, n) for n in range(40))
+    Path("graphs.g6").write_bytes(b"".join(networkx.to_graph6_bytes(each, header=False) for each in graphs))
+    np.savez("clips.npz", tokens=rng.integers(4, size=(40, 3, 2)), track=rng.normal(size=(40, 3, 2)))
+    return ["table.csv", "molecules.csv", "graphs.g6", "clips.npz"]
+
+
 def record(target):
     sys.path.append(str(Path(__file__).parents[1]))
-    from support import ROOT, losses, write_causal_lm, write_corpus, write_jsonl, write_masked_lm
+    from support import losses, write_causal_lm, write_corpus
 
     from jumpflow.sweeps.grid import read_points
 
-    lines = write_corpus(Path("text.txt"), lines=60).read_text().splitlines()
-    write_jsonl("pairs.jsonl", [{"text": line[6:13], "start": line[:6], "kind": line[0]} for line in lines])
+    files = [write_corpus(Path("text.txt"), lines=60), *write_records()]
     torch.manual_seed(0)
-    write_masked_lm("lm")
     write_causal_lm("causal_lm", "llama")
-    shutil.copytree(ROOT / "examples", "examples")
     Path("reward.py").write_text(REWARD)
     letters = set(Path("text.txt").read_text())
     np.save("embeddings.npy", np.random.default_rng(0).normal(size=(len(letters) + 1, 4)))
@@ -152,7 +170,7 @@ def record(target):
         expected[name] = {"stored": behaviour(name), "ended": ended}
         shutil.copytree(name, target / name, ignore=shutil.ignore_patterns("step_*.pth", "__pycache__"))
     main(["export", "work_dir=mask", f"output={target / 'export'}"])
-    for file in ("text.txt", "pairs.jsonl"):
+    for file in files:
         shutil.copy(file, target)
     (target / "sweep.yaml").write_text(json.dumps(SWEEP) + "\n")
     expected["sweep"] = [point.folder.name for point in read_points(target / "sweep.yaml", Path("sweep"))]

@@ -14,7 +14,6 @@ from released.pinned import MODELS, numbers
 from released.record import STOP, behaviour, config_keys, public_names
 from support import ROOT, losses, saved, snapshot
 
-import jumpflow
 from jumpflow.sweeps.grid import read_points
 
 
@@ -33,8 +32,7 @@ REMOVED_KEYS = {"train": {"data.reading_rules"}, "prepare": {"data.reading_rules
 
 
 def assert_behaves_as(location, expected):
-    is_a_decoder = jumpflow.load(location, trust_code=True).config.model.architecture == "decoder"
-    found = behaviour(location, **{"sampler": "flow", "length": 16} if is_a_decoder else {})  # as the changelog says
+    found = behaviour(location)
     assert found["samples"] == expected["samples"]
     assert found["posterior"] == pytest.approx(expected["posterior"], abs=1e-5)
 

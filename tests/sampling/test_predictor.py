@@ -68,5 +68,20 @@ def test_the_command_and_python_steer_alike_and_reject_what_cannot_work(cli, tra
     for wrong, message in ((lambda x_t, t: x_t.float(), "of shape"), (lambda x_t, t: t * np.nan, "gave NaN")):
         with pytest.raises(UserError, match=message):
             run.sample(predictor=wrong)
+    with pytest.raises(UserError, match="every token that may be drawn"):
+        run.sample(predictor=lambda x_t, t: (x_t[:, 0] == ord("z")).log(), length=1, ban=["z"])
     with pytest.raises(UserError, match="at most 4,096"):
         PredictorGuidance(exact, 1, flow.MixturePath(flow.MaskSource(5000)), torch.device("cpu"))
+
+
+def test_in_windows_it_gets_the_time_of_the_whole_sequence(trained):
+    seen = []
+
+    def predictor(x_t, t):
+        seen.append((float((x_t[0] < run.path.vocab_size).float().mean()), float(t[0])))
+        return torch.zeros(len(x_t))
+
+    run = jumpflow.load(trained())
+    run.sample(predictor=predictor, approximate_cache=4, sampler="random_order", length=16, num_samples=1)
+    revealed, times = np.array(seen).T
+    assert len(seen) == 16 and np.abs(revealed - times).max() < 0.15

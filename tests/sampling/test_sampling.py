@@ -184,3 +184,8 @@ def test_the_replay_holds_every_change_and_its_text_stays_text(cli, trained):
     start, *_, end = played(film)
     assert [start[i] for i in range(25, 40)] == ["▒"] * 15
     assert "".join(end[i] for i in range(25, 40)) == sample["text"][-15:]
+
+
+def test_a_key_is_not_taken_as_an_option_and_a_prompt_that_was_never_trained_for_is_warned_of(cli, trained):
+    assert "Write eta=VALUE" in cli.error("sample", f"work_dir={trained()}", "options.eta=1")
+    assert "follows it only loosely" in cli("sample", f"work_dir={trained('uniform')}", "prompt=the", "steps=2").err

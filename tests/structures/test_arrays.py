@@ -86,7 +86,9 @@ def test_the_sudoku_example_has_unique_solutions_valid_symmetries_and_runs_as_th
     assert example["solved"]([clues, clues, clues * 0 - 1], grids) == [True, False, False]
 
     example["write_puzzles"](Path("data"), 4, 8, {"train": 200, "valid": 8, "test": 40})
-    example["trained"]("run", Path("data"), **{"optim.n_iters": 120, "training.eval_freq": 1000, "model.n_blocks": 2})
+    run = example["trained"](
+        "run", Path("data"), **{"optim.n_iters": 120, "training.eval_freq": 1000, "model.n_blocks": 2}
+    )
     keys = [
         "work_dir=run",
         "data=data/test.csv",
@@ -96,7 +98,9 @@ def test_the_sudoku_example_has_unique_solutions_valid_symmetries_and_runs_as_th
     ]
     assert "trust_code=true" in cli.error("eval", *keys)
     cli("eval", *keys, "trust_code=true", "output=result.json")
-    assert json.loads(Path("result.json").read_text())["solved"]["mean"] > 0.8
+    share = example["solve"](run, Path("data/test.csv"), Path("solved.png"))
+    assert json.loads(Path("result.json").read_text())["solved"]["mean"] == pytest.approx(share) and share > 0.8
+    assert Path("solved.png").stat().st_size
 
 
 def test_the_digits_example_writes_its_picture():

@@ -210,6 +210,52 @@ def test_a_reward_steers_records_in_sampling_and_in_reinforcement_learning(table
     assert np.mean(likes_z([sample.value for sample in tuned.sample(num_samples=50)])) > 0.7
 
 
+def test_a_reward_gets_what_is_given_and_the_structure_and_cannot_ask_for_the_real_records(table):
+    seen = []
+
+    def reward(given, structure):
+        seen.extend((own, type(structure)) for own in given)
+        return [0.0] * len(given)
+
+    table.sample(given={"a": "y"}, reward=reward, num_samples=1)
+    keys = {"experiment": "rl", "init_from": table.config.work_dir, "optim.n_iters": 1, "training.eval_freq": 0}
+    jumpflow.train(keys | {"rl.reward": reward, "training.sampling.given.a": "y", "work_dir": "tuned"})
+    assert len(seen) > 40 and all(each == ({"a": "y"}, Table) for each in seen)
+    with pytest.raises(UserError, match="training_values, which nothing gives"):
+        jumpflow.train(keys | {"rl.reward": lambda training_values: [], "work_dir": "other"})
+    assert not Path("other").exists()
+
+
+def test_without_masks_a_given_cell_is_still_followed():
+    rows = [dict.fromkeys("abc", "wxyz"[number % 4]) for number in range(200)]
+    keys = {"data.structure": "table", "flow.source_distribution": "uniform", "optim.n_iters": 400}
+    run = jumpflow.train(keys | {"training.batch_size": 32, "training.eval_freq": 0}, records=rows)
+    assert np.mean([each.value["c"] == "x" for each in run.sample(given={"a": "x"}, num_samples=100, steps=16)]) > 0.9
+
+
+def test_a_path_with_noise_of_its_own_is_rejected_for_several_fields():
+    class Own(flow.MixturePath):
+        def start(self, rng, count):
+            return np.zeros(count, int)
+
+    with pytest.raises(UserError, match="several vocabularies"):
+        Fields([Own(flow.MaskSource(size)) for size in (2, 3)])
+
+
+def test_a_row_of_empty_cells_is_a_record_to_fill(table, cli):
+    Path("holes.csv").write_text("a,b\ny,\n,\n\nz,\n")
+    cli("sample", f"work_dir={table.config.work_dir}", "prompt_file=holes.csv", "num_samples=1", "output=filled.csv")
+    _, first, _, last = Path("filled.csv").read_text().splitlines()
+    assert (first[0], last[0]) == ("y", "z")
+
+
+def test_a_named_column_of_records_must_be_there(cli):
+    write_jsonl("a.jsonl", [{"tokens": [1, 2]}] * 20)
+    assert "no column 'cells'" in cli.error(
+        "prepare", "data.structure=array", "data.train=a.jsonl", "data.text_column=cells"
+    )
+
+
 def test_labels_condition_a_graph_and_can_be_added_to_a_trained_run():
     graphs = [networkx.complete_graph(4) if n % 2 else networkx.empty_graph(4) for n in range(40)]
     for each in graphs:

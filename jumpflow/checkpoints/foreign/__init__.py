@@ -2,12 +2,12 @@
 
 from ...errors import UserError, extra
 from ..format import Checkpoint
-from . import causal_lm, diffusion_lms, masked_lm, mdlm
+from . import causal_lm, diffusion_lms, gpt2_dit, masked_lm
 from .published import Published
 
 __all__ = ["Published", "read"]
 READERS = {  # by the model_type of config.json
-    "mdlm": mdlm.read,
+    "mdlm": gpt2_dit.read_mdlm,
     "llada": diffusion_lms.read_llada,
     "Dream": diffusion_lms.read_dream,
     "sdar": diffusion_lms.read_sdar,

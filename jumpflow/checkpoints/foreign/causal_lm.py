@@ -7,9 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import safetensors
-import safetensors.torch
-
 from ...config.fields import as_flat, build, listed
 from ...config.train import TrainConfig
 from ...data.conversations import Conversation
@@ -20,7 +17,8 @@ from ...system.stock import load_stock
 from ...tokens.chat import chat_of
 from ...tokens.pretrained import load_tokenizer
 from ...tokens.tokenizers import Subwords
-from ..format import Checkpoint, Damaged, well_formed
+from ..exports import read_weights
+from ..format import Checkpoint, well_formed
 from .published import Published
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "gpt2": "GPT-2"}
@@ -145,13 +143,7 @@ def _stored_weights(published: Published) -> State:
             files = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
             if any("/" in file for file in files):
                 raise ValueError("it names a file in another folder")
-    state: State = {}
-    for path in map(published.need, files):
-        try:
-            state |= safetensors.torch.load_file(path, backend="pread")
-        except safetensors.SafetensorError:
-            raise Damaged(f"{path} is cut short or damaged. Copy it again.") from None
-    return state
+    return {name: tensor for file in files for name, tensor in read_weights(published.need(file)).items()}
 
 
 def resized(checkpoint: Checkpoint, block_size: int | None, row_length: int | None) -> Checkpoint:

@@ -1,17 +1,22 @@
-"""The DiT over GPT-2's tokens that Meta's text example and MDLM both store, under our names."""
+"""MDLM's checkpoints, and runs of Meta's flow_matching text example. Both are a DiT over GPT-2's tokens."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import yaml
 
-from ...config.fields import build
+from ...config.fields import build, flatten, leaves
 from ...config.train import TrainConfig
+from ...errors import UserError
 from ...parts.blueprint import Blueprint
 from ...parts.weights import State
 from ...tokens.pretrained import hub_tokenizer
+from ..exports import read_weights
 from ..format import Checkpoint
+from .published import Published
 
 GPT2 = "openai-community/gpt2"
 DIT_NAMES = [  # applied in this order
@@ -31,7 +36,29 @@ DIT_NAMES = [  # applied in this order
 ]
 
 
-def read_dit(keys: dict[str, Any], theirs: State, step: int, cache_dir: str | None) -> Checkpoint:
+def read_mdlm(published: Published) -> Checkpoint:
+    theirs = published.config
+    if theirs.get("time_conditioning"):
+        raise UserError("This MDLM takes its noise level as an input. Only time_conditioning: false is supported.")
+    names = {"length": "model_length", "hidden_size": "hidden_dim", "cond_dim": "cond_dim"}
+    names |= {"n_blocks": "n_blocks", "n_heads": "n_heads", "dropout": "dropout"}
+    keys = {f"model.{ours}": theirs[name] for ours, name in names.items() if name in theirs}
+    keys |= {"data.train": "openwebtext", "data.rows": "wrapped", "flow.loss_function": "elbo"}
+    return _under_our_names(keys, read_weights(published.need("model.safetensors")), 0, published.cache_dir)
+
+
+def read_metas_run(contents: dict[str, Any], config_file: Path, cache_dir: str | None) -> Checkpoint:
+    theirs = flatten(yaml.safe_load(config_file.read_text(encoding="utf-8-sig")))
+    if "compute.ngpus" not in theirs:
+        raise UserError(f"{config_file.parents[1]} is not a run of jumpflow, nor of Meta's text example.")
+    ours = {name for name, _, _ in leaves(TrainConfig)}
+    keys = {name: value for name, value in theirs.items() if name in ours and name.startswith(("model.", "flow."))}
+    keys |= {name: theirs[name] for name in ("data.train", "data.valid")}
+    keys |= {"model.time_conditioning": True, "model.predicts_posterior": True, "model.compile": None}
+    return _under_our_names(keys, contents["model"], int(contents.get("step", 0)), cache_dir)
+
+
+def _under_our_names(keys: dict[str, Any], theirs: State, step: int, cache_dir: str | None) -> Checkpoint:
     config = build(TrainConfig, keys | {"model.architecture": "dit", "data.tokenizer": GPT2})
     tokenizer = hub_tokenizer(GPT2, False, cache_dir)
     state = {}
