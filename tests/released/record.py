@@ -25,7 +25,8 @@ DOCUMENTED = {
     "jumpflow": {
         **dict.fromkeys(["load", "train", "UserError"], ""),
         "Run": "sample stream score embed log_odds log_posterior",
-        "Sample": "text tokens prompt label generated response calls reward effective_size value given conditions finish_reason",
+        "Sample": "text tokens prompt label generated response calls reward effective_size "
+        "value given conditions finish_reason",
         "Score": "nats stderr tokens nats_per_token bits_per_byte bound",
     },
     "jumpflow.flow.objectives.reinforcement": {"Rollouts": "rows responses rewards"},
@@ -84,6 +85,12 @@ RUNS = {
         "flow.options.group_size=2",
     ],
 }
+SCORED = {
+    "table": {"kind": "x", "weight": 1.5, "day": "21.03.2024", "code": None},
+    "molecule": "CCO",
+    "graph": networkx.path_graph(3),
+    "array": np.ones((3, 2), int),
+}
 STOP = 9  # between two lines of metrics
 SWEEP = {"version": 1, "base": [*TEXT, *RECIPE], "grid": {"loss": {"a": [], "b": ["flow.loss_function=elbo"]}}}
 
@@ -120,12 +127,11 @@ def config_keys():
 
 
 def behaviour(location):
-    """A few posteriors and samples of a stored model."""
+    """A few posteriors and samples of a stored model. For records, a bound stands in for the posteriors."""
     run = jumpflow.load(location, device="cpu", trust_code=True)
     if run.config.data.has_records:
-        samples = run.sample(num_samples=2)
-        x_t = torch.full((1, len(samples[0].tokens)), run.tokenizer.vocab_size)
-        return {"posterior": run.log_posterior(x_t, 0.2)[0, :, 0].tolist(), "samples": [each.text for each in samples]}
+        (score,) = run.score([SCORED[run.config.data.structure]], draws=2)
+        return {"posterior": [score.nats_per_token], "samples": [each.text for each in run.sample(num_samples=2)]}
     x_t = torch.arange(16).view(2, 8)
     if run.config.flow.source_distribution == "mask":
         x_t[:, ::2] = run.tokenizer.vocab_size
