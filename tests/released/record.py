@@ -35,8 +35,8 @@ DOCUMENTED = {
         "Shape": "__init__ input_size",
         "Transformer": "__init__ encode forward with_inputs",
         "DiT": "__init__",
+        "RelationalTransformer": "__init__",
     },
-    "jumpflow.model.relational": {"RelationalTransformer": "__init__"},
     "jumpflow.structures": {
         **dict.fromkeys(["Array", "Graph", "CannotEncode"], ""),
         "Example": "record where label given",
