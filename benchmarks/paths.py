@@ -52,7 +52,7 @@ def mending(run: jumpflow.Run, clean: np.ndarray) -> dict[str, float]:
     sampler, start = partial(corrected, sampler=write, rounds=CORRECTIONS), flow.Sequences.of(torch.tensor(noisy))
     is_right = flow.sample(run.network, run.path, sampler, start, rng.spawn(len(noisy))).numpy() == clean
     return {
-        "errors mended, %": 100 * is_right[is_wrong].mean(),
+        "errors corrected, %": 100 * is_right[is_wrong].mean(),
         "right tokens spoilt, %": 100 * (~is_right[~is_wrong]).mean(),
     }
 
@@ -62,7 +62,7 @@ def one_source(text: Path, scratch: Path, source: str, seed: int) -> dict[Any, A
     run = on_characters(text, scratch / f"{source}-{seed}", keys)
     rows = held_out_rows(run, text, 256)
     bound = flow.estimate_bounds(run.network, run.path, flow.Sequences.of(rows), draws=4).elbo.mean().item()
-    found: dict[Any, Any] = {"reversal bound, bits a character": bound / 128 / math.log(2)}
+    found: dict[Any, Any] = {"ELBO, bits per character": bound / 128 / math.log(2)}
     for steps in STEPS:
         for corrections in (0, CORRECTIONS) if run.path.mends else (0,):
             samples = run.sample(num_samples=SAMPLES, steps=steps, corrections=corrections, seed=seed)

@@ -82,7 +82,7 @@ flow:
   distillation_rounds: 0                # Distil init_from, halving its steps so often, to sampling_steps.
   path: mixture                         # The probability path.
   uniform_share: 0.2                    # The hybrid source's share of random tokens, half-way.
-  metric: index                         # The metric path's distance: index, or a .npy file with an embedding a token.
+  metric: index                         # The metric path's distance: index, or a .npy file with each token's embedding.
   options: {}                           # Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE.
   ar_weight: 0.0                        # With blocks, also train the model to be autoregressive, at this weight.
 

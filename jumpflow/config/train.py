@@ -84,7 +84,7 @@ class FlowConfig:
     path: str = key("mixture", "The probability path.", parts=parts.PATHS, binds=Binds.WEIGHTS)
     uniform_share: float = key(0.2, "The hybrid source's share of random tokens, half-way.", above=0, below=1)
     metric: str = key(
-        "index", "The metric path's distance: index, or a .npy file with an embedding a token.", binds=Binds.WEIGHTS
+        "index", "The metric path's distance: index, or a .npy file with each token's embedding.", binds=Binds.WEIGHTS
     )
     options: dict[str, Any] = key(
         {}, "Further arguments for a loss, schedule, source or path of your own: flow.options.NAME=VALUE."
