@@ -1,0 +1,17 @@
+- training.batch_size=8
+- training.eval_tokens=128
+- training.num_samples=1
+- training.eval_freq=6
+- training.device=cpu
+- training.precision=float32
+- training.keep_checkpoints=1
+- optim.n_iters=12
+- logging.log_freq=4
+- model.hidden_size=8
+- model.n_blocks=2
+- model.n_heads=2
+- data.codebooks=true
+- data.train=clips.npz
+- data.conditions.track=aligned
+- work_dir=codebooks
+- training.stop_at=9

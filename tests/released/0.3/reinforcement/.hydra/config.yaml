@@ -1,0 +1,122 @@
+jumpflow_format: 3
+work_dir: /tmp/scratch/reinforcement
+init_from: whole/mask
+data:
+  text_column: null
+  prompt_column: null
+  label_column: null
+  split_by: null
+  encoding: null
+  unquoted: null
+  clean: null
+  keep_blank: null
+  config: null
+  revision: null
+  split: null
+  valid_split: null
+  max_documents: null
+  max_tokens: null
+  conversations: null
+  train: /tmp/scratch/text.txt
+  weights: null
+  valid: null
+  holdout: null
+  corpora: {}
+  tokenizer: char
+  vocab_size: null
+  eos_id: null
+  allow_unknown: false
+  rows: packed
+  score_frame: false
+  crop: null
+  min_length: null
+  max_length: null
+  prefix_rate: 0.0
+  span_rate: 0.0
+  condition_dropout: 0.1
+  cache_dir: null
+  num_workers: null
+  source_column: null
+  label_bins: null
+  label_edges: null
+  prompt_format: null
+  structure: text
+  options: {}
+  conditions: {}
+  codebooks: false
+model:
+  architecture: transformer
+  length: 16
+  hidden_size: 8
+  n_blocks: 2
+  n_heads: 2
+  cond_dim: 4
+  dropout: 0.0
+  time_conditioning: false
+  predicts_posterior: false
+  compile: null
+  activation_checkpointing: false
+  options: {}
+  lora_rank: null
+flow:
+  source_distribution: mask
+  loss_function: rl
+  scheduler_type: polynomial
+  exponent: 1.0
+  sampling_steps: null
+  block_size: null
+  distillation_rounds: 0
+  path: mixture
+  uniform_share: 0.2
+  metric: index
+  options:
+    group_size: 2
+  ar_weight: 0.0
+training:
+  batch_size: 8
+  micro_batch_size: null
+  seed: 0
+  ema_decay: 0.0
+  snapshot: 200
+  keep_checkpoints: 1
+  eval_freq: 6
+  eval_tokens: 128
+  eval_draws: 4
+  num_samples: 1
+  perplexity_freq: 0
+  perplexity_samples: 16
+  judge: openai-community/gpt2-large
+  patience: null
+  stop_at: 9
+  device: cpu
+  precision: float32
+  strategy: ddp
+  metrics: null
+  metric_samples: 128
+  sampling: {}
+  best: valid/nats_per_token
+optim:
+  optimizer: adamw
+  n_iters: 12
+  lr: 0.0007
+  muon_lr: 0.025
+  muon_momentum: 0.85
+  embedding_lr: 0.0007
+  warmup: 0
+  decay: linear
+  decay_share: 0.6
+  eta_min_ratio: 0.0
+  weight_decay: 0.0
+  beta1: 0.8
+  beta2: 0.99
+  eps: 1.0e-08
+  grad_clip: 1.0
+logging:
+  log_freq: 4
+  enable_wandb: false
+  entity: null
+  project: jumpflow
+  group: null
+trust_code: false
+rl:
+  reward: reward.py:vowels

@@ -1,0 +1,15 @@
+- training.batch_size=8
+- training.eval_tokens=128
+- training.num_samples=1
+- training.eval_freq=6
+- training.device=cpu
+- training.precision=float32
+- training.keep_checkpoints=1
+- optim.n_iters=12
+- logging.log_freq=4
+- experiment=rl
+- init_from=whole/mask
+- rl.reward=reward.py:vowels
+- flow.options.group_size=2
+- work_dir=reinforcement
+- training.stop_at=9
