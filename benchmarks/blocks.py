@@ -28,7 +28,6 @@ from jumpflow.sampling.generate import Sampling
 from jumpflow.sampling.prompts import Prompt
 from jumpflow.system.hardware import keep_freed_memory, pick_device, pick_dtype
 from jumpflow.system.ranks import Ranks
-from jumpflow.tokens.prompt_format import PromptFormat
 from jumpflow.tokens.tokenizers import Identity
 
 SCRATCH = TemporaryDirectory()
@@ -80,7 +79,7 @@ def bounds(text: Path) -> None:
         checkpoint = load_checkpoint(trained(text, block_size))
         model, (data,) = (
             checkpoint.ready(),
-            find_data(EvalConfig(), checkpoint, PromptFormat(checkpoint.blueprint.tokenizer)),
+            find_data(EvalConfig(), checkpoint, judge),
         )
         bound = measure(model, ScoredSequences.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
         error = f" ± {bound['bits_per_byte_stderr']:.3f}" if bound["stderr"] else ", exact"
@@ -131,7 +130,7 @@ def distilled(text: Path | None) -> None:
     student = teacher.with_name(f"{teacher.name}-student")
     command(["train", "experiment=distill", f"init_from={teacher}", f"work_dir={student}"])
     real = real_samples(
-        find_data(EvalConfig(), checkpoint, PromptFormat(checkpoint.blueprint.tokenizer))[0].store,
+        find_data(EvalConfig(), checkpoint, judge)[0].store,
         judge,
         SAMPLES,
         judge.layout.width,
