@@ -77,10 +77,7 @@ def bounds(text: Path) -> None:
     table = []
     for block_size in (1, 4, 16, None):
         checkpoint = load_checkpoint(trained(text, block_size))
-        model, (data,) = (
-            checkpoint.ready(),
-            find_data(EvalConfig(), checkpoint, judge),
-        )
+        (data,) = find_data(EvalConfig(), checkpoint, model := checkpoint.ready())
         bound = measure(model, ScoredSequences.of(data.store, model.layout), 4, 0, 16, Ranks()).summary()["elbo"]
         error = f" ± {bound['bits_per_byte_stderr']:.3f}" if bound["stderr"] else ", exact"
         table.append([str(block_size or "full"), f"{bound['bits_per_byte']:.3f}{error}"])

@@ -19,7 +19,6 @@ from jumpflow.flow.losses import block_losses
 from jumpflow.parts.model import Model
 from jumpflow.system.console import print_table
 from jumpflow.system.ranks import Ranks
-from jumpflow.tokens.prompt_format import PromptFormat
 
 TARGET = 0.005
 
@@ -45,7 +44,7 @@ def main() -> None:
     options = parser.parse_args()
     checkpoint = load_checkpoint(options.run)
     model = checkpoint.ready(dtype="float32")
-    store = find_data(EvalConfig(data=options.data), checkpoint, PromptFormat(model.tokenizer))[0].store
+    store = find_data(EvalConfig(data=options.data), checkpoint, model)[0].store
     rows = ScoredSequences.of(store, model.layout, 250_000)
     tokens = int(rows.counts.sum())
 
