@@ -6,7 +6,7 @@ That is one sequence, or a sliding window where the canvas is longer than the mo
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -69,11 +69,6 @@ class PartialSample:
     def head(self) -> list[int]:
         return self.canvas.layout.head(self.prompt.label)
 
-    @property
-    def value(self) -> Any:
-        """The decoded record, which for text is the text."""
-        return self.written_out()[0]
-
     def seeded(self, key: Sequence[int]) -> Self:
         """The sample that has this key among all that are drawn. Only a record's decoding needs random numbers."""
         return self
@@ -130,7 +125,7 @@ class PartialSample:
         """Its text and what it was drawn for, without its tokens."""
         prompt, (text, response) = self.prompt, self.written_out()
         drawn_for = {"prompt": prompt.text, "label": prompt.label, "given": prompt.given}
-        return Sample(text, [], response=response, value=self.value, conditions=shown(prompt.conditions), **drawn_for)
+        return Sample(text, [], response=response, value=text, conditions=shown(prompt.conditions), **drawn_for)
 
     def finished(self) -> tuple[TokenSequence, str, int | None]:
         """The tokens of the whole sample, why it ended, and the stop token that it ended at, if it did at one."""

@@ -26,6 +26,7 @@ from ..tokens.prompt_format import PromptFormat
 from .canvas import Canvas
 from .partial import PartialSample
 from .prompts import Prompt
+from .samples import Sample
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,9 @@ class PartialRecord(PartialSample):
         text = self.layout.structure.text(self.value)
         return text, text
 
+    def as_sample(self) -> Sample:
+        return replace(super().as_sample(), value=self.value)
+
     def finished(self) -> tuple[TokenSequence, str, int | None]:
         return self.sequence, "stop", None
 
@@ -128,7 +132,7 @@ class RecordFile:
         if self.suffix not in (*structure.suffixes, *PICTURES):
             raise UserError(f"output={name} must end in one of {', '.join((*structure.suffixes, *PICTURES))}.")
 
-    def write(self, number: int, sample: Any) -> None:
+    def write(self, number: int, sample: Sample) -> None:
         self.records.append(sample.value)
         if number == 1:  # what cannot be written is rejected before the others are waited for
             self._contents()

@@ -1,7 +1,7 @@
 """Record a release, for test_promises.py: its names, its keys, and small work directories that it wrote.
 
 Run it with that release installed, from an empty scratch folder:  python record.py path/to/tests/released/VERSION
-Then copy the documented sampler and training loop into its programs/, as the earlier releases have them.
+If the documented sampler or training loop has changed, copy it into that folder's programs/, and test it too.
 """
 
 import importlib

@@ -22,6 +22,7 @@ def recorded(release, name):
 
 
 RELEASES = sorted(file.parent for file in ROOT.glob("tests/released/*/names.json"))
+PROGRAMS = ROOT / "tests/released/0.2/programs"  # the manual still shows the same
 RUNS = [(release, name) for release in RELEASES for name in recorded(release, "expected") if name != "sweep"]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 each_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=lambda value: Path(value).name)
@@ -119,11 +120,11 @@ def test_a_sweep_finds_the_folders_that_it_had(release):
 
 
 def test_the_documented_sampler_runs(cli, trained):
-    entry = RELEASES[-1] / "programs/left_to_right.yaml"
+    entry = PROGRAMS / "left_to_right.yaml"
     output = cli("sample", f"work_dir={trained()}", f"sampler={entry}", "options.stride=8", "prompt=the cat ")
     assert output.out.count("the cat ") >= 4 and "3 network calls" in output.err
     assert "needs the mask source" in cli.error("sample", f"work_dir={trained('uniform')}", f"sampler={entry}")
 
 
 def test_the_documented_network_learns():
-    assert (runpy.run_path(str(RELEASES[-1] / "programs/own_network.py"))["tokens"].diff() % 4 == 1).all()
+    assert (runpy.run_path(str(PROGRAMS / "own_network.py"))["tokens"].diff() % 4 == 1).all()
