@@ -133,7 +133,7 @@ def decoder(bench: Bench) -> None:
 
 
 def saving(bench: Bench) -> None:
-    from jumpflow.training.history import History
+    from jumpflow.checkpoints.history import History
     from jumpflow.training.saving import Saver
     from jumpflow.training.workdir import WorkDir
 

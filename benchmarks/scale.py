@@ -28,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 
 import jumpflow
 from jumpflow import flow
+from jumpflow.checkpoints.history import History
 from jumpflow.flow import draw, fused
 from jumpflow.flow.chains import NextTokens
 from jumpflow.flow.decoding import LeftToRight, Query
@@ -36,7 +37,6 @@ from jumpflow.model import Shape, Transformer
 from jumpflow.system.compiling import compiling
 from jumpflow.system.hardware import CPU
 from jumpflow.system.ranks import Ranks
-from jumpflow.training.history import History
 from jumpflow.training.saving import Saver
 from jumpflow.training.workdir import WorkDir
 

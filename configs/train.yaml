@@ -43,8 +43,8 @@ data:
   crop: null                            # What is trained on of a document that outgrows model.length: all of it, in windows (the default); or one window per epoch, at its start or at random.
   min_length: null                      # Leave out documents of fewer tokens.
   max_length: null                      # Leave out documents of more tokens.
-  prefix_rate: 0.0                      # The share of training sequences in which a random prefix is given.
-  span_rate: 0.0                        # The share in which all but a few spans is given (0.3 for records, without masks).
+  prefix_rate: 0.0                      # The share of sequences in which a prefix is given (0.1 for text, without masks).
+  span_rate: 0.0                        # The share with only a few spans not given (without masks 0.1, or 0.3 for records).
   condition_dropout: 0.1                # How often what is given is blanked, for guidance.
   cache_dir: null                       # Where tokens are cached (default: $JUMPFLOW_CACHE or ~/.cache/jumpflow).
   num_workers: null                     # Threads that tokenize (default: all cores).

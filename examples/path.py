@@ -18,7 +18,7 @@ class FrequentFirst(flow.Path):
     def __init__(self, vocab_size: int, counts: Tensor, schedule: flow.Schedule, lead: float = 1.0) -> None:
         self.vocab_size, self.schedule = vocab_size, schedule
         self.w = 1 + lead * (1 - counts.log1p() / counts.log1p().max())
-        self.bounds = {"elbo": self.reversal_bound}
+        self.bounds = {"elbo": self.elbo}
 
     def start(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return np.full(count, self.vocab_size)
@@ -37,7 +37,7 @@ class FrequentFirst(flow.Path):
         """A mask has the likelihood 1 − κ^w(x). Revealed tokens are never scored."""
         logits += sign * (-torch.expm1(self.w * (-rest[:, None]).log1p())).log().to(logits)
 
-    def reversal_bound(self, s: flow.Scored) -> Tensor:
+    def elbo(self, s: flow.Scored) -> Tensor:
         """Σ_y R(y)·p(y) − R(x) − R(x)·log p(x), where R = w·κ^(w − 1) / (1 − κ^w) is the rate of showing."""
         w, log_kappa = self.w.to(s.kappa), s.kappa.log().where(s.kappa < 0.5, (-s.rest).log1p())[:, None]
         rates = w * torch.exp((w - 1) * log_kappa) / -torch.expm1(w * log_kappa)

@@ -121,13 +121,8 @@ def _passes(
         for sequence, offset in enumerate(offsets):
             for stratum in range(count):
                 within = 1 - offset if stratum % 2 else offset
-                yield _Pass(
-                    replicate,
-                    stratum,
-                    sequence,
-                    sequence if own_seeds is None else own_seeds[sequence],
-                    (stratum + within) / count,
-                )
+                own_seed = sequence if own_seeds is None else own_seeds[sequence]
+                yield _Pass(replicate, stratum, sequence, own_seed, (stratum + within) / count)
 
 
 def mean_and_stderr(replicates: Tensor) -> tuple[float, float]:

@@ -51,9 +51,8 @@ class LazyOutputs:
         return replace(self, hidden=self.hidden[index], fields=fields, named=named)
 
     def in_chunks(self) -> Iterator[tuple[Chunk, Tensor]]:
-        for chunk, hidden in Chunks(self.process, len(self), self.fields, self.hidden.device, DRAW_BYTES).of(
-            self.hidden
-        ):
+        chunks = Chunks(self.process, len(self), self.fields, self.hidden.device, DRAW_BYTES)
+        for chunk, hidden in chunks.of(self.hidden):
             yield chunk, self.computed(hidden, chunk.field.outputs)
 
     def computed(self, hidden: Tensor, outputs: slice | Tensor) -> Tensor:

@@ -61,6 +61,8 @@ class Network:
     """The output at a noisy token predicts the next position too, as in a pretrained causal model."""
     frozen_causal: bool = False
     """Clean tokens get the outputs of a frozen pretrained model, and only drafting has been trained."""
+    marks_given: bool = False
+    """With time conditioning, it tells a given token from a noisy one by `View.free`."""
     fits_a_graph: bool = False
     """A call launches the same kernels for any input of one shape, and never waits for the device."""
     keeps_narrow_weights: bool = False
@@ -213,11 +215,8 @@ class Chunks:
 def linear_head(network: Network, process: "Process") -> nn.Linear | None:
     """The head, if calling it would do nothing but x·Wᵀ + b. Only then may a fast path use its weights instead."""
     head: Any = network.head
-    if (
-        type(head) not in (nn.Linear, kernels.Linear)
-        or head.out_features != process.output_size
-        or "forward" in vars(head)
-    ):
+    is_plain = type(head) in (nn.Linear, kernels.Linear) and "forward" not in vars(head)
+    if not is_plain or head.out_features != process.output_size:
         return None
     hooks = (head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks)
     return None if any(hooks) else head

@@ -23,10 +23,13 @@ class Schedule(ABC):
         return t
 
     def grid(self, steps: int) -> list[float]:
-        """κ at the ends of `steps` even steps in t. The first is exactly 0 and the last exactly 1."""
+        """κ at the ends of `steps` even steps in t. The first is exactly 0 and the last exactly 1.
+
+        A steep schedule can round neighbours together. Those count once, so that every step moves on.
+        """
         if steps < 1:
             raise ValueError(f"steps must be at least 1, not {steps}")
-        return [0.0, *self.kappa(np.arange(1, steps) / steps).tolist(), 1.0]
+        return np.union1d([0.0, 1.0], self.kappa(np.arange(1, steps) / steps).clip(0, 1)).tolist()
 
 
 @dataclass(frozen=True)

@@ -93,12 +93,11 @@ class Sequences:
     def unpadded(self) -> Iterator[TokenSequence]:
         """Each sequence without its padding. They share their memory with the batch."""
         lengths = [self.tokens.shape[1]] * len(self) if self.present is None else self.present.sum(1).tolist()
-        for number, (tokens, free, length) in enumerate(
-            zip(self.tokens.numpy(), self.free.numpy(), lengths, strict=True)
-        ):
+        tokens, free = self.tokens.numpy(), self.free.numpy()
+        for number, length in enumerate(lengths):
             fields = None if self.fields is None else self.fields[number, :length].numpy()
             inputs = {name: value[number] for name, value in self.inputs.items()}
-            yield TokenSequence(tokens[:length], free[:length], fields, inputs)
+            yield TokenSequence(tokens[number, :length], free[number, :length], fields, inputs)
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -206,9 +206,9 @@ class JumpflowLM(TemplateLM):
         ids = self.tok_encode(text) if self._tokenizes_as_hf else self.first_tokens + self.format.prompt(text)
         if self.is_exact and count < self.max_length:
             return self._cropped(ids, self.max_length - count)
-        return self._cropped(ids, self._room_beside(ids, count))
+        return self._cropped(ids, self._kept_beside(ids, count))
 
-    def _room_beside(self, ids: list[int], count: int) -> int:
+    def _kept_beside(self, ids: list[int], count: int) -> int:
         return len(self.model.layout.widest.cropped_prompt(np.array(ids), count))
 
     def _cropped(self, ids: list[int], keep: int) -> list[int]:
@@ -258,7 +258,7 @@ class JumpflowLM(TemplateLM):
         if not pairs:
             return []
         layout, labels = self.model.layout, [self.label] * len(pairs)
-        contexts = [self._cropped(given, self._room_beside(given, len(ids))) for given, ids in pairs]
+        contexts = [self._cropped(given, self._kept_beside(given, len(ids))) for given, ids in pairs]
         store = Store.in_memory([ids + layout.eos for _, ids in pairs], contexts, labels, chat=self.is_templated)
         store = with_values(store, [self.conditions] * len(pairs), self.model, range(len(pairs)))
         sequences = ScoredSequences.by_document(store, layout, ends=False)
@@ -281,7 +281,7 @@ class JumpflowLM(TemplateLM):
         """With masks a revealed token is final, so sampling stops at the first that differs: mostly after one call."""
         masks, length = self.model.path.masks, len(pairs[0][1])
         options = {"temperature": 0, "steps": length, "sampler": "confidence" if masks else "flow"}
-        contexts = [self._cropped(given, self._room_beside(given, length)) for given, _ in pairs]
+        contexts = [self._cropped(given, self._kept_beside(given, length)) for given, _ in pairs]
         sampling = self._sampling(contexts, options | {"max_new_tokens": length}, [0] * len(pairs))
 
         def abandon_if_wrong(numbers: Sequence[int], sequences: Sequence[TokenSequence]) -> None:

@@ -187,10 +187,8 @@ class Run:
         lists = [part for part in (texts, prompts, labels, messages) if part is not None]
         if any(isinstance(part, str) or len(part) != len(texts) for part in lists):
             raise UserError("score takes a list of texts, and lists of as many prompts, conversations and labels.")
-        prompts = None if prompts is None else list(prompts)
+        texts, prompts = _strings("texts", texts), None if prompts is None else _strings("prompts", prompts)
         names = None if labels is None else [stated_label(label) for label in labels]
-        if not all(isinstance(text, str) and not SURROGATE.search(text) for text in (*texts, *(prompts or ()))):
-            raise UserError("score takes texts and prompts that are all strings of Unicode characters.")
         if messages is not None and (prompts is not None or chat is False):
             raise UserError("messages takes the place of prompts, and always goes through the chat template.")
         in_chat = {"chat": chat if messages is None else True, "system": system}
@@ -280,5 +278,5 @@ def _strings(name: str, values: Sequence[str]) -> list[str]:
         raise UserError(f"{name} is a list of strings, and not one string.")
     listed = list(values)
     if not all(isinstance(value, str) and not SURROGATE.search(value) for value in listed):
-        raise UserError(f"{name} must hold Unicode characters, as a string.")
+        raise UserError(f"{name} must hold only strings of Unicode characters.")
     return listed

@@ -70,10 +70,8 @@ class Encoder(Backbone):
 
     def clean_states(self, x_1: Sequences, process: Process) -> Tensor:
         """transformers' `last_hidden_state`. The states of `run` have been through a part of the head."""
-        seen, device = (
-            torch.ones_like(x_1.tokens) if x_1.present is None else x_1.present.long(),
-            self.head.weight.device,
-        )
+        device = self.head.weight.device
+        seen = torch.ones_like(x_1.tokens) if x_1.present is None else x_1.present.long()
         output = self.body.base_model(input_ids=x_1.tokens.to(device), attention_mask=seen.to(device))
         return output.last_hidden_state.flatten(0, 1)
 

@@ -46,6 +46,8 @@ class Layer(nn.Module):
 class Timing:
     """Adds the time to the embeddings, if the network is conditioned on it."""
 
+    marks_given = True
+
     def add_timing(self, shape: Shape) -> None:
         self.time: nn.Module | None = None
         if shape.time_conditioning:

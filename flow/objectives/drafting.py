@@ -40,10 +40,8 @@ class Drafting(Objective):
         x_1, path, cache, decoding = batch.x_1, batch.path, KVCache(), LeftToRight(self.block_size)
         clean, drafts, drafted, is_within = [], [], [], []
         for number, sequence in enumerate(x_1.unpadded()):
-            slot, anchors = (
-                cache.take_slot(),
-                np.flatnonzero(sequence.free[1:-1]),
-            )  # the next token is the causal side's
+            slot = cache.take_slot()
+            anchors = np.flatnonzero(sequence.free[1:-1])  # the next token is the causal side's
             clean.append(decoding.drafts_after(sequence.tokens, 0, [], network, path, slot))
             drafts.append(decoding.drafts_after(sequence.tokens, len(sequence), anchors.tolist(), network, path, slot))
             positions = (anchors[:, None] + np.arange(2, self.block_size + 1)).ravel()

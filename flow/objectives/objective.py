@@ -97,7 +97,7 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def before_step(self, step: int, ema: Callable[[], nn.Module]) -> None:
-        """Called once a step, before its micro-batches. `ema()` makes a frozen copy of the averaged network."""
+        """Called once per step, before its micro-batches. `ema()` makes a frozen copy of the averaged network."""
 
     def before_split(self, batch: Batch) -> Sequence[Any]:
         """Sees a step's whole batch, the same on every rank, and gives a value for each sequence, as a coupling does.

@@ -11,7 +11,7 @@ edit, that is a total, (1 − κ)·exp(output), times a softmax over tokens. The
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -28,11 +28,30 @@ from ..losses import Scored, Targets, cross_entropy
 from ..requirements import needs
 from ..schedules import Polynomial, Schedule
 from ..sequences import Noised, Sequences, TokenSequence
-from .alignment import BLANK, Columns, aligned
 from .path import EDGE
 from .process import Process
 
 INSERT, SUBSTITUTE, DELETE = range(3)
+BLANK = -1  # in a column where one of the two has no token
+
+
+class Columns(NamedTuple):
+    source: np.ndarray
+    target: np.ndarray
+
+
+def aligned(source: np.ndarray, target: np.ndarray) -> Columns:
+    """With as few columns that differ as can be: their number is the edit distance."""
+    if not len(source):
+        return Columns(np.full(len(target), BLANK), target)
+    from rapidfuzz.distance import Levenshtein
+
+    above, below = [], []
+    for run in Levenshtein.opcodes(source.tolist(), target.tolist()):
+        taken, given = source[run.src_start : run.src_end], target[run.dest_start : run.dest_end]
+        above.append(taken if len(taken) else np.full(len(given), BLANK))
+        below.append(given if len(given) else np.full(len(taken), BLANK))
+    return Columns(np.concatenate(above), np.concatenate(below))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,8 +232,6 @@ class EditPath(Process):
 
         Insertions that would make the sequence too long are left out, at random.
         """
-        if kappa_s == kappa_t:  # a steep schedule can round neighbours together
-            return
         sequence, rng = cast(EditedSequence, chain.sequence), chain.rng
         tokens, free = sequence.tokens.copy(), sequence.free
         positions = np.flatnonzero(free)

@@ -19,7 +19,7 @@ from .kernel import Kernel
 from .path import EDGE, Corruption, Path
 
 TABLE_UP_TO = 512  # the V up to which the posterior takes a V × V table for each time
-BOUND_UP_TO = 2048  # the V up to which there is a step bound, which costs V² a position
+BOUND_UP_TO = 2048  # the V up to which there is a step bound, which costs V² per position
 FLOOR = 60.0  # nats below the likeliest x. An impossible one is put there, so that the addition can be undone.
 COPIES = 8  # a chunk of rows is in float64, and several are alive at once
 CPU = torch.device("cpu")
@@ -61,7 +61,7 @@ class FunctionPath(Path):
         self.vocab_size, self.schedule, self.block_size = vocab_size, schedule, block_size
         self.log_p0 = self.kernel.start.log()
         self.mends = self.kernel.wrong_share(0.99) > 1e-6
-        self.why_no_bounds = f"The step bound costs V² a position, and takes V up to {BOUND_UP_TO:,}."
+        self.why_no_bounds = f"The step bound costs V² per position, and takes V up to {BOUND_UP_TO:,}."
         self._set_steps(steps)
 
     def _set_steps(self, steps: int) -> None:
@@ -123,8 +123,6 @@ class FunctionPath(Path):
 
     def flow_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
         """Draw x from the posterior, and take the least-jump step from p_t(· | x) to p_s(· | x)."""
-        if kappa_s == kappa_t:  # a steep schedule can round neighbours together
-            return
         free = chain.free
         draws = yield Ask(free, kappa_t, greedy=greedy)
         x, z = torch.from_numpy(draws.tokens), torch.from_numpy(chain.tokens[free])[:, None]

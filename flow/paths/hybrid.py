@@ -47,7 +47,7 @@ class HybridSource(Source):
         self.strength = 2 * uniform_share / (1 - uniform_share)
         self.log_probs = torch.full((vocab_size + 1,), -torch.inf, dtype=torch.float64)
         self.log_probs[self.mask_id] = 0
-        self.bounds = {"elbo": self.reversal_bound}
+        self.bounds = {"elbo": self.elbo}
 
     def shares(self, rest: np.ndarray | float) -> Shares:
         c = self.strength * np.sqrt((1 - rest) * rest)
@@ -92,7 +92,7 @@ class HybridSource(Source):
         log_a = self._log_a(s.kappa, s.rest)
         return (s.z == s.x) * F.softplus(-log_a) - F.softplus(s.log_u_z - log_a)
 
-    def reversal_bound(self, s: Scored) -> Tensor:
+    def elbo(self, s: Scored) -> Tensor:
         """The integrand, [n]. With q_x = p_t(· | x), and q_u the same with u in the place of x, its sum over y is
 
             |da(z)/dκ| / ([z = x] + a(z)) · (ρ − 1 − log ρ + KL(q_x ‖ q_u))
@@ -113,8 +113,6 @@ class HybridSource(Source):
         Masks always lose and x always gains. Other tokens gain until κ = 1/2, and then lose; one that was right jumps
         to itself.
         """
-        if kappa_s == kappa_t:  # a steep schedule can round neighbours together
-            return
         tokens, free, rng = chain.tokens, chain.free, chain.rng
         now, then = self.shares(1 - kappa_t), self.shares(1 - kappa_s)
         token_stays = then.uniform / now.uniform if now.uniform else 1.0
@@ -132,8 +130,6 @@ class HybridSource(Source):
 
         That is least when x ≠ z, so only positions whose uniform number lies above that floor may need x.
         """
-        if kappa_s == kappa_t:
-            return
         tokens, rng = chain.tokens, chain.rng
         mask_floor = kappa_t / kappa_s * (1 - kappa_s) / (1 - kappa_t)
         uniform = rng.random(len(chain.free))

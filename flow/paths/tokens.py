@@ -116,8 +116,6 @@ class TokenSource(Source):
 
         That probability is least when x ≠ z, so only positions whose uniform number lies above that floor need x.
         """
-        if kappa_s == kappa_t:  # a steep schedule can round neighbours together
-            return
         floor = kappa_t / kappa_s * (1 - kappa_s) / (1 - kappa_t)
         uniform = chain.rng.random(len(chain.free))
         may_move = uniform >= floor

@@ -155,10 +155,8 @@ class Step:
 
     def __init__(self, constraint: Constraint, stretch: Stretch, tokens: np.ndarray, p: Distributions) -> None:
         self.automaton, self.tokens, self.state = constraint.automaton, tokens, stretch.state
-        self.columns, self.classes = (
-            constraint.columns[stretch.positions].tolist(),
-            constraint.classes[stretch.positions],
-        )
+        self.columns = constraint.columns[stretch.positions].tolist()
+        self.classes = constraint.classes[stretch.positions]
         classes = np.stack([own[self.automaton.leaders] for own in self.classes])
         weights = np.zeros(classes.shape)
         for number, column in enumerate(self.columns):

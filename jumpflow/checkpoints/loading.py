@@ -4,11 +4,13 @@ import json
 import logging
 import os
 import re
-import urllib.request
+import sys
 from collections.abc import Callable
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+
+from torch.hub import download_url_to_file
 
 from ..data.corpora import HUB_ID
 from ..errors import UserError, brief
@@ -16,7 +18,6 @@ from ..parts import code
 from ..parts.weights import State
 from ..system.atomic import is_stream
 from ..system.cache import cache_root, cached, digest
-from ..system.console import progress
 from . import exports, foreign, stock_export
 from .foreign.gpt2_dit import read_metas_run
 from .format import Checkpoint, Damaged, hash_of, migrated, read_file, well_formed
@@ -173,13 +174,7 @@ def _hub_fetch(repo: str, options: dict[str, str | None]) -> Fetch:
 def _download(url: str, cache_dir: str | None) -> Path:
     def fill(folder: Path) -> None:
         try:
-            with (
-                urllib.request.urlopen(url, timeout=60) as response,
-                (folder / "checkpoint.pth").open("wb") as file,
-                progress("Downloading", response.length, "bytes") as bar,
-            ):
-                while block := response.read(1 << 20):
-                    bar.advance(file.write(block))
+            download_url_to_file(url, str(folder / "checkpoint.pth"), progress=sys.stderr.isatty())
             read_file(folder / "checkpoint.pth")  # so that a bad download is not cached
         except (OSError, HTTPException, UserError) as error:
             raise UserError(f"Cannot get {url}: {brief(error).replace(str(folder / 'checkpoint.pth'), 'it')}") from None

@@ -81,12 +81,6 @@ def metric_names(metrics: list[dict[str, Any]], config: Mapping[str, Any]) -> li
 def run_folder(location: str) -> Path | None:
     """The work directory that a location is, or whose checkpoint it is."""
     path = Path(location).expanduser().absolute()
-    candidates = [
-        path,
-        *(
-            part.parent
-            for part in (path, path.parent)
-            if part.name == "checkpoints" and not (path / "config.json").exists()
-        ),
-    ]
+    is_export = (path / "config.json").exists()
+    candidates = [path, *(part.parent for part in (path, path.parent) if part.name == "checkpoints" and not is_export)]
     return next((folder for folder in candidates if (folder / "metrics.jsonl").is_file()), None)

@@ -21,13 +21,8 @@ def run(request: Request) -> None:
         corpora, data = Corpora.find(plan.blueprint.config.data), plan.data
     stores = [("train", corpus.name, store) for corpus, store in zip(corpora.train, data.train, strict=True)]
     stores += [("valid", name, store) for name, store in data.valid.items()]
-    rows = [
-        [
-            role,
-            name,
-            *(f"{n:,}" for n in (len(s.documents), len(s.tokens), s.summary["bytes"])),
-            s.summary["sha256"][:12],
-        ]
-        for role, name, s in stores
-    ]
+    rows = []
+    for role, name, store in stores:
+        sizes = len(store.documents), len(store.tokens), store.summary["bytes"]
+        rows.append([role, name, *(f"{size:,}" for size in sizes), store.summary["sha256"][:12]])
     print_table(["use", "corpus", "documents", "tokens", "bytes", "tokens' hash"], rows)

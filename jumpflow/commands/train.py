@@ -1,11 +1,10 @@
 """`jumpflow train`."""
 
-import os
 import sys
 
 from ..config.arguments import Request
 from ..config.train import TrainConfig
-from ..system.console import print_path
+from ..system.console import is_first_rank, print_path
 
 KEYS = TrainConfig
 EXAMPLES = (
@@ -27,7 +26,7 @@ def run(request: Request) -> None:
     from ..training.job import train
 
     folder, signalled = train(request)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_rank():
         print_path(folder)
     if signalled:
         sys.exit(128 + signalled)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from ..config.data import CONDITION_KINDS
-from ..errors import UserError, brief, extra
+from ..errors import UserError, brief
 from ..system.cache import digest, file_hash
-from ..system.stock import load_stock
+from ..system.stock import load_stock, quiet_transformers
 
 TEXTS_AT_ONCE = 32
 
@@ -139,9 +139,7 @@ class TextEncoder(Encoder):
     def _loaded(self) -> tuple[Any, Any]:
         from ..tokens.pretrained import reject_if_empty
 
-        transformers = extra("pretrained", "transformers")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        transformers = quiet_transformers()
         revision = self.revision if self.is_on_the_hub else None
         with self._explained():
             if not self.is_on_the_hub and self._present_revision(None) != self.revision:

@@ -109,10 +109,10 @@ class DataConfig(Reading):
     min_length: int | None = key(None, "Leave out documents of fewer tokens.", at_least=1, at_most=UNLIMITED)
     max_length: int | None = key(None, "Leave out documents of more tokens.", at_least=1, at_most=UNLIMITED)
     prefix_rate: float = key(
-        0.0, "The share of training sequences in which a random prefix is given.", at_least=0, at_most=1
+        0.0, "The share of sequences in which a prefix is given (0.1 for text, without masks).", at_least=0, at_most=1
     )
     span_rate: float = key(
-        0.0, "The share in which all but a few spans is given (0.3 for records, without masks).", at_least=0, at_most=1
+        0.0, "The share with only a few spans not given (without masks 0.1, or 0.3 for records).", at_least=0, at_most=1
     )
     condition_dropout: float = key(0.1, "How often what is given is blanked, for guidance.", at_least=0, below=1)
     cache_dir: str | None = key(

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -99,6 +99,7 @@ class Declared:
     may_be_empty: bool = False
 
 
+@lru_cache(maxsize=4096)
 def declared(schema: Any, name: str) -> Declared:
     """An entry of a mapping is declared as the mapping is. An unknown key is an error that suggests the nearest one."""
     found = Declared(schema)

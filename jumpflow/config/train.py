@@ -11,7 +11,7 @@ from .fields import MOST_SEED, UNLIMITED, Binds, key, settle
 
 DEFAULT_JUDGE = "openai-community/gpt2-large"
 # Tokens that share a step are drawn independently, and in a block they are close together. An idle step costs no call.
-STEPS_A_TOKEN_IN_BLOCKS = 8
+STEPS_PER_TOKEN_IN_BLOCKS = 8
 TRUST_CODE = "Run the Python code that is stored with the model. Read it first."
 
 
@@ -95,7 +95,7 @@ class FlowConfig:
 
     def default_steps(self, length: int, block_size: int | None = None) -> int:
         """Of sampling: for a sequence, or for a block."""
-        return self.sampling_steps or STEPS_A_TOKEN_IN_BLOCKS * (self.block_size or block_size or 0) or length
+        return self.sampling_steps or STEPS_PER_TOKEN_IN_BLOCKS * (self.block_size or block_size or 0) or length
 
 
 @dataclass(frozen=True)

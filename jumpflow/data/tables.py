@@ -74,7 +74,7 @@ def _cells(row: dict[str, Any], names: Sequence[str]) -> list[Any]:
 
 
 def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
-    """One object a line, or one array of objects, or one object."""
+    """One object per line, or one array of objects, or one object."""
     header: list[str] = []
     names: list[str] = []
     for where, row in json_values(path, reading.encoding):
@@ -94,10 +94,8 @@ def json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     try:
         with open_text(path, encoding) as file:
             if is_one_value:
-                if (
-                    path.stat().st_size > 4 * JSON_ARRAY_LIMIT
-                    or len(text := file.read(JSON_ARRAY_LIMIT + 1)) > JSON_ARRAY_LIMIT
-                ):
+                is_far_too_large = path.stat().st_size > 4 * JSON_ARRAY_LIMIT
+                if is_far_too_large or len(text := file.read(JSON_ARRAY_LIMIT + 1)) > JSON_ARRAY_LIMIT:
                     raise UserError(f"{path} is one JSON value of over 256 MB. Save it as JSON Lines.")
                 value = json.loads(text)
                 rows = value if isinstance(value, list) else [value]
@@ -109,7 +107,7 @@ def json_values(path: Path, encoding: str | None) -> Iterator[tuple[str, Any]]:
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path}, line {number + error.lineno - 1}: broken JSON ({error.msg}, at column {error.colno}). "
-            "The file must hold one object a line, or one array of objects."
+            "The file must hold one object per line, or one array of objects."
         ) from None
     except RecursionError:
         raise UserError(f"{path}, line {number}: the JSON is nested too deeply.") from None

@@ -13,7 +13,7 @@ from ..batches.scoring import evenly
 from ..errors import UserError, brief, extra
 from ..parts.model import Model
 from ..system.ranks import Ranks
-from ..system.stock import load_stock
+from ..system.stock import load_stock, quiet_transformers
 from ..tokens.pretrained import reject_if_empty
 from ..tokens.store import Store
 
@@ -24,9 +24,7 @@ class Judge:
     """A causal language model. It waits on the CPU, and takes a device only while it reads."""
 
     def __init__(self, name: str, batch_size: int = 4) -> None:
-        transformers = extra("pretrained", "transformers")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+        transformers = quiet_transformers()
         self.name, self.batch_size = name, batch_size
         try:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -30,6 +30,7 @@ class Need(NamedTuple):
 
 NEEDS = {
     "masks": Need(lambda model, _: model.path.masks, "the mask source; this model has {path}."),
+    "elbo": Need(lambda model, _: "elbo" in model.path.bounds, "elbo among the path's bounds, and {path} has none."),
     "mends": Need(
         lambda model, _: model.path.mends,
         "a model that was trained on wrong tokens in all but clean text, as with flow.source_distribution=hybrid.",

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..config.fields import as_flat, listed
+from ..config.fields import listed
 from ..config.parts import METRICS, bare_name
 from ..errors import UserError, brief
 from ..flow.requirements import needs_of
@@ -44,7 +44,7 @@ class Scorer:
     @classmethod
     def all_of(cls, key: str, selection: Selection) -> list[Self]:
         """Those that a training config names under `key`."""
-        names = listed(as_flat(selection.config)[key])
+        names = listed(selection.values[key])
         return [cls(key, name, selection.code.get(f"{key}.{bare_name(name)}")) for name in names]
 
     def reject_if_it_needs_references(self, advice: str) -> None:

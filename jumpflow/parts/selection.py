@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..config.data import CONDITION_NAME
@@ -16,6 +17,7 @@ from .code import FROM_PYTHON, Code
 from .resolver import Part, resolve
 
 BUILT_IN = {name: entry.metadata["parts"] for name, _, entry in leaves(TrainConfig) if entry.metadata["parts"]}
+DEFAULTS = as_flat(TrainConfig())
 NETWORK, OBJECTIVE = "model.architecture", "flow.loss_function"
 PATH, SOURCE, SCHEDULE = "flow.path", "flow.source_distribution", "flow.scheduler_type"
 STRUCTURE, CONDITIONS = "data.structure", "data.conditions"
@@ -51,13 +53,10 @@ def users_parts(values: Mapping[str, Any], keys: Collection[str] = WITH_CODE) ->
 
 def is_code_key(key: str) -> bool:
     """Whether code may be stored under it. It becomes the name of a folder."""
+    if key.startswith(f"{CONDITIONS}."):
+        return bool(CONDITION_NAME.fullmatch(key.removeprefix(f"{CONDITIONS}.")))
     is_a_scorers = any(key.startswith(f"{scorers}.") for scorers in SCORERS)
-    is_a_conditions = key.startswith(f"{CONDITIONS}.") and CONDITION_NAME.fullmatch(key.removeprefix(f"{CONDITIONS}."))
-    return (
-        key in WITH_CODE
-        or bool(is_a_conditions)
-        or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
-    )
+    return key in WITH_CODE or (is_a_scorers and all(word.isidentifier() for word in key.split(".")))
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,13 @@ class Selection:
     code: Mapping[str, Code] = field(default_factory=dict)
     """By key, for each part that is the user's."""
 
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """The config, by its dotted keys."""
+        return as_flat(self.config)
+
     def __getitem__(self, key: str) -> Part:
-        group, _, attribute = key.partition(".")
-        name = getattr(getattr(self.config, group), attribute)
+        group, name = key.partition(".")[0], self.values[key]
         target = resolve(key, name, BUILT_IN[key], self.code.get(key))
         is_term = key == OBJECTIVE and not inspect.isclass(target)  # it gets a `Scored` first
         wrapper_takes = ("schedule", "block_size") if key == PATH and not inspect.isclass(target) else ()
@@ -79,10 +82,9 @@ class Selection:
 
     def offers(self, part: Part, keys: Mapping[str, str]) -> dict[str, Any]:
         """A key under `flow` that is not set leaves the part its own default, or its option of that name."""
-        values, defaults = as_flat(self.config), as_flat(TrainConfig())
-        unset = [key for key in FLOW_KEYS.values() if values[key] == defaults[key]]
+        unset = [key for key in FLOW_KEYS.values() if self.values[key] == DEFAULTS[key]]
         has_its_own = [name for name in keys if part.has_default(name) or name in self.config.flow.options]
-        return {name: values[key] for name, key in keys.items() if not (key in unset and name in has_its_own)}
+        return {name: self.values[key] for name, key in keys.items() if not (key in unset and name in has_its_own)}
 
     @property
     def source_name(self) -> str | None:
@@ -103,7 +105,7 @@ class Selection:
 
     def consented(self, keys: Collection[str], trust_code: bool) -> "Selection":
         """A selection in which these parts may run. Stored code among them takes `trust_code`."""
-        return replace(self, code=trusted(users_parts(as_flat(self.config), keys), self.code, trust_code))
+        return replace(self, code=trusted(users_parts(self.values, keys), self.code, trust_code))
 
     def flow_parts(self) -> list[Part]:
         """The parts under `flow` that are in use: a path may have no source, or no schedule."""
@@ -113,13 +115,13 @@ class Selection:
 
     def idle_keys(self) -> list[str]:
         """The keys under `flow`, and the options, that are set and that no part takes."""
-        values, defaults = as_flat(self.config), as_flat(TrainConfig())
         parts, network = self.flow_parts(), self[NETWORK]
         used = {"flow.sampling_steps", "flow.ar_weight", *(part.key for part in parts)}
         used |= {key for argument, key in FLOW_KEYS.items() if any(part.takes(argument) for part in parts)}
         if not self[PATH].takes("block_size"):  # other parts may ask about blocks, but only a path can make them
             used.discard("flow.block_size")
-        idle = [key for key in defaults if key.startswith("flow.") and key not in used and values[key] != defaults[key]]
+        changed_keys = [key for key, default in DEFAULTS.items() if self.values[key] != default]
+        idle = [key for key in changed_keys if key.startswith("flow.") and key not in used]
         if self.config.model.lora_rank and not network.takes("lora_rank"):
             idle.append("model.lora_rank")
         if self.config.rl.reward and not self[OBJECTIVE].takes("rollouts"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoints.format import hash_of, migrated, read_file, stored_keys
+from ..checkpoints.history import History
 from ..checkpoints.loading import LATEST
 from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics, read_results
 from ..config.fields import ADDED, Binds, as_flat, build, declared, listed
@@ -40,6 +41,8 @@ class Record:
     metrics: list[dict[str, Any]]
     saved: dict[str, Any]
     """The description in its latest checkpoint, if it has one."""
+    step: int
+    is_finished: bool
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
@@ -47,21 +50,12 @@ class Record:
         if "jumpflow_format" not in tree:
             raise UserError(f"{folder} is another program's run.")
         contents = migrated(read_file(folder / LATEST)) if (folder / LATEST).exists() else {}
-        saved: dict[str, Any] = {key: contents[key] for key in ("step", "data", "tokenizer", "code") if key in contents}
+        saved: dict[str, Any] = {key: contents[key] for key in ("data", "tokenizer", "code") if key in contents}
         if "metric" in contents.get("tensors", {}):
             saved["metric"] = hash_of({"metric": contents["tensors"]["metric"]})
-        saved["history"] = (contents.get("training") or {}).get("history", {})
-        return cls(folder, as_flat(build(TrainConfig, stored_keys(tree))), read_metrics(folder), saved)
-
-    @property
-    def step(self) -> int:
-        return self.saved.get("step", 0)
-
-    @property
-    def is_finished(self) -> bool:
-        patience = self.config["training.patience"]
-        stopped_early = patience and self.saved["history"].get("validations_since_best", 0) >= patience
-        return self.step >= self.config["optim.n_iters"] or bool(stopped_early)
+        config, history = build(TrainConfig, stored_keys(tree)), (contents.get("training") or {}).get("history", {})
+        step, saved["earlier_keys"] = contents.get("step", 0), history.get("earlier_keys")
+        return cls(folder, as_flat(config), read_metrics(folder), saved, step, History(**history).ends(step, config))
 
     @cached_property
     def bound_name(self) -> str:
@@ -73,7 +67,7 @@ class Record:
         incidental = (Binds.NOTHING, Binds.COMMAND)
         keys = {key: value for key, value in self.config.items() if declared(TrainConfig, key).binds not in incidental}
         del keys[SEED]
-        if earlier := self.saved["history"].get("earlier_keys"):
+        if earlier := self.saved["earlier_keys"]:
             keys["before a resume"] = earlier
         data = self.saved.get("data") or {}
         files = {f"data.{role}": data.get(role) for role in ("train", "valid")} | self.saved.get("code", {})

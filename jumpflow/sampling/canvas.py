@@ -142,7 +142,6 @@ def _parts(
         log.warning(
             f"{almost[0]} in a prompt is taken as text. A gap is written <mask:N>, or for an edit flow <mask:?>."
         )
-    "".join(later).encode()  # the library's own error for a lone surrogate does not say what is wrong
     later_ids = [list(map(int, ids)) for ids in layout.tokenizer.continue_batch(later)]
     return [first + line_break, *later], [prompt_format.prompt(first), *later_ids], gaps
 
@@ -157,8 +156,8 @@ def sample_length(given: int, layout: Layout, options: SampleOptions, stops: boo
         is_response = layout.holds_whole_documents or (stops and layout.context)
         return min(length, layout.widest.width) if is_response else length
     # With blocks, positions that a reply does not use cost nothing.
-    needs_room = given >= layout.width or (stops and layout.pad_to)
-    return min(max(layout.width, given + REPLY_TOKENS), layout.widest.width) if needs_room else layout.width
+    may_grow = given >= layout.width or (stops and layout.pad_to)
+    return min(max(layout.width, given + REPLY_TOKENS), layout.widest.width) if may_grow else layout.width
 
 
 def _gap_size(size: str) -> int:

@@ -143,7 +143,7 @@ def check_conditions(model: Model, options: SampleOptions, prompt: Prompt, canva
 def warn_if_given_text_is_new(model: Model, prompts: Sequence[Prompt], is_chat: bool) -> None:
     data = model.config.data
     has_met_some = model.path.masks or data.has_records or data.paired or is_chat or data.prefix_rate or data.span_rate
-    if not has_met_some and not model.path.block_size and any(prompt.text for prompt in prompts):
+    if not has_met_some and any(prompt.text for prompt in prompts):
         log.warning(
             "This model was trained without given text, so it takes a prompt for noise at first, and follows it only "
             "loosely. Train it with data.prefix_rate or data.span_rate."

@@ -7,8 +7,9 @@ import textwrap
 from pathlib import Path
 from typing import IO
 
-from ..data.files import DECOMPRESSORS, SEQUENCE_FORMATS, suffix_of
+from ..data.files import DECOMPRESSORS, FORMATS, SEQUENCE_FORMATS, suffix_of
 from ..data.scientific import SMILES
+from ..errors import UserError
 from ..system.atomic import compressed, is_stream, naming
 from .samples import Sample
 
@@ -28,6 +29,8 @@ class SampleFile:
     def __init__(self, name: str, responses_only: bool) -> None:
         self.path, self.responses_only = Path(name).expanduser(), responses_only
         self.format = SEQUENCE_FORMATS.get(suffix_of(self.path))
+        if not self.format and FORMATS.get(suffix_of(self.path), "json") != "json":
+            raise UserError(f"output={name} would not be in its format. Text is written as .jsonl, .fasta or .smi.")
         self.file: IO[bytes] | None = None
         self.pending, self.comments = bytearray(), 0
 

@@ -10,10 +10,8 @@ import numpy as np
 
 from ..batches.records import RecordLayout
 from ..conditions.condition import track_length
-from ..config.data import Reading
-from ..config.inference import SampleConfig, SampleOptions
+from ..config.inference import SampleOptions
 from ..data.files import suffix_of
-from ..data.labels import label_of
 from ..errors import UserError, blamed
 from ..flow.sequences import TokenSequence
 from ..flow.steering.reweighting import LogFactors, without_zero
@@ -107,19 +105,6 @@ class PartialRecord(PartialSample):
 
     def for_training(self, tokens: Sequence[int], generated: Sequence[int]) -> TokenSequence:
         return self.conditioned(self.layout.of_tokens(np.array(tokens), self.sequence.free, self.prompt.label))
-
-
-def read_partial_records(path: Path, config: SampleConfig, structure: Structure, reading: Reading) -> list[Prompt]:
-    """A file in any format that the structure reads. Where a record has a given part, that is the prompt."""
-    if config.given or (config.label_column and config.label is not None):
-        raise UserError("prompt_file says what is given, and its label_column the labels. Leave out given or label.")
-    prompts = [
-        Prompt(label=label_of(label) or config.label, given=record if given is None else given, where=where)
-        for record, where, label, given in structure.read(path, reading)
-    ]
-    if not prompts:
-        raise UserError(f"{path} holds no records.")
-    return prompts
 
 
 class RecordFile:

@@ -29,6 +29,7 @@ class Array(Structure):
 
     def __init__(self, shape: Sequence[int], low: int, high: int) -> None:
         self.shape, self.low, self.high = tuple(shape), low, high
+        self.whole_shape = self.shape
         self.sizes, self.fields = [high - low + 1], np.zeros(math.prod(shape), np.int64)
 
     @classmethod
@@ -101,8 +102,8 @@ class Array(Structure):
 
     def is_one(self, records: Any) -> bool:
         if isinstance(records, list | tuple):
-            return bool(records) and np.ndim(integers(records[0])) < len(self.shape)
-        return np.ndim(records) <= len(self.shape)
+            return bool(records) and np.ndim(integers(records[0])) < len(self.whole_shape)
+        return np.ndim(records) <= len(self.whole_shape)
 
     @property
     def positions(self) -> Sequence[np.ndarray]:

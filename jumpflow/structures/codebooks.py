@@ -92,11 +92,6 @@ class Codebooks(Array):
     def tidy(self, record: Any) -> np.ndarray:
         return _unpadded(record)
 
-    def is_one(self, records: Any) -> bool:
-        if isinstance(records, list | tuple):
-            return bool(records) and np.ndim(integers(records[0])) < len(self.whole_shape)
-        return np.ndim(records) <= len(self.whole_shape)
-
     def describe(self) -> str:
         return (
             f"The model takes {self.shape[0]:,} frames of {self.tokens_per_position} codebooks, "

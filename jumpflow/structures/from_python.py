@@ -20,11 +20,8 @@ def as_list(records: Any) -> list[Any]:
         if not records.columns.is_unique:
             raise UserError("The DataFrame has two columns of one name. Rename one.")
         return list(records.astype(object).where(records.notna(), None).to_dict("records"))
-    if (
-        isinstance(records, str | bytes | Mapping)
-        or hasattr(records, "is_directed")
-        or not isinstance(records, Iterable)
-    ):
+    is_one_record = isinstance(records, str | bytes | Mapping) or hasattr(records, "is_directed")
+    if is_one_record or not isinstance(records, Iterable):
         raise UserError("Give several records: a DataFrame, an array whose first axis counts them, or a list.")
     return list(records)
 

@@ -5,12 +5,12 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
+from ..checkpoints.history import is_finished
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import best_validation, metric_names, read_config, read_metrics
 from ..config.fields import flatten
 from ..errors import UserError
 from ..reports.results import Table, bound_name, formatted
-from ..training.history import is_finished
 from ..training.workdir import WorkDir
 from .grid import Point
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .atomic import sync
+from .atomic import creating_folder
 from .logs import recording
 
 log = logging.getLogger(__name__)
@@ -78,24 +78,16 @@ def _build(folder: Path, fill: Callable[[Path], None]) -> None:
     if folder.exists():
         log.warning(f"The cache in {folder} is damaged, and is built anew.")
         shutil.rmtree(folder)
-    partial = Path(f"{folder}.partial")
-    shutil.rmtree(partial, ignore_errors=True)  # left by a killed process
-    partial.mkdir()
     try:
-        with recording() as records:
-            fill(partial)
-        files = {
-            str(file.relative_to(partial)): (file.stat().st_size, file.stat().st_mtime_ns, file_hash(file))
-            for file in partial.rglob("*")
-            if file.is_file()
-        }
-        warnings = dict.fromkeys(record.getMessage() for record in records if record.levelno >= logging.WARNING)
-        (partial / MANIFEST).write_text(json.dumps({"files": files, "warnings": list(warnings)}))
-        for file in partial.rglob("*"):
-            sync(file)
-        partial.rename(folder)
+        with creating_folder(folder) as aside, recording() as records:
+            fill(aside)
+            files = {
+                str(file.relative_to(aside)): (file.stat().st_size, file.stat().st_mtime_ns, file_hash(file))
+                for file in aside.rglob("*")
+                if file.is_file()
+            }
+            warnings = dict.fromkeys(record.getMessage() for record in records if record.levelno >= logging.WARNING)
+            (aside / MANIFEST).write_text(json.dumps({"files": files, "warnings": list(warnings)}))
     except OSError as error:
         error.filename = error.filename or (str(folder) if error.errno else None)  # a failed write names no file
         raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

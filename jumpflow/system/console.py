@@ -2,25 +2,31 @@
 
 import io
 import logging
+import math
 import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, Task, TextColumn
 from rich.table import Table
+from rich.text import Text
 
-from .logs import OnceEach, as_line, log, printable
+from .logs import OnceEach, as_line, handled_by, log, printable
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 SECONDS_BETWEEN_LINES = 15
 
 
 class _Handler(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO if is_first_rank() else logging.ERROR)
+        self.addFilter(OnceEach())
+
     def emit(self, record: logging.LogRecord) -> None:
         stderr.print(as_line(record))
 
@@ -29,54 +35,50 @@ def enable() -> None:
     """Show messages, on the first rank only."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the locale cannot write
-    _show_messages()
+    log.handlers, log.propagate = [_Handler()], False
+    log.setLevel(_level())
     logging.raiseExceptions = False  # a full disk is reported once, by whoever cannot go on
 
 
-@contextmanager
-def shown() -> Iterator[None]:
+def shown() -> AbstractContextManager[None]:
     """Show messages meanwhile, and then leave the logger as it was."""
-    handlers, propagate, level = log.handlers, log.propagate, log.level
-    _show_messages()
-    try:
-        yield
-    finally:
-        log.handlers, log.propagate = handlers, propagate
-        log.setLevel(level)
+    return handled_by(_Handler(), _level())
 
 
-def _show_messages() -> None:
-    is_first = os.environ.get("RANK", "0") == "0"
-    handler = _Handler(logging.INFO if is_first else logging.ERROR)
-    handler.addFilter(OnceEach())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO if is_first else logging.WARNING)  # any rank may fill the cache, which keeps warnings
+def _level() -> int:
+    """Any rank may fill the cache, which keeps the warnings."""
+    return logging.INFO if is_first_rank() else logging.WARNING
 
 
-class Bar:
-    """A count with its rate and the time left: a bar in a terminal, and a line now and then in a file."""
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class Bar(ProgressColumn):
+    """A count with its rate or the time left: a bar in a terminal, and a line now and then in a file."""
 
     def __init__(self, title: str, total: int | None, unit: str, done: int, shown: bool) -> None:
-        self.title, self.total, self.unit, self.done, self.first = printable(title), total, unit, done, done
-        self.note, self.shown = "", shown
-        self.started = self.printed = time.monotonic()
-        columns = TextColumn("{task.description}", markup=False), BarColumn(20), TextColumn("{task.fields[status]}")
-        self.display = Progress(*columns, console=stderr, transient=True, refresh_per_second=4, redirect_stdout=False)
-        self.task = self.display.add_task(self.title, total=total, completed=done, status="")
+        super().__init__()
+        self.unit, self.note, self.shown, self.printed = unit, "", shown, time.monotonic()
+        columns = TextColumn("{task.description}", markup=False), BarColumn(20), self
+        self.display = Progress(
+            *columns, console=stderr, transient=True, redirect_stdout=False, speed_estimate_period=math.inf
+        )
+        self.display.live.refresh_per_second = 4
+        self.display.add_task(printable(title), total=total, completed=done)
+        (self.task,) = self.display.tasks
+
+    def render(self, task: Task) -> Text:
+        if task.total is None:
+            return Text(f"{task.completed:,} {self.unit}  {task.speed or 0:,.0f}/s")
+        left = "" if task.time_remaining is None else f"{timedelta(seconds=min(task.time_remaining, 10**9))} left"
+        return Text(f"{task.completed:,}/{task.total:,} {self.unit}  {self.note}{left}")
 
     def advance(self, count: int = 1) -> None:
-        self.done += count
-        now = time.monotonic()
-        rate = max((self.done - self.first) / max(now - self.started, 1e-9), 1e-9)
-        if self.total is None:
-            status = f"{self.done:,} {self.unit}  {rate:,.0f}/s"
-        else:
-            left = timedelta(seconds=round(min((self.total - self.done) / rate, 1e9)))
-            status = f"{self.done:,}/{self.total:,} {self.unit}  {self.note}{left} left"
-        self.display.update(self.task, completed=self.done, status=status)
-        if self.shown and not stderr.is_terminal and now - self.printed > SECONDS_BETWEEN_LINES:
-            stderr.print(f"{self.title}  {status}")
-            self.printed = now
+        self.display.advance(self.task.id, count)
+        if self.shown and not stderr.is_terminal and time.monotonic() - self.printed > SECONDS_BETWEEN_LINES:
+            stderr.print(f"{self.task.description}  {self.render(self.task)}")
+            self.printed = time.monotonic()
 
 
 @contextmanager

@@ -27,12 +27,8 @@ def pick_device(stated: str | torch.device | None) -> torch.device:
     kind, _, index = str(stated or kinds[0]).partition(":")
     if kind not in kinds or not (index or "0").isdecimal():
         raise UserError(f"The device {stated} is not available. This machine has: {', '.join(kinds)}.")
-    if (
-        stated is None
-        and kind == "cpu"
-        and (torch.cuda.device_count() or NVIDIA_DEVICE.exists())
-        and not _gpus_are_hidden()
-    ):
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if stated is None and kind == "cpu" and not is_hidden and (torch.cuda.device_count() or NVIDIA_DEVICE.exists()):
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built without CUDA"
         log.warning(
             f"This runs on the CPU. The machine has an NVIDIA GPU, but torch cannot use it: it {build}. "
@@ -44,10 +40,6 @@ def pick_device(stated: str | torch.device | None) -> torch.device:
     if number >= torch.cuda.device_count():
         raise UserError(f"There is no GPU {number}: this machine has {torch.cuda.device_count()}. Start fewer ranks.")
     return torch.device(kind, number)
-
-
-def _gpus_are_hidden() -> bool:
-    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def _has_amx() -> bool:

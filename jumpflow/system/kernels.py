@@ -2,8 +2,8 @@
 
 - torch's float32 product is MKL's, which uses AVX-512 on Intel's CPUs alone. On AMD's, oneDNN's is about twice as fast.
 - In bfloat16 on AMD's CPUs, attention by plain products is about three times as fast as torch's fused kernel.
-- The pointwise layers spend their time in passes over memory, and autograd takes several times as many as it needs. So
-  they have gradients of their own.
+- The norm and the activation spend their time in passes over memory, and autograd takes several times as many as it
+  needs. So they have gradients of their own.
 
 On other devices, and under `torch.compile`, torch's own choice stands.
 """
@@ -276,25 +276,7 @@ class _Norm(torch.autograd.Function):
 def rotated(x: Tensor, rotary: Tensor) -> Tensor:
     """Half-split rotary positions, on [B, T, heads, head_size]. `rotary` has the cosines and the sines."""
     cos, sin = rotary.to(x.dtype) if _is_eager_on_cpu(x) else rotary
-    return (_Rotation.apply if x.requires_grad and _is_eager_on_cpu(x) else _turned)(x, cos, sin)
-
-
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, dims=-1), sin)
-
-
-class _Rotation(torch.autograd.Function):
-    """The gradient is turned back by the same angles."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turned(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
-        return _Rotation.apply(gradient, cos, -sin), None, None
 
 
 def squared_relu(x: Tensor) -> Tensor:

@@ -2,8 +2,10 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 log = logging.getLogger("jumpflow")
@@ -41,37 +43,35 @@ class OnceEach(logging.Filter):
         return is_new
 
 
-class _Recorder(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.records: list[logging.LogRecord] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.records.append(record)
-
-
 @contextmanager
 def recording() -> Iterator[list[logging.LogRecord]]:
     """The messages that are logged meanwhile. They are still shown."""
-    handlers: list[logging.Handler] = [recorder := _Recorder()]
+    handlers: list[logging.Handler] = [recorder := BufferingHandler(sys.maxsize)]
     if not log.hasHandlers() and logging.lastResort:  # Python uses that one only while there is no other
         handlers.append(logging.lastResort)
     log.handlers = [*log.handlers, *handlers]
     try:
-        yield recorder.records
+        yield recorder.buffer
     finally:
         log.handlers = [handler for handler in log.handlers if handler not in handlers]
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """For a look at data that is not going to be read."""
-    level = log.level
-    log.setLevel(logging.ERROR)
+def handled_by(handler: logging.Handler, level: int) -> Iterator[None]:
+    """Send the messages to this handler alone, and then leave the logger as it was."""
+    handlers, propagate, earlier_level = log.handlers, log.propagate, log.level
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(level)
     try:
         yield
     finally:
-        log.setLevel(level)
+        log.handlers, log.propagate = handlers, propagate
+        log.setLevel(earlier_level)
+
+
+def quiet() -> AbstractContextManager[None]:
+    """Show no messages. A cache that is filled meanwhile still records its warnings, for its later uses."""
+    return handled_by(logging.NullHandler(), logging.WARNING)
 
 
 class _FileFormatter(logging.Formatter):

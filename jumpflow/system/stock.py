@@ -7,6 +7,14 @@ import torch
 from ..errors import extra
 
 
+def quiet_transformers() -> Any:
+    """Import transformers, and turn off its warnings and its progress bars."""
+    transformers = extra("pretrained", "transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
 def load_stock(kind: str, name: str, vocab_size: int, **hub_options: Any) -> Any:
     """`kind` names an auto class. transformers would give a missing head random weights, and only warn."""
     transformers = extra("pretrained", "transformers")

@@ -35,7 +35,7 @@ def _as_text(sign: str) -> str:
     return sign if len(sign) > 1 else f"\\x{ord(sign):02x}"
 
 
-def _refuse_what_is_read_otherwise(pattern: str) -> None:
+def _reject_what_is_read_otherwise(pattern: str) -> None:
     classes = [re.sub(r"\\.", "x", match[1] or "") for match in ESCAPE_OR_CLASS.finditer(pattern)]
     if any("--" in each for each in classes) or READ_OTHERWISE.search(ESCAPE_OR_CLASS.sub("x", pattern)):
         raise UserError(
@@ -52,7 +52,7 @@ def byte_automaton(pattern: str) -> ByteAutomaton:
             re.compile(pattern)
     except (re.error, OverflowError, RecursionError, UnicodeError) as error:
         raise UserError(f"regex is no regular expression: {brief(error)}.") from None
-    _refuse_what_is_read_otherwise(pattern)
+    _reject_what_is_read_otherwise(pattern)
     command = [sys.executable, "-P", compile_pattern.__file__]
     try:
         given = json.dumps([ESCAPE_OR_CLASS.sub(_as_python_reads_it, pattern), MOST_STATES])

@@ -62,7 +62,6 @@ class PromptFormat:
         """The ids that a model is given when it is to write the response."""
         if isinstance(prompt, str) and self.style != "chat":
             self.check_text(prompt)
-            prompt.encode()  # the library's own error for a lone surrogate does not say what is wrong
             return self.tokenizer.encode(prompt) + self.separator
         return self.chat.prompt(self.completed(Conversation.of(prompt) if isinstance(prompt, str) else prompt))
 

@@ -20,7 +20,6 @@ from ..errors import UserError, blamed
 from ..structures.structure import GENERATE, CannotEncode, Example, Structure, check_length, checked, plain
 from ..system.cache import VERSION, cache_root, cached, digest
 from ..system.console import progress
-from .leaks import recurring
 from .prepare import Corpora, Prepared, distinct_names
 from .pretrained import cached_tokenizer
 from .record_store import RecordFiles, RecordStore
@@ -59,9 +58,6 @@ class Encoder:
         """Records repeat by nature, so none is removed for being among the validation records."""
         train = [self.stores(corpus, tokenizer)[0] for corpus in corpora.train]
         valid = self.named_stores(corpora.valid or corpora.train, tokenizer)
-        for name, store in valid.items():
-            if (found := recurring(store, train)).any():
-                log.info(f"{found.mean():.1%} of the {len(found):,} validation records of {name} recur in training.")
         fingerprints = corpora.fingerprints() | {"tokens": [store.summary["sha256"] for store in train]}
         return Prepared(tokenizer, [*train], valid, fingerprints)
 

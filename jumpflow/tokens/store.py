@@ -203,9 +203,8 @@ def write_without(store: Store, spans: np.ndarray, folder: Path) -> None:
             file.write(store.tokens[start:end].data)
     documents, sizes = store.documents.copy(), spans[:, 1] - spans[:, 0]
     begun = spans[:, 0].searchsorted(documents["end"])  # the spans that start before each document ends
-    documents["end"] -= np.append(0, sizes.cumsum())[begun] - (
-        np.append(0, spans[:, 1])[begun] - documents["end"]
-    ).clip(0)
+    beyond_its_end = (np.append(0, spans[:, 1])[begun] - documents["end"]).clip(0)
+    documents["end"] -= np.append(0, sizes.cumsum())[begun] - beyond_its_end
     lengths = np.diff(documents["end"], prepend=0)
     documents["bytes"] = documents["bytes"] * (lengths / store.lengths.clip(1))
     documents[lengths > 0].tofile(folder / "documents.bin")

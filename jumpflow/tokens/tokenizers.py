@@ -135,6 +135,7 @@ class Subwords(Tokenizer):
                 backend.model.unk_token = UNKNOWN  # it then fails where it would drop a character
 
     def encode_batch(self, texts: Sequence[str]) -> Sequence[Ids]:
+        "".join(texts).encode()  # the library's own error for a lone surrogate does not say what is wrong
         ids = self._known(texts)
         if ids is None:
             characters = dict.fromkeys("".join(texts))
@@ -265,8 +266,6 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Subwords:
 
 def tolerant(tokenizer: Tokenizer, allow_unknown: bool) -> Tokenizer:
     """A checkpoint's tokenizer, allowed its unknown token if that is asked for."""
-    return (
-        from_spec(tokenizer.spec | {"allow_unknown": True})
-        if allow_unknown and isinstance(tokenizer, Subwords)
-        else tokenizer
-    )
+    if allow_unknown and isinstance(tokenizer, Subwords):
+        return from_spec(tokenizer.spec | {"allow_unknown": True})
+    return tokenizer

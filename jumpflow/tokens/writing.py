@@ -146,7 +146,6 @@ class Pipeline:
 
     def _check(self, piece: Piece) -> None:
         if isinstance(piece, str):
-            piece.encode()  # the library's own error for a lone surrogate does not say what is wrong
             return
         size = self.tokenizer.size if isinstance(self.tokenizer, Identity) else self.tokenizer.vocab_size
         if len(outside := piece[(piece < 0) | (piece >= size)]):

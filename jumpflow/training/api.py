@@ -70,11 +70,7 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: An
     overrides = [f"{key}={value}" for key, value in (arguments.groups | arguments.verbatim).items()]
     if texts is not None or records is not None:
         if "data.train" in arguments.verbatim or (texts is not None and records is not None):
-            raise UserError(
-                "Give texts or data.train, not both."
-                if records is None
-                else "Give records alone, without texts or data.train."
-            )
+            raise UserError("Give only one of texts, records and data.train.")
         arguments.verbatim["data.train"] = "(texts)"  # an experiment may ask for it; the file's path follows
 
     ((values, settings),) = compose(TrainConfig, arguments)
@@ -82,9 +78,8 @@ def _request(config: Mapping[str, Any], texts: Iterable[Any] | None, records: An
     if texts is not None:
         stated["data.train"] = str(_as_file(texts, stated))
     elif records is not None:
-        if stated.get("data.structure", "text") == "text" and not (
-            stated.get("init_from") or stated.get("data.codebooks")
-        ):
+        has_structure = stated.get("data.structure", "text") != "text" or stated.get("data.codebooks")
+        if not has_structure and not stated.get("init_from"):
             raise UserError("records needs a data.structure: table, array, graph or molecule.")
         suffix, contents = as_file(records)
         stated["data.train"] = str(_cached_file(f"records{suffix}", contents, stated))

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..config.arguments import Request
 from ..config.showing import as_tree
 from ..errors import UserError
+from ..system.console import is_first_rank
 from ..system.hardware import keep_freed_memory, memory_advice, name_of, pick_device
 from ..system.logs import logging_to, recording
 from ..system.provenance import environment
@@ -34,7 +35,7 @@ def train(request: Request, callbacks: Sequence[Callback] = ()) -> tuple[Path, i
     with ExitStack() as stack:
         planning = stack.enter_context(ExitStack())
         messages = planning.enter_context(recording())  # for train.log, which is opened once the plan stands
-        if folder and os.environ.get("RANK", "0") == "0":  # what the folder holds is read only once it is ours
+        if folder and is_first_rank():  # what the folder holds is read only once it is ours
             stack.callback(folder.release)
             folder.hold()
         # The data is prepared before the ranks join, so no collective's timeout runs while one of them tokenizes.

@@ -1,32 +1,39 @@
-"""Fitting `model.length`, `data.crop` and `data.span_rate` to a new run's data, if the user has left them open."""
+"""Fitting `model.length`, `data.crop` and the rates of given tokens to a new run's data, if they are left open."""
 
 import logging
 from collections.abc import Collection, Sequence
 
 from ..errors import UserError
 from ..parts.blueprint import Blueprint
+from ..parts.selection import NETWORK
 from ..sampling.canvas import REPLY_TOKENS
+from ..tokens.leaks import recurring
 from ..tokens.prepare import Prepared
 from ..tokens.prompt_format import USUAL_CONTEXT
 from ..tokens.store import Store
 
 log = logging.getLogger(__name__)
-SPAN_RATE = 0.3
+# The shares of the training sequences in which a part is given.
+RATES_FOR_TEXT = {"data.prefix_rate": 0.1, "data.span_rate": 0.1}
+RATES_FOR_BLOCKS = {"data.prefix_rate": 0.1}  # no gap sees a later block
+RATES_FOR_RECORDS = {"data.span_rate": 0.3}
 
 
 def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str], is_trained: bool) -> Blueprint:
     """`is_trained` says that the weights have been trained at the present length."""
+    blueprint = _with_given_tokens(blueprint, data, stated)
     config, stores = blueprint.config, [*data.train, *data.valid.values()]
     length = config.model.length
     if blueprint.structure:
         log.info(blueprint.structure.describe())
+        for name, store in data.valid.items():
+            if (found := recurring(store, data.train)).any():
+                log.info(f"{found.mean():.1%} of the {len(found):,} validation records of {name} recur in training.")
         if "model.length" in stated and length != blueprint.layout.length:
             log.warning(f"model.length has no effect: a record takes {blueprint.layout.length:,} positions.")
         is_cropped = any(store.summary["longest"] > blueprint.layout.width for store in data.train)
         crop = {"data.crop": config.data.crop or "windows"} if is_cropped else {}
-        return blueprint.with_keys(
-            {"model.length": max(2, blueprint.layout.length)} | crop | _spans(blueprint, data, stated)
-        )
+        return blueprint.with_keys({"model.length": max(2, blueprint.layout.length)} | crop)
     if "model.length" not in stated and not (is_trained and _goes_on_with_its_data(blueprint, stated)):
         length = _default_length(blueprint, stores, is_trained)
     elif _can_grow(blueprint, is_trained) and _only_a_label_is_in_the_way(blueprint, stores):
@@ -49,12 +56,20 @@ def fitted_to_data(blueprint: Blueprint, data: Prepared, stated: Collection[str]
     return blueprint
 
 
-def _spans(blueprint: Blueprint, data: Prepared, stated: Collection[str]) -> dict[str, float]:
-    """Without masks a given cell looks like a noisy one, so the network must meet given cells in training."""
-    has_given_parts = blueprint.config.data.span_rate or any(store.summary["prompted"] for store in data.train)
-    if blueprint.path.masks or has_given_parts or {"data.span_rate", "data.prefix_rate"} & {*stated}:
-        return {}
-    return {"data.span_rate": SPAN_RATE}
+def _with_given_tokens(blueprint: Blueprint, data: Prepared, stated: Collection[str]) -> Blueprint:
+    """Without masks a given token looks like a noisy one, so the network must meet given tokens in training.
+
+    A network that is not told which tokens are given would learn to trust the noisy ones too much instead.
+    """
+    config = blueprint.config
+    meets_some = config.data.prefix_rate or config.data.span_rate or any(s.summary["prompted"] for s in data.train)
+    is_told = config.model.time_conditioning and getattr(blueprint.parts[NETWORK].target, "marks_given", False)
+    if blueprint.path.masks or meets_some or RATES_FOR_TEXT.keys() & stated or not (is_told or blueprint.structure):
+        return blueprint
+    rates = RATES_FOR_RECORDS if blueprint.structure else RATES_FOR_BLOCKS if config.flow.block_size else RATES_FOR_TEXT
+    keys = " and ".join(f"{name}={rate}" for name, rate in rates.items())
+    log.info(f"This path has no masks, so the model learns to follow given tokens by {keys}.")
+    return blueprint.with_keys(rates)
 
 
 def _goes_on_with_its_data(blueprint: Blueprint, stated: Collection[str]) -> bool:

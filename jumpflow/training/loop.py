@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..batches.examples import Examples
+from ..checkpoints.history import History
 from ..checkpoints.loading import load_checkpoint
 from ..checkpoints.records import MEASURED_ANEW, read_metrics
 from ..config.criterion import BOUND
@@ -19,7 +20,6 @@ from ..parts.model import Model
 from ..system.console import progress
 from ..system.hardware import resumed_precision
 from ..system.ranks import Ranks
-from .history import History
 from .learner import Learner, Tally
 from .logbook import MetricsLog
 from .optim import rate_factor

@@ -6,7 +6,6 @@ from collections.abc import Collection
 
 from torch import nn
 
-from ..config.fields import as_flat
 from ..config.parts import is_users
 from ..errors import UserError, extra
 from ..evaluation.metrics import Metric
@@ -26,7 +25,7 @@ from .parallel import trainable
 from .validation import sample_options
 
 log = logging.getLogger(__name__)
-BYTES_A_PARAMETER = 12  # at least
+BYTES_PER_PARAMETER = 12  # at least
 SIZES = ("hidden_size", "n_blocks", "n_heads", "cond_dim", "dropout", "time_conditioning")
 
 
@@ -57,7 +56,7 @@ def check_parts(blueprint: Blueprint, weights: State | None, stated: Collection[
         require(str(parts[STRUCTURE]), ["fixed positions", *["own head"] * (len(path.fields) > 1)], blueprint, network)
     check_part(parts[PATH], config.flow.options, blueprint, network)
     _check_conditions(blueprint, network)
-    check_keys(as_flat(config), blueprint, network)
+    check_keys(parts.values, blueprint, network)
     check_part(parts[OBJECTIVE], config.flow.options, blueprint, network)
     if weights is not None:
         network = blueprint.network(weights)
@@ -125,7 +124,7 @@ def _check_size(blueprint: Blueprint, network: nn.Module) -> None:
     At the start, each rank of the node also has the weights there.
     """
     count = sum(parameter.numel() for parameter in trainable(network).values())
-    per_parameter = max(BYTES_A_PARAMETER, 4 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    per_parameter = max(BYTES_PER_PARAMETER, 4 * int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     needed, there = count * per_parameter, memory_limit()
     if needed > there:
         model = blueprint.config.model

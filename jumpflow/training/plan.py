@@ -5,7 +5,6 @@ the data and the defaults that follow from it, and the parts (`pairing.py`). Not
 """
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,14 +22,12 @@ from ..errors import UserError
 from ..model.lora import with_new_adapter
 from ..parts.blueprint import Blueprint
 from ..parts.conditions import check_values, encoders_of, fitted, with_columns
-from ..parts.encoding import encoder_of, fitted_structure
+from ..parts.encoding import encoder_of, prepared
 from ..parts.selection import CONDITIONS, NETWORK, OBJECTIVE, Selection
 from ..parts.weights import State, tensors_of
 from ..system.hardware import pick_device
 from ..tokens.bins import label_edges, relabelled
-from ..tokens.prepare import Corpora, Prepared, prepare
-from ..tokens.prompt_format import USUAL_CONTEXT
-from ..tokens.tokenizers import Tokenizer, tolerant
+from ..tokens.prepare import Corpora, Prepared
 from . import settings
 from .length import fitted_to_data
 from .pairing import check_before_reading, check_parts
@@ -94,11 +91,9 @@ def _defaults_of_structure(selection: Selection, origin: Checkpoint | None) -> d
     if "stdlib" in listed(selection.config.data.train):
         raise UserError(f"data.structure={selection.config.data.structure} needs records. Set data.train.")
     check_before_reading(selection)
-    corpora = Corpora.find(selection.config.data)
-    tokenizer = origin.blueprint.tokenizer if origin else fitted_structure(selection, corpora)
-    encoder = encoder_of(selection, selection.config.data.cache_dir)
-    count = sum(len(encoder.stores(corpus, tokenizer)[0].documents) for corpus in corpora.train)
-    return encoder.structure(tokenizer).defaults(count)
+    data = prepared(selection, Corpora.find(selection.config.data), origin.blueprint if origin else None)
+    count = sum(len(store.documents) for store in data.train)
+    return encoder_of(selection, None).structure(data.tokenizer).defaults(count)
 
 
 def _check_same_tokens(data: Prepared, checkpoint: Checkpoint, folder: WorkDir) -> None:
@@ -128,33 +123,24 @@ def _resume(selection: Selection, checkpoint: Checkpoint) -> Plan:
     roles = corpora.changed_since(stored)
     settings.reject_resume([f"data.{role} (its contents, or how this release reads them)" for role in roles])
     try:
-        data = _prepared_for(checkpoint.blueprint, checkpoint.blueprint.tokenizer, selection, corpora)
+        data = prepared(selection, corpora, checkpoint.blueprint)
     except UserError as error:
         if "tokens" in stored:
             raise
         raise UserError(
             f"{error}\nThe run is of a release that may have read this data otherwise. If so, train anew."
         ) from None
-    data, _ = _with_conditions(
-        relabelled(data, config.data.label_edges), selection, corpora, checkpoint.blueprint.conditions
-    )
+    data, _ = _with_conditions(relabelled(data, config.data.label_edges), selection, corpora, checkpoint.blueprint)
     blueprint = replace(checkpoint.blueprint, config=config, code=selection.code)
     data = _from_weights(data, stored.get("init_from", []))
     return Plan(blueprint, data, checkpoint.weights("raw")[1], checkpoint)
 
 
-def _prepared_for(model: Blueprint, tokenizer: Tokenizer, selection: Selection, corpora: Corpora) -> Prepared:
-    if selection.config.data.has_records:
-        return encoder_of(selection, selection.config.data.cache_dir).prepared(corpora, tokenizer)
-    context = model.longest_history(selection.config.model.length)
-    return prepare(selection.config.data, corpora, tokenizer, selection.needs_replies, context)
-
-
 def _with_conditions(
-    data: Prepared, selection: Selection, corpora: Corpora, known: Sequence[Condition]
+    data: Prepared, selection: Selection, corpora: Corpora, model: Blueprint | None
 ) -> tuple[Prepared, tuple[Condition, ...]]:
-    """The data with its conditions' values, and the model's conditions: the `known` ones, and then any new ones."""
-    config = selection.config
+    """The data with its conditions' values, and the conditions: those of an earlier `model`, and any new ones."""
+    config, known = selection.config, model.conditions if model else ()
     if not config.data.conditions:
         return data, ()
     encoders = encoders_of(selection, known, pick_device(config.training.device))
@@ -176,15 +162,7 @@ def _start(selection: Selection, origin: Checkpoint | None, keys: dict[str, Any]
     corpora = Corpora.find(selection.config.data)
     selection = selection.with_keys(conversation_keys(selection.config.data, corpora.train, keys))
     config, old = selection.config, origin.blueprint if origin else None
-    if old:
-        data = _prepared_for(old, tolerant(old.tokenizer, config.data.allow_unknown), selection, corpora)
-    elif config.data.has_records:
-        data = encoder_of(selection, selection.config.data.cache_dir).prepared(
-            corpora, fitted_structure(selection, corpora)
-        )
-    else:
-        data = prepare(config.data, corpora, context=max(USUAL_CONTEXT, config.model.length))
-    data, conditions = _with_conditions(data, selection, corpora, old.conditions if old else ())
+    data, conditions = _with_conditions(prepared(selection, corpora, old), selection, corpora, old)
     edges = label_edges(data, config.data, keys)
     data, old_labels = relabelled(data, edges), old.labels if old else ()
     blueprint = Blueprint(

@@ -36,30 +36,25 @@ class TrainingData:
     weights: State | None
 
     def with_own_replies(self, length: int) -> Prepared:
-        assert self.weights is not None
-        return _with_own_replies(self.as_read, self.blueprint, self.weights, length)
+        """Greedy replies of up to `length` tokens. They are written once, and then found in the cache."""
+        data, blueprint, config, weights = self.as_read, self.blueprint, self.blueprint.config, self.weights or {}
+        if config.data.paired:
+            raise UserError("The model writes the responses itself. Name the column of prompts as data.text_column.")
+        frozen = [name for name, tensor in tensors_of(blueprint.skeleton()).items() if not tensor.requires_grad]
+        model_hash = hash_of({name: weights[name].float() for name in frozen})
 
+        def answered(store: Store) -> Store:
+            def fill(folder: Path) -> None:
+                model = Model(blueprint, weights, pick_device(config.training.device), torch.float32)
+                _write_replies(model, _prompts(store, model), length, folder / "all")
 
-def _with_own_replies(data: Prepared, blueprint: Blueprint, weights: State, length: int) -> Prepared:
-    """Greedy replies of up to `length` tokens. They are written once, and then found in the cache."""
-    config = blueprint.config
-    if config.data.paired:
-        raise UserError("The model writes the responses itself. Name the column of prompts as data.text_column.")
-    frozen = [name for name, tensor in tensors_of(blueprint.skeleton()).items() if not tensor.requires_grad]
-    model_hash = hash_of({name: weights[name].float() for name in frozen})
+            key = digest(
+                VERSION, store.summary["sha256"], blueprint.tokenizer.spec, model_hash, length, config.model.length
+            )
+            return Store.open(cached(cache_root(config.data.cache_dir) / "replies" / key, fill) / "all")
 
-    def answered(store: Store) -> Store:
-        def fill(folder: Path) -> None:
-            model = Model(blueprint, weights, pick_device(config.training.device), torch.float32)
-            _write_replies(model, _prompts(store, model), length, folder / "all")
-
-        key = digest(
-            VERSION, store.summary["sha256"], blueprint.tokenizer.spec, model_hash, length, config.model.length
-        )
-        return Store.open(cached(cache_root(config.data.cache_dir) / "replies" / key, fill) / "all")
-
-    valid = {name: answered(store) for name, store in data.valid.items()} if config.training.eval_freq else data.valid
-    return replace(data, train=[answered(store) for store in data.train], valid=valid)
+        valid = {name: answered(store) if config.training.eval_freq else store for name, store in data.valid.items()}
+        return replace(data, train=[answered(store) for store in data.train], valid=valid)
 
 
 def _prompts(store: Store, model: Model) -> list[tuple[int, ...]]:

@@ -9,7 +9,7 @@ from ..system.hardware import memory_limit
 from .learner import Learner
 from .workdir import WorkDir
 
-BYTES_A_PARAMETER = 16  # the weight, its EMA and two moments
+BYTES_PER_PARAMETER = 16  # the weight, its EMA and two moments
 
 
 class Saver:
@@ -18,7 +18,7 @@ class Saver:
     def __init__(self, learner: Learner, folder: WorkDir) -> None:
         self.learner, self.folder, self.ranks = learner, folder, learner.ranks
         self.thread = ThreadPoolExecutor(1)
-        size = BYTES_A_PARAMETER * sum(each.numel() for each in learner.parameters.values())
+        size = BYTES_PER_PARAMETER * sum(each.numel() for each in learner.parameters.values())
         self.in_background = learner.device.type != "cpu" or size < memory_limit() / 4
         """On a CPU the copy would lie beside the original. A large state is written from where it is."""
         self.writing: Future[None] | None = None

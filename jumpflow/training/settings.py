@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.format import Checkpoint
+from ..checkpoints.history import is_finished
 from ..config.data import DataConfig
-from ..config.fields import Binds, as_flat, build, declared, defaults_of
+from ..config.fields import Binds, as_flat, build, declared
 from ..config.locations import anchored, anchored_encoder
 from ..config.parts import IMPLIED, is_users
 from ..config.train import TrainConfig, TrainingConfig
@@ -20,6 +21,7 @@ from ..parts.code import Code
 from ..parts.selection import (
     BUILT_IN,
     CONDITIONS,
+    DEFAULTS,
     NETWORK,
     OBJECTIVE,
     PATH,
@@ -29,7 +31,6 @@ from ..parts.selection import (
     trusted,
     users_parts,
 )
-from .history import is_finished
 from .length import with_label
 from .optim import rate_factor
 
@@ -48,8 +49,7 @@ class Stated:
     """The user's keys, with the parts that they imply, and the code that they name."""
 
     def __init__(self, keys: Keys) -> None:
-        defaults = defaults_of(TrainConfig)
-        muon_keys = [name for name in keys if name.startswith("optim.muon_") and keys[name] != defaults[name]]
+        muon_keys = [name for name in keys if name.startswith("optim.muon_") and keys[name] != DEFAULTS[name]]
         if keys.get("optim.optimizer") == "adamw" and muon_keys:
             raise UserError("Muon's keys have no effect with optim.optimizer=adamw. Set optim.lr.")
         self.keys = dict(keys)
@@ -201,7 +201,7 @@ def fine_tuned(stated: Stated, origin: Checkpoint) -> Selection:
     inherited = getattr(objective.target, "inherits", ())
     if set(inherited) & set(origin.not_carried):
         return fine_tuned(stated, replace(origin, not_carried=tuple(set(origin.not_carried) - set(inherited))))
-    now = as_flat(selection.config)
+    now = selection.values
     if changes := _changes([name for key in inherited for name in _names_within(now, key)], before, now):
         raise UserError(f"{objective} needs the model of init_from as it was trained. Leave out {', '.join(changes)}.")
     data = selection.config.data
@@ -252,11 +252,10 @@ def _overlaid(stored: Keys, stated: Stated) -> Keys:
 
 def _implied(keys: Keys) -> Keys:
     """The parts that other keys choose, where the key for that part is left at its default."""
-    defaults = as_flat(TrainConfig())
     return {
         chooser: name
         for key, (chooser, name) in IMPLIED.items()
-        if keys.get(key) and keys.get(chooser, defaults[chooser]) == defaults[chooser]
+        if keys.get(key) and keys.get(chooser, DEFAULTS[chooser]) == DEFAULTS[chooser]
     }
 
 

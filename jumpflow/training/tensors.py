@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.train import FlowConfig
-from ..data.embeddings import read_embeddings
-from ..errors import UserError
+from ..errors import UserError, brief
 from ..parts.blueprint import Blueprint
 from ..parts.selection import Selection
 from ..tokens.prepare import Prepared
@@ -43,8 +44,28 @@ def _token_counts(data: Prepared, weights: list[float] | None) -> Tensor:
     return counts.sum(0)
 
 
-def _embeddings(file: str, tokenizer: Tokenizer) -> Tensor:
-    """An EOS that was added to the user's ids gets zeros, and so is equally far from them all."""
+def _embeddings(name: str, tokenizer: Tokenizer) -> Tensor:
+    """Read a .npy file of embeddings, [V, D]. An EOS that we added gets zeros, and so is equally far from all ids."""
     ids = tokenizer.size if isinstance(tokenizer, Identity) else tokenizer.vocab_size
-    rows = torch.from_numpy(read_embeddings(file, "flow.metric", ids))
-    return torch.nn.functional.pad(rows, (0, 0, 0, tokenizer.vocab_size - ids))
+    file = Path(name).expanduser()
+    if not file.is_file():
+        raise UserError(
+            f"flow.metric={name}: there is no such file. Give index, or a .npy file with a row for each token."
+        )
+    try:
+        table = np.lib.format.open_memmap(file, mode="r")
+    except (ValueError, EOFError) as error:
+        raise UserError(f"flow.metric={name} is no array as np.save writes it: {brief(error)}") from None
+    if table.dtype.kind not in "fiu" or table.ndim != 2 or len(table) != ids or table.shape[1] < 2:
+        raise UserError(
+            f"flow.metric={name} holds {table.dtype.name} of shape {list(table.shape)}. It needs a row of two or more "
+            f"numbers for each of the {ids:,} token ids, as the angles between rows are the distances."
+        )
+    with np.errstate(over="ignore"):
+        rows = np.array(table, np.float32, order="C")
+        broken = np.flatnonzero(~np.isfinite(np.square(rows).sum(1)))
+    if len(broken):
+        raise UserError(
+            f"flow.metric={name}: the row of id {broken[0]} has a number that is not finite, or is too large."
+        )
+    return F.pad(torch.from_numpy(rows), (0, 0, 0, tokenizer.vocab_size - ids))

@@ -82,14 +82,8 @@ class Validation:
             count = self.training.metric_samples
             if has_prompts(sequences.store, self.options):
                 count = min(count, len(sequences.store.documents))
-            tasks[name] = Task(
-                self.metrics,
-                model,
-                replace(self.options, num_samples=count),
-                sequences.store,
-                self.trained_on,
-                self.ranks,
-            )
+            options = replace(self.options, num_samples=count)
+            tasks[name] = Task(self.metrics, model, options, sequences.store, self.trained_on, self.ranks)
         return tasks
 
     def task_metrics(self, model: Model, step: int) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """A run's folder: choosing it, holding it, and keeping its checkpoints."""
 
-import fcntl
 import json
 import logging
 import math
@@ -8,13 +7,14 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from ..checkpoints.format import FORMAT, Checkpoint, Damaged, read_file, stored_keys, well_formed
 from ..checkpoints.loading import LATEST, files_in, from_contents
@@ -64,46 +64,39 @@ class WorkDir:
         self.path, self.checkpoints = path, path / "checkpoints"
         self.latest, self.lock_file = path / LATEST, path / ".lock"
         self.best = self.checkpoints / "best.pth"
-        self._lock: int | None = None
+        self._lock = FileLock(self.lock_file, timeout=0)
         self._made: list[Path] = []  # what `hold` added to the file system, innermost first
 
     def hold(self) -> None:
         """Take the folder for this process. The system lets go of it when the process ends, however it ends."""
-        if self._lock is not None:
+        if self._lock.is_locked:
             return
         self._check_is_no_file()
         made = [path for path in (self.lock_file, *self.lock_file.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(self._lock), self.lock_file.stat())  # its last holder may delete it
-        except (BlockingIOError, FileNotFoundError):
-            is_ours = False
-        except OSError as error:
-            log.warning(f"{self.path} cannot be locked ({error.strerror}): take care that no second job uses it.")
-            is_ours = True
-        if not is_ours:
-            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another work_dir.")
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(f"Another job is training in {self.path}. Stop it, or choose another work_dir.") from None
+        except (OSError, NotImplementedError) as error:
+            log.warning(f"{self.path} cannot be locked ({brief(error)}): take care that no second job uses it.")
         self._made = made
 
     def is_held(self) -> bool:
-        """Whether a job is training in it now."""
+        """Whether a job is training in the folder now."""
         try:
-            with self.lock_file.open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+            with FileLock(self.lock_file, timeout=0) if self.lock_file.exists() else nullcontext():
+                return False
+        except (OSError, NotImplementedError) as error:
+            return isinstance(error, Timeout)
 
     def release(self) -> None:
         """Let go of the folder. A job that ends before it has recorded a run leaves nothing behind."""
         with suppress(OSError):  # a folder that is not empty stays
             for path in self._made:
                 (path.rmdir if path.is_dir() else path.unlink)()
-        if self._lock is not None:
-            os.close(self._lock)
-        self._lock, self._made = None, []
+        self._lock.release()
+        self._made = []
 
     def _check_is_no_file(self) -> None:
         if self.path.is_file():

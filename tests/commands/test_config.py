@@ -9,7 +9,7 @@ import pytest
 import yaml
 from support import ROOT
 
-from jumpflow import UserError
+from jumpflow import UserError, __version__
 from jumpflow.cli import COMMANDS
 from jumpflow.config.arguments import for_each_job
 from jumpflow.config.fields import alternatives, as_flat, build, flatten, leaves
@@ -154,3 +154,8 @@ def test_every_number_refuses_absurd_values_by_its_name():
 def test_sizes_within_their_limits_that_cannot_fit_together_are_refused_before_they_are_allocated(cli):
     message = cli.error("train", *cli.small, "model.hidden_size=65536", "model.n_blocks=200")
     assert "model.hidden_size=65536, model.n_blocks=200" in message and "GB" in message and not list(Path().iterdir())
+
+
+def test_the_bare_command_lists_the_others_and_gives_its_version(cli):
+    assert all(f"  {name} " in cli().out for name in COMMANDS)
+    assert cli("--version").out == f"{__version__}\n"

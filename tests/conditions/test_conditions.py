@@ -418,3 +418,13 @@ def test_a_users_forward_gets_a_track_as_long_as_its_tokens():
     run = train(texts=letters(40), **{"data.conditions.track": "aligned", "model.architecture": "my.py:Tracked"})
     together, alone = run.score(["xa", "xabc"], whole=False), run.score(["xa"], whole=False)
     assert together[0].nats == pytest.approx(alone[0].nats)
+
+
+def test_a_saved_data_set_gives_the_conditions_of_the_same_rows_in_a_file():
+    import datasets
+
+    rows, keys = list(letters(40)), {"data.conditions": {"number": "vector", "track": "aligned"}, "optim.n_iters": 2}
+    datasets.Dataset.from_list(rows).save_to_disk("saved")
+    train("one", **keys, **{"data.train": "saved"})
+    train("other", **keys, **{"data.train": write_jsonl("rows.jsonl", rows)})
+    assert_same_run("one", "other")

@@ -16,7 +16,7 @@ from support import shared, write_causal_lm, write_jsonl
 import jumpflow
 from jumpflow.batches.examples import Examples
 from jumpflow.config.data import DataConfig
-from jumpflow.data.conversations import Conversation
+from jumpflow.data.conversations import Conversation, read_conversation
 from jumpflow.data.corpora import locate
 from jumpflow.data.documents import documents
 from jumpflow.harness import JumpflowLM
@@ -321,3 +321,16 @@ def test_a_system_message_beside_a_column_of_prompts_is_not_dropped_silently(lm,
         plan_of(lm, "a.jsonl")
     plan_of(lm, "a.jsonl", **{"data.prompt_column": "prompt", "data.text_column": "completion"})
     assert "system, label is not read" in caplog.text
+
+
+def test_the_rarer_forms_are_read_as_the_same_conversation():
+    system = {"role": "system", "content": "Be brief."}
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    in_parts = turns[3] | {"content": [{"type": "text", "text": "d"}]}
+    for record, replies in (
+        ({"system": "Be brief.", "history": turns[:2], "instruction": "c", "output": "d"}, (4,)),
+        ({"messages": [system, *turns[:3], in_parts]}, (2, 4)),
+        ({"chosen": [system, *turns], "rejected": [system, *turns[:3], turns[1]]}, (2, 4)),
+    ):
+        assert read_conversation(record) == Conversation([system, *turns], replies=replies)
+    assert read_conversation({"messages": turns, "tools": '[{"name": "f"}]'}).variables == {"tools": [{"name": "f"}]}

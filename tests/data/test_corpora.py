@@ -76,7 +76,7 @@ def test_a_half_written_cache_is_not_used_and_a_whole_one_is(monkeypatch):
         patched.setattr(StoreWriter, "finish", lambda self: 1 / 0)
         patched.setattr("shutil.rmtree", lambda *_, **__: None)  # a killed process cleans nothing up
         prepared("a.txt", cache_dir="cache")
-    assert list(Path("cache/tokens").glob("*.partial"))
+    assert list(Path("cache/tokens").glob(".*.partial"))
     data = prepared("a.txt", cache_dir="cache")
     assert texts(data, "train")[0] + texts(data, "valid")[0] == text
     monkeypatch.setattr(StoreWriter, "add", None)

@@ -9,6 +9,7 @@ from support import write_corpus, write_jsonl
 
 from jumpflow import UserError
 from jumpflow.config.data import DataConfig
+from jumpflow.system.logs import quiet
 from jumpflow.tokens import leaks
 from jumpflow.tokens.prepare import Corpora, prepare
 
@@ -128,3 +129,13 @@ def test_a_long_line_is_left_out_however_few_recur_and_records_keep_the_short_on
     assert trained_on()[0][0].split() == lines[:50]
     write_jsonl("a.jsonl", [{"text": "123\n231"}, {"text": "312\n213"}]), write_jsonl("b.jsonl", [{"text": "123\n312"}])
     assert trained_on("a.jsonl", "b.jsonl")[0] == ["123\n231", "312\n213"]
+
+
+def test_a_cache_that_is_filled_in_silence_still_warns_the_next_job(caplog):
+    Path("train.txt").write_text("\n".join(words(40, seed=7)))
+    Path("valid.txt").write_text("\n".join(words(5, seed=7)))
+    with quiet():
+        trained_on(split_by="line")
+    assert not caplog.text
+    trained_on(split_by="line")
+    assert "Leaving 5 of the 40 documents" in caplog.text

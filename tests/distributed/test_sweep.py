@@ -111,3 +111,19 @@ def test_a_finished_point_does_not_pass_for_one_on_data_that_has_changed(cli):
     cli.train(read_points(Path("grid.yaml"), Path("grid").absolute())[0].folder, *base)
     write_corpus(Path("a.txt"), seed=1)
     assert "a different data.train (its contents)" in cli.error("sweep", "grid.yaml", "folder=grid")
+
+
+def test_points_go_to_slurm_as_one_array_and_are_not_submitted_again_while_queued(cli, monkeypatch):
+    Path("bin").mkdir()
+    for name, script in {"sbatch": 'cat "$1" >> scripts; echo Submitted batch job 7', "squeue": "echo $3"}.items():
+        Path("bin", name).write_text(f"#!/bin/sh\n{script}\n")
+        Path("bin", name).chmod(0o755)
+    Path("bin/srun").touch(0o755)
+    monkeypatch.setenv("PATH", str(Path("bin").absolute()), prepend=":")
+    grid = write(cli, {"source": GRID["source"]}, resources={"default": {"slurm": {"time": 90, "partition": "short"}}})
+    assert cli("sweep", grid, "launcher=slurm").out.count("queued") == 2
+    script = Path("scripts").read_text()
+    assert all(f"#SBATCH --{option}" in script for option in ("array=0-1", "time=90", "partition=short"))
+    assert sorted(file.read_text() for file in Path("runs/grid").glob("*/slurm_job")) == ["7_0\n", "7_1\n"]
+    cli("sweep", grid, "launcher=slurm")
+    assert Path("scripts").read_text() == script

@@ -156,6 +156,13 @@ def test_generative_perplexity_stands_beside_entropy_and_real_text(cli, trained,
     assert hot["samples"]["mauve"] < plain["samples"]["mauve"]
 
 
+def test_the_real_text_beside_samples_of_documents_is_whole_documents(cli, judge):
+    write_jsonl("a.jsonl", [{"text": "abcd"}] * 30)
+    cli.train("run", "data.train=a.jsonl", "data.rows=document", "optim.n_iters=1", "training.eval_freq=0")
+    real = cli.evaluate("run", f"judge={judge}", "metrics=generative", "num_samples=3")["generative"]["real"]
+    assert (real["entropy"], real["judge_tokens"]) == pytest.approx((math.log(4), 12))
+
+
 def test_generative_perplexity_can_be_measured_in_training(cli, judge):
     lines = losses(
         cli.train("run", "training.perplexity_freq=4", f"training.judge={judge}", "training.perplexity_samples=2")

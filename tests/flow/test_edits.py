@@ -11,8 +11,7 @@ from torch import nn
 
 from jumpflow import flow
 from jumpflow.flow.losses import block_losses
-from jumpflow.flow.paths.alignment import BLANK, aligned
-from jumpflow.flow.paths.edit import EditPath
+from jumpflow.flow.paths.edit import BLANK, EditPath, aligned
 from jumpflow.flow.sequences import TokenSequence
 from jumpflow.model import Shape, Transformer
 

@@ -241,3 +241,8 @@ def test_an_ask_at_a_revealed_position_gives_its_token():
     flow.sample(Exact("mask"), flow.MixturePath(SOURCES["mask"]), sampler, start, rngs)
     assert {(each.tokens[0], each.probability[0], each.entropy[0]) for each in answers} == {(2, 1, 0)}
     assert len({each.tokens[1] for each in answers}) > 1
+
+
+def test_a_steep_schedule_has_no_empty_step():
+    grid = flow.Polynomial(1000).grid(16)
+    assert grid[0] == 0 and grid[-1] == 1 and 2 < len(grid) < 17 and (np.diff(grid) > 0).all()

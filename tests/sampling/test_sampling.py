@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, played, read_jsonl, write_jsonl
+from support import KEYS, ROOT, played, read_jsonl, write_jsonl
 
 import jumpflow
 from jumpflow import UserError
+from jumpflow.training.plan import make_plan
 
 SOURCES = ["mask", "uniform", "unigram"]
 HOSTILE = "</script><b>\x1b[31m[red]\u202e"
@@ -73,12 +74,18 @@ def test_prompt_files_are_lines_or_tables(cli, trained):
         ("mask", {"temprature": 2}, "Did you mean temperature"),
         ("mask", {"top_p": 0}, "above 0"),
         ("uniform", {"sampler": "confidence"}, "needs the mask source"),
-        ("uniform", {"guidance": 2, "prompt": "a"}, "condition_dropout"),
     ],
 )
 def test_what_cannot_work_is_refused(trained, source, options, expected):
     with pytest.raises(UserError, match=expected):
         jumpflow.load(trained(source)).sample(**options)
+
+
+def test_without_masks_guidance_needs_a_model_that_has_met_given_tokens(trained, cli):
+    assert jumpflow.load(trained("uniform")).sample(guidance=2, prompt="a", steps=2)[0].text.startswith("a")
+    plain = cli.train("run", "flow.source_distribution=uniform", "data.prefix_rate=0", "data.span_rate=0")
+    with pytest.raises(UserError, match="condition_dropout"):
+        jumpflow.load(plain).sample(guidance=2, prompt="a")
 
 
 def test_every_option_reaches_the_sampler(trained):
@@ -186,6 +193,33 @@ def test_the_replay_holds_every_change_and_its_text_stays_text(cli, trained):
     assert "".join(end[i] for i in range(25, 40)) == sample["text"][-15:]
 
 
-def test_a_key_is_not_taken_as_an_option_and_a_prompt_that_was_never_trained_for_is_warned_of(cli, trained):
+def test_a_key_is_not_taken_as_an_option(cli, trained):
     assert "Write eta=VALUE" in cli.error("sample", f"work_dir={trained()}", "options.eta=1")
-    assert "follows it only loosely" in cli("sample", f"work_dir={trained('uniform')}", "prompt=the", "steps=2").err
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet", "out.npy.gz"])
+def test_text_is_not_written_as_json_under_the_name_of_another_format(cli, trained, name):
+    assert "Text is written as .jsonl" in cli.error("sample", f"work_dir={trained()}", f"output={name}")
+    assert not Path(name).exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "rates"),
+    [
+        ({}, (0, 0)),
+        ({"flow.source_distribution": "uniform"}, (0.1, 0.1)),
+        ({"flow.path": "metric"}, (0.1, 0.1)),
+        ({"flow.source_distribution": "hybrid", "flow.block_size": 4}, (0.1, 0)),
+        ({"flow.source_distribution": "uniform", "data.span_rate": 0.5}, (0, 0.5)),
+    ],
+)
+def test_without_masks_a_model_meets_given_text_by_default(corpus, keys, rates):
+    """Otherwise it takes a prompt for noise. test_every_structure.py trains a model to show that."""
+    data = make_plan(KEYS | {"data.train": str(corpus)} | keys, None).blueprint.config.data
+    assert (data.prefix_rate, data.span_rate) == rates
+
+
+@pytest.mark.parametrize("key", ["data.prefix_rate=0", "model.architecture=dit", "model.time_conditioning=false"])
+def test_a_model_that_met_no_given_text_warns_of_a_prompt(cli, key):
+    cli.train("run", "flow.source_distribution=uniform", key, "optim.n_iters=1", "training.eval_freq=0")
+    assert "follows it only loosely" in cli("sample", "work_dir=run", "prompt=the", "steps=2").err

@@ -299,3 +299,14 @@ def test_a_structure_of_ones_own_is_stored_with_its_run_and_needs_consent(cli):
     cli("report", "run")
     cli("export", "work_dir=run", "output=export")
     assert {sample.value[:3] for sample in jumpflow.load("export", trust_code=True).sample(given="23:?")} == {"23:"}
+
+
+def test_a_partial_record_is_typed_as_json(cli):
+    train("array", "arrays")
+    cli("sample", "work_dir=arrays", "given=[[1,-1,4],[-1,2,-1]]", "output=out.npy")
+    assert (np.load("out.npy").reshape(-1, 6)[:, ::2] == [1, 4, 2]).all()
+    assert "is no JSON" in cli.error("sample", "work_dir=arrays", "given=[[1,")
+    train("graph", "graphs")
+    pair = {"nodes": [{"id": 0}, {"id": 1}], "edges": [{"source": 0, "target": 1}]}
+    samples = cli.sample("graphs", f"given={json.dumps(pair)}")
+    assert all(pair["edges"][0] in each["edges"] for each in samples)

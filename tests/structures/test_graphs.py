@@ -143,3 +143,12 @@ def test_what_a_molecule_loses_is_counted_and_a_scaffold_is_kept(cli):
 def test_the_molecule_metric_counts_as_it_says():
     found = molecule(["CCO", "CCO", "CC.O", "C(C)(C)(C)(C)C", ""], ["CCO"])
     assert found == {"valid": 3 / 5, "connected": 2 / 5, "distinct": 2 / 3, "novel": 1 / 2}
+
+
+def test_molecules_are_read_from_a_smi_file_and_written_as_they_are_read(cli):
+    Path("a.smi").write_text("smiles name\n" + "".join(f"{each} m{n}\n" for n, each in enumerate(["CCO", "C=O"] * 9)))
+    assert [example.record for example in Molecule.read(Path("a.smi"), Reading())] == ["CCO", "C=O"] * 9
+    structure = Molecule(**Molecule.fit(["CCO"]))
+    for suffix in Molecule.suffixes:
+        (file := Path(f"out{suffix}")).write_bytes(structure.write(["CCO", "C#N"], suffix))
+        assert [example.record for example in Molecule.read(file, Reading())] == ["CCO", "C#N"]

@@ -1,6 +1,7 @@
 """Other projects' checkpoints, read as ours. Each kind has a file, and a published one a line in `READERS`."""
 
 from ...errors import UserError, extra
+from ...system.stock import quiet_transformers
 from ..format import Checkpoint
 from . import causal_lm, diffusion_lms, gpt2_dit, masked_lm
 from .published import Published
@@ -17,11 +18,9 @@ READERS = {  # by the model_type of config.json
 
 
 def read(published: Published) -> Checkpoint:
-    logging = extra("pretrained", "transformers").logging
+    quiet_transformers()
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
     kind = str(published.config.get("model_type"))
     if kind not in READERS and kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         raise UserError(

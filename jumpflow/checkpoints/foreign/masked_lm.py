@@ -28,9 +28,8 @@ def read(published: Published) -> Checkpoint:
         raise UserError(f"The tokenizer of {name} has no mask token. Use the pretrained model that it came from.")
     theirs = masked_lm.config
     theirs.mask_token_id = special.mask_token_id
-    before_the_first = (
-        getattr(getattr(masked_lm.base_model, "embeddings", None), "padding_idx", -1) + 1
-    )  # as in RoBERTa
+    # RoBERTa counts its positions from after the padding's id.
+    before_the_first = getattr(getattr(masked_lm.base_model, "embeddings", None), "padding_idx", -1) + 1
     theirs.longest_row = min(theirs.max_position_embeddings - before_the_first, special.model_max_length)
     is_protein = theirs.model_type == "esm"
     if is_protein:  # its tokenizer states no limit, and in its training every protein came right after the BOS

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from ..checkpoints.format import Checkpoint
 from ..config.train import TrainConfig
+from .format import Checkpoint
 
 
 @dataclass
