@@ -17,7 +17,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parents[1]
 MODELS = {  # the keys, the steps in a turn of training, and the options of sampling one row
     "tiny": ([], 10, {"steps": 64}),
-    "tiny, uniform source": (["flow.source_distribution=uniform"], 10, {"steps": 64}),
+    "tiny, uniform source": (
+        ["flow.source_distribution=uniform", "data.prefix_rate=0", "data.span_rate=0"],
+        10,
+        {"steps": 64},
+    ),
     "mini": (["model=mini"], 3, {"steps": 64}),
     "mini, blocks of 16, GPT-2's ids": (["model=mini", "flow.block_size=16", "data.tokenizer=gpt2"], 1, {}),
 }

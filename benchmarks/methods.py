@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 from measuring import mean_and_spread, print_table, side_by_side
-from paths import SEEDS, held_out_rows, judged, train_judge
+from paths import NOTHING_GIVEN, SEEDS, held_out_rows, judged, train_judge
 
 import jumpflow
 from jumpflow import flow
@@ -146,7 +146,7 @@ def samplers_of(runs: list[Any]) -> list[str]:
 def text(file: Path, scratch: Path) -> None:
     train_judge(file, scratch)
     judge = jumpflow.load(scratch / "judge")
-    task = {"data.train": file, "data.tokenizer": "char"}
+    task = {"data.train": file, "data.tokenizer": "char"} | NOTHING_GIVEN
     results = compared(task, methods(EXAMPLES, strength=0.1), 400, partial(on_text, file))
     table = [
         [*training_of(name, runs), mean_and_spread([run["bound"] for run in runs]), sampler]

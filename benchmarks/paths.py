@@ -23,11 +23,12 @@ from jumpflow.flow.samplers.correcting import corrected
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))
 SOURCES, SEEDS, STEPS = ("mask", "uniform", "hybrid"), (0, 1, 2), (8, 32, 128)
 SAMPLES, CORRECTIONS = 32, 16
+NOTHING_GIVEN = {"data.prefix_rate": 0, "data.span_rate": 0}  # so that all sources are trained on the same task
 
 
 def on_characters(text: Path, folder: Path, keys: dict[str, Any]) -> jumpflow.Run:
     common = {"data.train": text, "data.tokenizer": "char", "optim.n_iters": 600, "training.eval_freq": 0}
-    return jumpflow.train(common | keys | {"work_dir": folder})
+    return jumpflow.train(common | NOTHING_GIVEN | keys | {"work_dir": folder})
 
 
 def held_out_rows(run: jumpflow.Run, text: Path, count: int) -> torch.Tensor:
