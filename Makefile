@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUN := runs/quickstart
 PROSE := runs/docstrings.txt
-RECIPE := data.train=$(PROSE) data.vocab_size=2048 model.length=64 training.batch_size=32 optim.n_iters=3000
+RECIPE := data.train=$(PROSE) data.vocab_size=2048 model.length=64 training.batch_size=32 optim.n_iters=2000
 
 .PHONY: quickstart quick test check benchmark gpu install
 .DELETE_ON_ERROR:
