@@ -46,7 +46,7 @@ def _has_encode(kind: type) -> bool:
 
 
 class _Adapter(Network):
-    """It holds no weights, so the user's module stays what is trained and saved."""
+    """A user's module, seen as a denoiser. It holds no weights, so that module stays what is trained and saved."""
 
     def __init__(self, module: Any, head: nn.Module, method: Any) -> None:
         self.module, self.head, self.method = module, head, getattr(method, "__func__", method)
@@ -79,7 +79,7 @@ class ThroughEncode(_Adapter):
 
 
 class ThroughForward(_Adapter):
-    """Its hidden states are the logits themselves, so they are built at every position: [B, L, V].
+    """The adapter for a module with only a `forward`. Its hidden states are the logits at every position, [B, L, V].
 
     The module cannot be told where padding is, so it never gets any: sequences of unequal length go through it apart.
     If it has a `fixed_length`, shorter sequences are filled up to that with noise, which is the same in every call.
@@ -112,7 +112,7 @@ class ThroughForward(_Adapter):
     def _outputs(
         self, tokens: Tensor, t: Tensor, inputs: Mapping[str, Tensor], names: Collection[str]
     ) -> dict[str, Tensor]:
-        """Those of these names, each [B, L, ...]."""
+        """The module's outputs of these names, each [B, L, ...]."""
         count, length = tokens.shape
         if (missing := getattr(self.module, "fixed_length", length) - length) > 0:
             blank = TokenSequence.join(([0] * missing, True))

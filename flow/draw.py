@@ -102,7 +102,7 @@ class Posteriors:
             yield index, logits
 
     def logits(self, tokens: Tensor | None = None) -> Tensor:
-        """Those of all tokens, or of these, on the CPU. A linear head then computes no others."""
+        """The logits of all tokens, or of the given ones, on the CPU. A linear head then computes no others."""
         outputs = self.outputs
         path, device = cast("Path", outputs.process), outputs.hidden.device
         is_the_heads = (path.masks or outputs.network.predicts_posterior) and not len(_revealed(path, self.z))
@@ -133,13 +133,13 @@ class Shaping:
     """These tokens are taken out before all else, so a draw's probability and entropy are without them too."""
 
     def without_banned(self, logits: Tensor) -> Tensor:
-        """[..., V], in place. `probabilities` takes what this gives."""
+        """Take the banned tokens out of logits [..., V], in place. `probabilities` takes what this gives."""
         if self.banned:
             logits.index_fill_(-1, to_device(torch.tensor(self.banned), logits.device), -torch.inf)
         return logits
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """[n, V] in float64: in float32 a sum or a Gumbel draw loses the tail, which acts as a lower temperature."""
+        """Probabilities [n, V] in float64. In float32 the tail would be lost, which acts as a lower temperature."""
         logits = logits.cpu().double() if logits.is_mps else logits.double()
         keep = 1 if self.temperature == 0 else self.top_k
         if self.temperature not in (0, 1):
@@ -183,7 +183,7 @@ def _by_the_formula(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_two_passes(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The same without a compiler. The best logit is lowered, and the probability that it then has gives the odds."""
+    """Each best token and its odds, with no compiler. The best logit is lowered, and its new probability gives them."""
     best, tokens = logits.max(-1, keepdim=True)
     lowered = best - GAP
     log_share = logits.scatter_(1, tokens, lowered).log_softmax(-1).gather(1, tokens)

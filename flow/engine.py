@@ -171,7 +171,7 @@ class Engine:
         return answers
 
     def _answers_of_one_call(self, batch: list[Request], asks: dict[Request, Any], advance: bool) -> dict[Request, Any]:
-        """Those that are shaped and filtered alike share a draw too."""
+        """Answer the asks of one call of the network. Asks that are shaped and filtered alike share a draw too."""
         queries = [Query(each.sequence, each.filter.widened(each, asks[each]), self.slots[each][0]) for each in batch]
         outputs, counts = self._call(batch, queries, advance)
         answers: dict[Request, Any] = {}

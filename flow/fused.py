@@ -116,7 +116,7 @@ def _by_the_compiler(scoring: "Scoring", term: "Term", logits: Buffered) -> tupl
 
 
 def _by_hand(scoring: "Scoring", term: "Term", logits: Buffered) -> tuple[Tensor, Tensor]:
-    """The same, with the gradient written over log u.
+    """The loss and its gradient, which is written over log u.
 
     Autograd gives d, the gradient with respect to log u. The step back through the softmax, d − u·Σd, is done in place.
     """

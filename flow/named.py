@@ -70,7 +70,7 @@ def _among(widened: np.ndarray, at: np.ndarray) -> np.ndarray:
 
 
 def _log_posteriors(asks: Sequence[Ask], queries: Sequence[Query], outputs: LazyOutputs, shaping: Shaping) -> Tensor:
-    """Like a draw's other numbers, they are without the banned tokens, and from before any temperature."""
+    """The log-posteriors that an ask wants. They are without the banned tokens, and from before any temperature."""
     if not isinstance(outputs.process, Path):
         raise UserError("The sampler wants log_p, and this path has no posterior over tokens. It can have logits.")
     posteriors = Posteriors.asked_for(asks, [query.sequence for query in queries], outputs)
@@ -83,7 +83,7 @@ def _log_posteriors(asks: Sequence[Ask], queries: Sequence[Query], outputs: Lazy
 
 
 def _joined(chunks: Sequence[tuple[slice | Tensor, Tensor]], outputs: LazyOutputs) -> Tensor:
-    """[n, V], with −∞ beyond a field that is narrower than the widest."""
+    """The chunks joined into [n, V], with −∞ beyond a field that is narrower than the widest."""
     width = max(field.process.output_size for field in outputs.process.fields)
     whole = full_precision(outputs.hidden.new_full((len(outputs), width), -torch.inf))
     for index, part in chunks:

@@ -161,7 +161,7 @@ def _applied(head: nn.Module, hidden: Tensor) -> Tensor:
 
 @cache
 def optional_arguments(function: Callable[..., Any]) -> tuple[str, ...]:
-    """Those whose default is None. In a network's method, they are its named inputs."""
+    """The arguments whose default is None. In a network's method, they are its named inputs."""
     parameters = inspect.signature(function).parameters.values()
     return tuple(each.name for each in parameters if each.default is None and each.name not in DENOISERS_ARGUMENTS)
 

@@ -218,7 +218,7 @@ class JumpflowLM(TemplateLM):
         return ids[max(0, len(ids) - keep) :]
 
     def _text(self, ids: list[int]) -> str:
-        """As the `hf` model decodes: on their own, and without special tokens."""
+        """Decode tokens as the `hf` model does: on their own, and without special tokens."""
         special = getattr(self.model.tokenizer, "special_names", {})
         return self.model.tokenizer.decode(token for token in ids if token not in special)
 
@@ -231,7 +231,7 @@ class JumpflowLM(TemplateLM):
     # The two ways to score.
 
     def _exact(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
-        """By the causal side. The last token is only predicted, so a sequence may be one longer than the context."""
+        """Score by the causal side. The last token is only predicted, so a sequence may exceed the context by one."""
         fitting = []
         for given, ids in pairs:
             if len(ids) > self.max_length:

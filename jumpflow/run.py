@@ -227,7 +227,7 @@ class Run:
         return len(text.encode()) if has_bits_per_byte else 0
 
     def embed(self, texts: Sequence[str], *, batch_size: int = 16) -> Tensor:
-        """[n, D], in float32 on the CPU: the last layer's mean state over each clean text's own tokens."""
+        """Embeddings [n, D], in float32 on the CPU: the last layer's mean state over each text's own tokens."""
         self._require("embed", "text", "optional conditions")
         check(EvalConfig, {"batch_size": batch_size})
         if not (listed := _strings("texts", texts)):

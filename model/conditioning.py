@@ -52,7 +52,7 @@ class Places(NamedTuple):
 
 
 class Projection(nn.Module):
-    """From a condition's vectors, [..., W], to the network's width. One number needs a hidden layer to say much."""
+    """A map from a condition's vectors, [..., W], to the network's width. One number needs a hidden layer."""
 
     def __init__(self, width: int, size: int) -> None:
         super().__init__()

@@ -51,7 +51,7 @@ def gpt2_layer(layer: Any, h: Tensor, mixer: Mixer, query_gain: Tensor) -> Tenso
 
 
 def _attended(mixer: Mixer, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """From three of [B, T, heads, d] to [B, T, D]."""
+    """Attention, from queries, keys and values of [B, T, heads, d] to [B, T, D]."""
     if q.dtype != v.dtype:
         q, k = q.to(v.dtype), k.to(v.dtype)
     return mixer.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2).flatten(2)

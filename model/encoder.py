@@ -49,7 +49,7 @@ class Encoder(Backbone):
     @classmethod
     @torch.no_grad()
     def checked(cls, masked_lm: Any, vocab_size: int) -> "Encoder":
-        """One that is seen to give the model's own logits. Not every model ends by calling its output embedding."""
+        """An encoder that is seen to give the model's own logits. Not every model ends in its output embedding."""
         tokens = torch.arange(4)[None]
         expected = masked_lm.eval()(input_ids=tokens, attention_mask=torch.ones_like(tokens)).logits[0, :, :vocab_size]
         with suppress(AttributeError, RuntimeError):
@@ -79,7 +79,7 @@ class Encoder(Backbone):
 def from_config(
     pretrained: str | None, vocab_size: int, length: int, dropout: float, lora_rank: int | None = None
 ) -> Encoder:
-    """With random weights. `pretrained` is the model's own config as JSON, with `mask_token_id` and `longest_row`."""
+    """An encoder with random weights. `pretrained` is its config as JSON, with `mask_token_id` and `longest_row`."""
     if pretrained is None:
         raise UserError("model.architecture=encoder comes from a pretrained model. Set init_from=hf://owner/name.")
     if dropout:

@@ -112,7 +112,7 @@ def _updates(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _is_gpt2s(layers: Iterable[str]) -> bool:
-    """Its layers keep their weights as [in, out]."""
+    """Whether a layer is of GPT-2's kind, which keeps its weight as [in, out]."""
     return any(layer.endswith(".mlp.c_proj") for layer in layers)
 
 

@@ -62,7 +62,7 @@ class Mixer:
         return x
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, is_last: bool = False) -> Tensor:
-        """All are [B, heads, T, d]. Of the last layer's outputs, only those that the view wants need be right."""
+        """Attend, with tensors of [B, heads, T, d]. In the last layer, only the wanted outputs need be right."""
         return attention(queries, keys, values, self.mask)
 
     def neighbours(self, h: Tensor, weights: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class Mixer:
 
 
 class RuledMixer(Mixer):
-    """For a view with spans, whose inputs have positions and times of their own."""
+    """The mixer for a view with spans, whose inputs have positions and times of their own."""
 
     def __init__(self, view: View, h: Tensor, head_size: int | None) -> None:
         self.device, self.present, self.spans = view.tokens.device, view.present, view.spans
@@ -112,7 +112,7 @@ class RuledMixer(Mixer):
 
 
 class TiledMixer(RuledMixer):
-    """All sequences have one pattern, as in block training. It rules out most pairs, and those are never formed.
+    """The mixer for sequences with one pattern, as in block training. The pairs that it rules out are never formed.
 
     The inputs are cut into tiles, and a tile of queries meets only the tiles of keys that it sees some of.
     """
@@ -233,7 +233,7 @@ class CachedMixer(RuledMixer):
         return _uncompiled(CachedMixer._gathered, _cached_neighbours, self, h, weights)
 
     def _attended(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """[1, T, heads, d]."""
+        """The attention's output, [1, T, heads, d]."""
         all_keys, all_values = self._written("keys", keys), self._written("values", values)
         mixed = []
         for inputs, slots, columns, mask in self.tiles:
@@ -282,7 +282,7 @@ def _outside_the_compiler(function: Callable[..., Tensor], *arguments: Any) -> T
 
 
 def picked(x: Tensor, at: Tensor) -> Tensor:
-    """From [B, T, D] to [n, D], at the indices `at` of the flattened [B·T]."""
+    """The states [n, D] at the indices `at` of the flattened [B·T], from states [B, T, D]."""
     return x.flatten(0, 1).index_select(0, at)
 
 

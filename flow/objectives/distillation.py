@@ -56,7 +56,7 @@ class Distillation(Objective):
         self.rounds, self.final_steps, self.n_iters = distillation_rounds, sampling_steps, n_iters
 
     def round(self, step: int) -> int:
-        """Counted from 0, for a step that is counted from 1."""
+        """The round that a step belongs to. Rounds are counted from 0, and steps from 1."""
         return (step - 1) * self.rounds // self.n_iters
 
     def before_step(self, step: int, ema: Callable[[], nn.Module]) -> None:

@@ -33,7 +33,7 @@ class Drafting(Objective):
         self.reply_length = reply_length
 
     def prepared_data(self, data: Any) -> Any:
-        """It trains on the frozen model's own replies to the data's prompts."""
+        """The frozen model's own replies to the data's prompts, which the drafter is trained on."""
         return data.with_own_replies(self.reply_length)
 
     def forward(self, network: Any, batch: Batch) -> Loss:

@@ -55,7 +55,7 @@ class _SharingItsPass(BlockDenoiser):
         return self.network(*arguments)
 
     def device_of_weights(self) -> torch.device:
-        """So a view comes here on the CPU, where reading it waits for no device."""
+        """The CPU, so that a view comes here where reading it waits for no device."""
         return torch.device("cpu")
 
     def run(self, view: View) -> Tensor:

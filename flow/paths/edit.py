@@ -41,7 +41,7 @@ class Columns(NamedTuple):
 
 
 def aligned(source: np.ndarray, target: np.ndarray) -> Columns:
-    """With as few columns that differ as can be: their number is the edit distance."""
+    """An alignment of two sequences with the fewest columns that differ. Their number is the edit distance."""
     if not len(source):
         return Columns(np.full(len(target), BLANK), target)
     from rapidfuzz.distance import Levenshtein
@@ -117,7 +117,7 @@ class EditPath(Process):
 
     @staticmethod
     def default_keys(stated: Mapping[str, Any]) -> dict[str, Any]:
-        """It learns to continue and to fill gaps, unless the data has conditions of its own."""
+        """An edit flow learns to continue and to fill gaps, unless the data has conditions of its own."""
         has_conditions = any(
             own and key.endswith(("prompt_column", "source_column", "block_size")) for key, own in stated.items()
         )

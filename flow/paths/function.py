@@ -38,7 +38,7 @@ def least_jump(now: Tensor, then: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _exact_kappa(kappa: Tensor, rest: Tensor) -> Tensor:
-    """From whichever of κ and 1 − κ has kept more digits in float32."""
+    """κ, computed from whichever of κ and 1 − κ has kept more digits in float32."""
     return torch.where(kappa < 0.5, kappa, 1 - rest)
 
 

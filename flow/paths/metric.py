@@ -30,7 +30,7 @@ def metric_path(
 
 
 def _distances(x: Tensor, vocab_size: int, metric: Tensor | str) -> Tensor:
-    """From each of the tokens x to all tokens, [n, V]."""
+    """The distances from each of the tokens x to all tokens, [n, V]."""
     if not isinstance(metric, Tensor):
         return (torch.arange(vocab_size, dtype=torch.float64) - x[:, None]).abs_()
     cosines = F.normalize(metric[x], dim=1) @ metric.T / metric.norm(dim=1).clamp_min(1e-12)

@@ -118,7 +118,7 @@ class MaskSource(Source):
         return scored.log_u_x
 
     def ancestral_step(self, chain: Chain, kappa_t: float, kappa_s: float, greedy: bool) -> Steps:
-        """It has the distribution of the flow's step, which takes fewer draws."""
+        """This step has the distribution of the flow's step, which takes fewer draws."""
         return self.flow_step(chain, kappa_t, kappa_s, greedy)
 
 

@@ -17,7 +17,7 @@ def _happens(chain: Chain, probability: float) -> bool:
 
 @needs("causal", "block_size")
 def autoregressive(chain: Chain) -> CausalSteps:
-    """One token per pass."""
+    """Draw from left to right, with one token per pass."""
     for position in chain.free.tolist():
         answer = yield AskNext(position, draw=True)
         chain.tokens[position] = answer.token
@@ -25,7 +25,7 @@ def autoregressive(chain: Chain) -> CausalSteps:
 
 @needs("causal", "block_size")
 def speculative(chain: Chain) -> CausalSteps:
-    """The same distribution, in fewer passes: the flow drafts tokens from q, and the causal side, p, verifies them.
+    """Draw as `autoregressive` does, in fewer passes: the flow drafts from q, and the causal side, p, verifies.
 
     From the left, a draft is kept with probability min(1, p/q). At the first rejection a token is drawn from
     max(p − q, 0), and if all are kept, one more from p. The same pass drafts anew for each of those outcomes.

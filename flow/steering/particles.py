@@ -22,7 +22,7 @@ class ParticleGroup:
     """The particles of one sample. It goes by their own progress, so the other requests do not change what it does."""
 
     def __init__(self, requests: list[Request], rng: Generator, resamplings: int, estimate: Estimate | None) -> None:
-        """They are resampled at so many evenly spaced points of the way."""
+        """The particles are resampled at so many evenly spaced points of the way."""
         self.requests, self.rng, self.resamplings, self.estimate = requests, rng, resamplings, estimate
         self.log_weights, self.estimates = np.zeros((2, len(requests)))
         self.points_passed = self.earlier_passes = 0
@@ -31,7 +31,7 @@ class ParticleGroup:
 
     @property
     def passes(self) -> int:
-        """Those of all its requests so far."""
+        """The passes of the network that all the group's requests have taken so far."""
         return self.earlier_passes + sum(request.passes for request in self.requests)
 
     def replace(self, number: int, request: Request) -> None:

@@ -170,7 +170,7 @@ class MatchesFromTheLeft(Filter):
             state = reached[ask.drafts[number]] if number < len(ask.drafts) else DEAD
 
         def log_weight() -> float:
-            """That of the tokens that were kept, up to the end of the match."""
+            """The log-weight of the tokens that were kept, up to the end of the match."""
             total = 0.0
             for mass, classes, token in zip(kept_masses, own.classes[first:], tokens[ask.position :], strict=False):
                 if token == len(classes):  # it is still a mask

@@ -46,7 +46,7 @@ class Constraint:
         return state
 
     def stretches(self, tokens: np.ndarray, is_open: np.ndarray, is_asked: list[bool], reached: int) -> list["Stretch"]:
-        """Those that are asked in, but for any after the match has ended. `is_open` and `is_asked` are [n].
+        """The stretches that are asked in, up to the end of the match. `is_open` and `is_asked` are [n].
 
         The network has `reached` up to that column.
         """
@@ -176,7 +176,7 @@ class Step:
         return betas[::-1]
 
     def _given_a_match(self, p: Distributions, number: int, alpha: np.ndarray) -> np.ndarray:
-        """Over the allowed tokens, and last over "any token, as the match has ended"."""
+        """The distribution given a match: over the allowed tokens, and last over "any, as the match has ended"."""
         automaton, shares = self.automaton, self.automaton.shares(alpha, self.masses[number], self.betas[number + 1])
         column, of_groups = self.columns[number], shares[self.classes[number][automaton.leaders]]
         total = of_groups @ p.by_group[column] + shares[automaton.anything]

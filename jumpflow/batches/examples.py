@@ -76,7 +76,7 @@ class Examples:
         return corpus, shuffled(place, sizes[corpus], key), key
 
     def document(self, index: int) -> tuple[Store, int]:
-        """That of an example, or with packed sequences one that stands for it."""
+        """The document of an example. With packed sequences, it is one that stands for the example."""
         corpus, chosen, _ = self._chosen(index, [len(store.documents) for store in self.stores])
         return self.stores[corpus], chosen
 

@@ -92,7 +92,7 @@ class Layout:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """All that end a response. The EOS comes last."""
+        """All tokens that end a response. The EOS comes last."""
         closing = [chat_of(self.tokenizer).end_of_turn] if has_template(self.tokenizer) else []
         return sorted({*closing, *self.declared_stops} - set(self.eos)) + self.eos
 

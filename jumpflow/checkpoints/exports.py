@@ -69,7 +69,7 @@ def _write_weights(state: State, dtype: torch.dtype, buffers: Collection[str], f
 
 
 def _write_adapter(weights: State, blueprint: Blueprint, folder: Path) -> None:
-    """For peft, if there is one of its kind. We read the adapter with all the other weights."""
+    """Write the adapter for peft, if it is of peft's kind. We read it with all the other weights."""
     config = blueprint.config
     described, tensors = in_pefts_format(weights, config.model.lora_rank or 0)
     if not tensors:
@@ -121,7 +121,7 @@ def _read_tensors(described: str | dict[str, Any], need: Callable[[str], Path]) 
 
 
 def _checksum(weights: State, contents: dict[str, Any]) -> str:
-    """It also covers what says how to read the weights, and cannot be told from their shapes."""
+    """A hash of the weights, and of whatever says how to read them and cannot be told from their shapes."""
     keys = flatten(contents["config"])
     meaning = [keys[name] for name in ("model.n_heads", "model.time_conditioning", "model.predicts_posterior")]
     meaning += contents.get("conditions", [])
@@ -146,7 +146,7 @@ def read_weights(path: Path) -> State:
 
 
 def _vocabulary_hash(tokenizer_json: str) -> str | None:
-    """It does not change if an editor or git reformats the file."""
+    """A hash of the vocabulary that does not change if an editor or git reformats its file."""
     try:
         return hashlib.sha256(json.dumps(json.loads(tokenizer_json)["model"], sort_keys=True).encode()).hexdigest()
     except (ValueError, KeyError):

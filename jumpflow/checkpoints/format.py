@@ -119,7 +119,7 @@ class Checkpoint:
 
     @classmethod
     def from_contents(cls, contents: dict[str, Any], code: Mapping[str, Code], frozen: State) -> "Checkpoint":
-        """From contents of the current format, and from what they keep in other files."""
+        """Make a checkpoint from contents of the current format, and from what they keep in other files."""
         blueprint = Blueprint(
             config=build(TrainConfig, contents["config"]),
             tokenizer=from_spec(contents["tokenizer"]),
@@ -163,7 +163,7 @@ def stored_keys(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def hash_of(state: State) -> str:
-    """It covers the tensors' names, shapes, types and values."""
+    """A hash of the tensors' names, shapes, types and values."""
     digest = hashlib.sha256()
     for name, tensor in sorted(state.items()):
         digest.update(f"{name} {list(tensor.shape)} {tensor.dtype}".encode())

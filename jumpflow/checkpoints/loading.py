@@ -144,7 +144,7 @@ def files_in(folder: Path) -> Fetch:
 
 
 def _files_around(checkpoint: Path) -> Fetch:
-    """Those of its work directory. The folder that it lies in stands for checkpoints/, whatever its name."""
+    """The files of a checkpoint's work directory. Its own folder stands for checkpoints/, whatever the name."""
     in_run = files_in(checkpoint.parent.parent)
     return lambda file: in_run(file.replace("checkpoints/", f"{checkpoint.parent.name}/", 1))
 

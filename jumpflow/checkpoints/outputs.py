@@ -55,7 +55,7 @@ def named_files(config: Mapping[str, Any]) -> list[str]:
 
 
 def _identity(path: Path) -> Any:
-    """The same for two spellings of a path, and for two links to one file."""
+    """A key for a file that is the same for two spellings of its path, and for two links to it."""
     return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path
 
 

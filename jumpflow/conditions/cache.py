@@ -51,7 +51,7 @@ class Shard:
         return dict(json.loads((self.folder / "errors.json").read_text()))
 
     def vectors(self, number: int) -> np.ndarray:
-        """They are read from the file each time, so that no page of it stays in the process's memory."""
+        """The records' vectors. They are read from the file each time, so that no page of it stays in memory."""
         start, count, width = self.index[number].tolist()
         return np.fromfile(self.folder / "vectors.bin", np.float32, count * width, offset=4 * start).reshape(-1, width)
 

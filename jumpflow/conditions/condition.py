@@ -31,7 +31,7 @@ Values = Mapping[str, Value]
 
 @dataclass(frozen=True)
 class Condition:
-    """It is stored with the model. The lists have a number for each channel, from the training data."""
+    """A condition's description, which is stored with the model. Its lists have a number for each channel."""
 
     name: str
     kind: str
@@ -81,7 +81,7 @@ class Condition:
             raise UserError(f"{where}: {self.name} has a width of {width:,}, and the model takes {self.width:,}.")
 
     def warn_if_far(self, parts: Iterable[tuple[str, np.ndarray]]) -> None:
-        """Of the first of these vectors that is far from the training data. An encoder's own outputs never are."""
+        """Warn of the first vector that is far from the training data. An encoder's own outputs never are."""
         _, _, low, high = self._statistics
         margin = FAR * (high - low) + 1e-6 * np.abs(high)
         for where, vectors in () if self.revision else parts:

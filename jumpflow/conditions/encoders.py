@@ -23,7 +23,7 @@ def is_missing(cell: Any) -> bool:
 
 
 class Encoder:
-    """This one takes cells that are numbers already, or that spell them as JSON does."""
+    """The base of encoders. It takes cells that are numbers already, or that spell them as JSON does."""
 
     takes_numbers = True
     revision: str | None = None

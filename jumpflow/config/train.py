@@ -94,7 +94,7 @@ class FlowConfig:
     )
 
     def default_steps(self, length: int, block_size: int | None = None) -> int:
-        """Of sampling: for a sequence, or for a block."""
+        """The default number of sampling steps, for a sequence or for a block."""
         return self.sampling_steps or STEPS_PER_TOKEN_IN_BLOCKS * (self.block_size or block_size or 0) or length
 
 

@@ -20,7 +20,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
 def rows_in(path: Path, reading: Reading) -> Rows:
-    """Those of a table, or of the arrays of an .npz file, whose first axes count the records."""
+    """The rows of a table, or of the arrays of an .npz file, whose first axes count the records."""
     if suffix_of(path) == ".npz":
         return _rows_of_arrays(path)
     try:

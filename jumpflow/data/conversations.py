@@ -205,7 +205,7 @@ def _truth(name: str, value: Any) -> bool:
 
 
 def _text(content: Any) -> str:
-    """It may come in parts, as OpenAI's does."""
+    """A message's text. It may come in parts, as in OpenAI's format."""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         if other := [part.get("type") for part in content if part.get("type") != "text"]:
             raise UserError(f"a turn has a part of the type {other[0]}, and jumpflow reads only text.")

@@ -62,12 +62,12 @@ class Located:
 
     @cached_property
     def fingerprint(self) -> str:
-        """It covers the files' contents and how they are read, but not where they lie. It needs no network."""
+        """A hash of the files' contents and of how they are read, but not of their place. It needs no network."""
         return self._fingerprint(rules=2)
 
     @property
     def contents(self) -> str:
-        """The same for its rows alone, whichever of their columns are read, and however they are split."""
+        """A hash of the corpus's rows alone, whichever columns are read, and however the rows are split."""
         keys = {name: getattr(self.reading, name) for name in ("encoding", "unquoted", "config", "revision", "split")}
         return digest(list(zip(self.formats, self.hashes, strict=True)) or self.path, keys, self.of_records)
 

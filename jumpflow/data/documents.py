@@ -166,7 +166,7 @@ def _rest_of_line(chunk: str, file: TextIO) -> Iterator[str]:
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[str]:
-    """The same text, cut at seams. Failing that, at a blank; and where there is none, as in DNA, at the limit."""
+    """Cut a text at seams. Failing that, cut at a blank; and where there is none, as in DNA, at the limit."""
     text = ""
     for chunk in chain(chunks, [None]):
         text += chunk or ""
@@ -188,7 +188,7 @@ def _cut(whole: Piece) -> Iterable[Piece]:
 def _from_table(
     read: Callable[[Columns, Reading], Iterator[Record]], columns: Columns, corpus: Located, numbers: Iterator[int]
 ) -> Iterator[Document]:
-    """It is read as conversations if it has their columns, and not the one for text."""
+    """A table's documents. It is read as conversations if it has their columns, and not the one for text."""
     reading = corpus.reading
     is_named = len(columns) > 1 or reading.text_column
     if reading.conversations:

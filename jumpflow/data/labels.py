@@ -18,7 +18,7 @@ FRACTION = re.compile(r"[-+]?(\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?|\d+[eE]-\d+)")
 
 
 def label_of(cell: Any) -> str | None:
-    """None if it is missing. Whole numbers with a gap among them are often saved as floats, with NaN for the gap."""
+    """A cell's label, or None. Whole numbers with a gap among them are often saved as floats, with NaN for the gap."""
     if isinstance(cell, float):
         if math.isnan(cell):
             return None

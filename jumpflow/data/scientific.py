@@ -59,7 +59,7 @@ def _without_stop(parts: Iterator[str]) -> Iterator[str]:
 
 
 def read_smi(lines: Iterable[str], path: Path) -> Iterator[Record]:
-    """One field of each line: that which holds the molecules. `#` starts a comment line.
+    """The molecules of a .smi file, from the one field that holds them. `#` starts a comment line.
 
     A header may come again, where files were joined.
     """

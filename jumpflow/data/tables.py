@@ -74,7 +74,7 @@ def _cells(row: dict[str, Any], names: Sequence[str]) -> list[Any]:
 
 
 def read_json(path: Path, columns: Columns, reading: Reading) -> Iterator[Record]:
-    """One object per line, or one array of objects, or one object."""
+    """The rows of a file with one object per line, or one array of objects, or one object."""
     header: list[str] = []
     names: list[str] = []
     for where, row in json_values(path, reading.encoding):

@@ -60,7 +60,7 @@ def _histogram(graph: Any, name: str, most_nodes: int) -> np.ndarray:
 
 
 def _kernel(a: np.ndarray, b: np.ndarray, width: float) -> float:
-    """Its mean over all pairs, which is 0 if a set is empty."""
+    """The kernel's mean over all pairs, which is 0 if a set is empty."""
     if not len(a) or not len(b):
         return 0.0
     return float(np.mean([np.exp(-((np.abs(b - row).sum(1) / 2) ** 2) / (2 * width**2)) for row in a]))

@@ -87,7 +87,7 @@ class Evaluation:
         return samples, quality(samples, self.model, judge, self.ranks) | calls
 
     def real(self, sampling: Sampling, judge: Judge) -> tuple[list[list[int]], dict[str, Any]]:
-        """The same for real text, from the first set, in runs as long as what is drawn."""
+        """Real text from the first data set, in runs as long as the samples, and its quality."""
         real = real_samples(self.sets[0].store, self.model, len(sampling), sampling.most_drawn)
         return real, quality(real, self.model, judge, self.ranks)
 

@@ -98,7 +98,7 @@ class Likelihood:
         }
 
     def scores(self) -> list[Score]:
-        """One for each document, if the sequences are by document."""
+        """The score of each document, if the sequences are by document."""
         documents, owner = self.sequences.store.documents, self.sequences.spans["document"]
         nats = self.bounds[self.first]
         totals = nats.new_zeros(len(nats), len(documents)).index_add_(1, torch.tensor(owner), nats)

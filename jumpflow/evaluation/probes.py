@@ -90,7 +90,7 @@ def _masked_logits(model: Model, sequence: TokenSequence, site_sets: Sequence[Se
 
 
 def _parsed(mutant: str, model: Model, sequence: TokenSequence, place: range, offset: int) -> list[Substitution]:
-    """In the order of their sites."""
+    """A mutant's substitutions, in the order of their sites."""
     tokenizer, found = model.tokenizer, []
     for word in BETWEEN_SITES.split(mutant.strip()):
         if not (match := SUBSTITUTION.fullmatch(word)):

@@ -78,7 +78,7 @@ class Judge:
 
 
 def entropy(tokens: Sequence[int]) -> float:
-    """That of a sample's own token frequencies, in nats."""
+    """The entropy of a sample's own token frequencies, in nats."""
     return sum(count / len(tokens) * math.log(len(tokens) / count) for count in Counter(tokens).values())
 
 

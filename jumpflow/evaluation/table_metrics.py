@@ -34,7 +34,7 @@ def table(
 
 
 def _matrix(rows: Sequence[dict[str, Any]], structure: Table) -> np.ndarray:
-    """[rows, columns]: a number itself or NaN, and a category's index or −1."""
+    """A table as a matrix [rows, columns], which has a number itself or NaN, and a category's index or −1."""
     matrix = np.empty((len(rows), len(structure.modelled)))
     for place, column in enumerate(structure.modelled):
         convert, absent = (column.number, np.nan) if isinstance(column, Binned) else (column.class_of, -1)

@@ -79,7 +79,7 @@ def prompt_and_reference(store: Store, index: int, sampling: Sampling) -> tuple[
 
 
 def _text_of(ids: np.ndarray, sampling: Sampling) -> str:
-    """Without what ends it."""
+    """The text of these tokens, without the tokens that end it."""
     tokens, ends = ids.tolist(), sampling.layout.stop_tokens
     while tokens and tokens[-1] in ends:
         tokens.pop()
@@ -153,7 +153,7 @@ class Task:
         return lists
 
     def _real_records(self, structure: Structure) -> dict[str, list[Any]]:
-        """They are read from their files again, since their tokens do not hold all of them."""
+        """The real records, which are read from their files again, since their tokens do not hold all of them."""
         lists = {}
         if self._is_wanted("references") or self._is_wanted("reference_values"):
             real = cast(RecordStore, self.store).records(structure)

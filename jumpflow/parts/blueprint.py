@@ -70,7 +70,7 @@ class Blueprint:
 
     @cached_property
     def structure(self) -> Structure | None:
-        """None for text."""
+        """The fitted structure of the model's records, or None for text."""
         return (
             self.parts.structure(**json.loads(self.tokenizer.spec["state"])) if self.config.data.has_records else None
         )
@@ -212,7 +212,7 @@ class Blueprint:
         return objective
 
     def network_takes(self, argument: str) -> bool:
-        """By its name, or as part of a `Shape`."""
+        """Whether the network takes an argument, by its name or as part of a `Shape`."""
         part = self.parts[NETWORK]
         return part.takes(argument) or (part.takes("shape") and hasattr(self._shape, argument))
 

@@ -114,7 +114,7 @@ def write_code(code: Mapping[str, Code], root: Path) -> None:
 
 
 def _with_imports(folder: Path, entries: list[str]) -> dict[str, str]:
-    """These files of `folder`, and those in it that their import statements reach."""
+    """These files of `folder`, and the others in it that their import statements reach."""
     files: dict[str, str] = {}
     pending = list(entries)
     while pending:

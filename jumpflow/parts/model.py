@@ -51,7 +51,7 @@ class Model:
 
     @cached_property
     def encoders(self) -> dict[str, "Encoder"]:
-        """Those of its conditions. They need packages that a bare GPU machine may lack, and so are imported here."""
+        """The conditions' encoders. They are imported here, as a bare GPU machine may lack their packages."""
         if not self.blueprint.conditions:
             return {}
         from .conditions import encoders_of
@@ -81,11 +81,11 @@ class Model:
         return max(1, batch_size * usual // max(usual, longest))
 
     def packed_weights(self) -> PackedWeights | None:
-        """For one piece of work. The copies outlast it, so that only the first pays for them."""
+        """Use packed weights for one piece of work. They outlast it, so that only the first pays for them."""
         return None if self.copies is None else PackedWeights(self.copies)
 
     def keep_unrounded(self, state: State) -> None:
-        """So that `scoring` is in float32. Only the weights that were rounded are kept a second time."""
+        """Keep a second copy of the weights that are rounded, so that `scoring` is in float32."""
         own = tensors_of(self.network)
         self.unrounded = {name: stored for name, stored in state.items() if own[name].dtype != stored.dtype}
 

@@ -36,7 +36,7 @@ def _source(target: Any) -> str | None:
 
 
 def _described(value: Any, within: tuple[int, ...]) -> str:
-    """One line, which is the same in every process. `within` has the ids of what the value was found in."""
+    """Describe a value in one line that is the same in every process. `within` has the ids of its containers."""
     if isinstance(value, CONSTANTS):
         return repr(value)
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -79,7 +79,7 @@ def _compiled(code: CodeType) -> list[Any]:
 
 
 def _values_of(function: FunctionType) -> dict[str, Any]:
-    """Its defaults, and the settings around it that it reads. A list there, or what it assigns to, may be its log."""
+    """A function's defaults, and the settings that it reads. A list there, or what it assigns to, may be its log."""
     around = inspect.getclosurevars(function)
     assigned = {
         step.argval for step in dis.get_instructions(function) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")

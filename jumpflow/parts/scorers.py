@@ -22,7 +22,7 @@ Verdict = np.ndarray | dict[str, float]  # a score for each sample, or results o
 
 
 class Scorer:
-    """As it stands, a reward. A `Metric` is also offered the real records, and may judge the whole set."""
+    """A function that scores samples, as a reward does. A `Metric` also gets the real records and the whole set."""
 
     EXPECTED = "a number for each sample"
     OFFERED: tuple[str, ...] = (
@@ -43,7 +43,7 @@ class Scorer:
 
     @classmethod
     def all_of(cls, key: str, selection: Selection) -> list[Self]:
-        """Those that a training config names under `key`."""
+        """The scorers that a training config names under `key`."""
         names = listed(selection.values[key])
         return [cls(key, name, selection.code.get(f"{key}.{bare_name(name)}")) for name in names]
 

@@ -88,7 +88,7 @@ class Selection:
 
     @property
     def source_name(self) -> str | None:
-        """None if the path has no source."""
+        """The name of the source distribution, or None if the path has none."""
         return self.config.flow.source_distribution if self[PATH].takes("source") else None
 
     @property

@@ -55,7 +55,7 @@ def _latex(text: str) -> str:
 
 
 def as_csv(study: Study) -> str:
-    """Each result is two columns of numbers. The warnings are in a last column."""
+    """The table as CSV. Each result is two columns of numbers, and the warnings are in a last column."""
     file, warnings = io.StringIO(), " ".join(study.warnings())
     writer = csv.writer(file, lineterminator="\n")
     results = [f"{name}, {part}" for name in study.results.values() for part in ("mean", "standard deviation")]

@@ -31,7 +31,7 @@ def as_markdown(table: Table) -> str:
 
 
 def name_of_bound(key: str, bound: Mapping[str, Any] | None = None) -> str:
-    """In words, from its key and its entry in a result."""
+    """A bound's name in words, from its key and its entry in a result."""
     steps, network = ((bound or {}).get(name) for name in ("steps", "network"))
     of_the_network = f" of the network {network}" if network else ""
     if key in LOSSES:
@@ -49,7 +49,7 @@ def bound_name(path: str | None, metrics: Sequence[Mapping[str, Any]]) -> str:
 
 
 def bounds_in(data: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Those of one data set's result, by key. The first is the one that is reported."""
+    """The bounds in one data set's result, by key. The first is the one that is reported."""
     return ((key, bound) for key, bound in data.items() if isinstance(bound, dict) and "nats_per_token" in bound)
 
 
@@ -102,7 +102,7 @@ def quality_table(result: dict[str, Any]) -> Table | None:
 
 
 def sampling_settings(result: dict[str, Any]) -> str:
-    """In brackets, those that are not the defaults."""
+    """The sampling settings that are not the defaults, in brackets."""
     defaults, config = asdict(SampleOptions()) | dict.fromkeys(OF_THE_LOADING), result["config"]
     shown = [
         key
@@ -121,7 +121,7 @@ def metric_values(name: str, summary: Mapping[str, Any]) -> Iterator[tuple[str, 
 
 
 def task_values(data: Mapping[str, Any]) -> list[tuple[str, float, float | None]]:
-    """Those of one data set's result."""
+    """The task metrics in one data set's result."""
     return [each for name in data.get("task", {}).get("metrics", ()) for each in metric_values(name, data[name])]
 
 

@@ -78,7 +78,7 @@ class Record:
 
     @property
     def identity(self) -> str:
-        """Its settings, in which a file whose contents are known counts wherever it lies."""
+        """The run's settings, in which a file whose contents are known counts wherever it lies."""
         settings = dict(self.settings)
         for key in [key for key in settings if key + CONTENTS in settings]:
             settings[key] = [bare_name(name) for name in listed(settings[key]) if is_users(name)]
@@ -100,7 +100,7 @@ class Record:
 
     @cached_property
     def evaluations(self) -> list[tuple[str, str, dict[str, Any], dict[str, Any]]]:
-        """Those of the last step, oldest first: each data set's contents, its name, its part and the whole result."""
+        """The last step's evaluations, oldest first: a data set's contents, name and part, and the whole result."""
         found = []
         for result in filter(self.is_of_last_step, self.records):
             if result["config"].get("chat") == (self.config["data.prompt_format"] == "chat"):
@@ -197,7 +197,7 @@ class Study:
 
     @cached_property
     def keys(self) -> list[str]:
-        """Those that differ between the groups. Contents are shown only where no other key tells them apart."""
+        """The keys that differ between the groups. Contents are shown only where no other key tells them apart."""
         every = dict.fromkeys(key for group in self.groups for key in group.settings)
         differing = [key for key in every if self._kinds(key) > 1]
         keys = [key for key in differing if not key.endswith(CONTENTS)]
@@ -226,7 +226,7 @@ class Study:
         return titles
 
     def _data_names(self) -> dict[str, str]:
-        """By contents: the shortest of a data set's name, its path, and its name with its hash that no other has."""
+        """For each data set's contents, the shortest unique one of its name, its path, and its name with its hash."""
         spellings: dict[str, list[str]] = {}
         for contents, name, data, _ in (each for run in self.runs for each in run.evaluations):
             path = str(Path(*Path(data.get("path", name)).parts[-2:]))

@@ -42,7 +42,7 @@ def encoded(model: Model, cells: Sequence[Cells], places: Sequence[str]) -> list
 
 
 def typed_values(model: Model, options: SampleOptions) -> Values:
-    """Those of `conditions.NAME=VALUE`. An array may be given as the path of a .npy file."""
+    """The values of `conditions.NAME=VALUE`. An array may be given as the path of a .npy file."""
     cells: dict[str, Any] = dict(options.conditions)
     for name, cell in cells.items():
         if is_missing(cell):
@@ -57,7 +57,7 @@ def typed_values(model: Model, options: SampleOptions) -> Values:
 
 
 def from_python(model: Model, conditions: Any, count: int | None = None) -> list[Values]:
-    """From a dict of values or of their lists, a list of dicts, or a DataFrame. With `count`, each is such a list."""
+    """Read a dict of values or of their lists, a list of dicts, or a DataFrame. With `count`, each value is a list."""
     if is_frame(conditions) or isinstance(conditions, list | tuple):
         cells = as_list(conditions)
     elif isinstance(conditions, Mapping):
@@ -99,7 +99,7 @@ def _is_several(value: Any, condition: Condition, encoder: Encoder) -> bool:
 
 
 def in_step(lists: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
-    """Their items side by side. A list of one item stands for as many as the others have."""
+    """The lists' items side by side. A list of one item stands for as many as the others have."""
     sizes = {name: len(own) for name, own in lists.items() if len(own) != 1}
     if len(set(sizes.values())) > 1:
         counts = " and ".join(f"{name} has {size:,}" for name, size in sizes.items())

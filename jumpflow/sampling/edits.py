@@ -19,7 +19,7 @@ from .prompts import Prompt
 
 @dataclass(frozen=True)
 class PartialEdit(PartialSample):
-    """It has one window, which is the whole sequence."""
+    """An edit flow's unfinished sample. It has one window, which is the whole sequence."""
 
     @classmethod
     def of(

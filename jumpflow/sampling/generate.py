@@ -291,7 +291,7 @@ class Sampling:
             )
 
     def total_cost(self) -> Cost:
-        """Over all ranks. Every rank must ask."""
+        """The cost of sampling, summed over all ranks. Every rank must ask."""
         costs = self.ranks.gathered(self.cost)
         calls, passes, tokens = np.sum([(cost.calls, cost.passes, cost.tokens) for cost in costs], axis=0).tolist()
         return Cost(calls, passes, tokens, self.cost.seconds)

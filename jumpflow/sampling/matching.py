@@ -55,7 +55,7 @@ class Gaps(NamedTuple):
         return cls(tuple(sizes), canvas.has_gaps)
 
     def kinds(self) -> list[Kind]:
-        """That of each free position."""
+        """The kind of each free position."""
         return [
             Kind(Place.A_TOKEN if number else place, self.are_typed and number == size - 1)
             for place, size in self.sizes
@@ -94,7 +94,7 @@ class Matching:
         self.plans = {gaps: self._plan(gaps) for gaps in all_gaps}
 
     def constraint(self, sample: PartialSample, before: Request | None) -> Constraint:
-        """For the sample's current window. `before` is the request that drew the window before it."""
+        """The constraint on the sample's current window. `before` is the request that drew the window before it."""
         plan, free = self.plans[Gaps.of(sample.canvas)], np.flatnonzero(sample.sequence.free)
         first, end = np.searchsorted(free, [sample.drawn_before, sample.window.stop])
         state = START

@@ -24,7 +24,7 @@ READS_BACK = {
 
 
 class SampleFile:
-    """It is opened by the first sample, so that a job that fails at once spares an earlier file."""
+    """A file of samples. The first sample opens it, so that a job that fails at once spares an earlier file."""
 
     def __init__(self, name: str, responses_only: bool) -> None:
         self.path, self.responses_only = Path(name).expanduser(), responses_only

@@ -25,7 +25,7 @@ from .samples import Sample
 
 @dataclass(frozen=True)
 class PartialSample:
-    """It ends at the first of the tokens `ends`, or of the strings `stop`.
+    """A sample that is being drawn. It ends at the first of the tokens `ends`, or of the strings `stop`.
 
     It never changes, so particles can share it.
     """
@@ -46,7 +46,7 @@ class PartialSample:
     def of(
         cls, prompt: Prompt, prompt_format: PromptFormat, model: Model, options: SampleOptions, ends: list[int]
     ) -> Self:
-        """Before anything is drawn."""
+        """The sample as it is before anything is drawn."""
         own = canvas(prompt, prompt_format, model.layout, options, stops=bool(ends), is_paired=model.config.data.paired)
         return cls(prompt, own, ends, listed(options.stop), model.path.block_size, own.sequence)
 
@@ -116,13 +116,13 @@ class PartialSample:
         return self._end() is not None or self._has_stop_string()
 
     def written_out(self) -> tuple[str, str]:
-        """Its whole text and its response, as far as they are drawn, and up to any stop string."""
+        """The whole text and the response, as far as they are drawn, and up to any stop string."""
         text, response = self._written_out(self._stop_string_end())
         kept = min((response.find(stop) for stop in self.stop if stop in response), default=len(response))
         return text[: len(text) - len(response) + kept], response[:kept]
 
     def as_sample(self) -> Sample:
-        """Its text and what it was drawn for, without its tokens."""
+        """The sample's text and what it was drawn for, without its tokens."""
         prompt, (text, response) = self.prompt, self.written_out()
         drawn_for = {"prompt": prompt.text, "label": prompt.label, "given": prompt.given}
         return Sample(text, [], response=response, value=text, conditions=shown(prompt.conditions), **drawn_for)

@@ -72,7 +72,7 @@ def _rows(path: Path, reading: Reading, model: Model) -> Rows:
 
 
 def _cells(row: dict[str, object], names: list[str], where: str) -> dict[str, object]:
-    """Those of these columns that the row has."""
+    """The row's cells in those of these columns that it has."""
     cells = {}
     for name in names:
         with suppress(MissingColumn):

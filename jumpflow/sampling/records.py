@@ -29,7 +29,7 @@ from .samples import Sample
 
 @dataclass(frozen=True)
 class PartialRecord(PartialSample):
-    """It has one window, which is the whole sequence."""
+    """A record that is being drawn. It has one window, which is the whole sequence."""
 
     must_be_present: np.ndarray | None = None
     key: Sequence[int] = ()

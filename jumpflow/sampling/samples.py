@@ -43,7 +43,7 @@ class Sample:
 
     @property
     def short_conditions(self) -> dict[str, Any]:
-        """Those that a line of JSON shows: the numbers and the texts."""
+        """The conditions that a line of JSON shows, which are the numbers and the texts."""
         return {name: cell for name, cell in self.conditions.items() if isinstance(cell, str | int | float)}
 
 

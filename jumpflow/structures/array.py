@@ -22,7 +22,7 @@ MOST_DRAWN = 40
 
 
 class Array(Structure):
-    """Its cells have the values from `low` to `high`. In a partial array, −1 marks a cell to generate."""
+    """An array whose cells have the values from `low` to `high`. In a partial array, −1 marks a cell to generate."""
 
     suffixes = (".npy", ".npz", ".jsonl")
     default_keys: ClassVar = {"optim.n_iters": 1500, "training.num_samples": 20}
@@ -142,7 +142,7 @@ class Array(Structure):
 
 
 def _arrays_of(path: Path, reading: Reading) -> dict[str, np.ndarray]:
-    """All but the conditions, which may be far larger, and are never read whole."""
+    """A file's arrays, apart from the conditions, which may be far larger and are never read whole."""
     if suffix_of(path) not in (".npy", ".npz"):
         raise UserError(f"data.structure=array reads .npy, .npz and .jsonl files, and not {path}.")
     with open_bytes(path) as stream:

@@ -115,7 +115,7 @@ class Codebooks(Array):
 
 
 def _unpadded(record: Any) -> np.ndarray:
-    """Without the frames of −1 at its end."""
+    """A clip without the frames of −1 at its end."""
     if (clip := integers(record)).ndim < 2:
         raise UserError(f"data.codebooks needs clips of shape [frames, codebooks], and one has {list(clip.shape)}.")
     return clip[: np.flatnonzero((clip != GENERATE).any(tuple(range(1, clip.ndim)))).max(initial=-1) + 1]

@@ -62,7 +62,7 @@ class Inference:
         return [self._column(name, own, mark) for name, own in distinct.items()]
 
     def _spellings(self, cells: Counter[Any], of_numbers: bool) -> list[str]:
-        """Those of a missing value. Among codes of two capitals, NA is one of them."""
+        """The spellings of a missing value. Among codes of two capitals, NA is a code."""
         if self.missing is not None:
             return ["", *self.missing]
         others = [cell for cell in cells if cell not in MISSING]
@@ -158,7 +158,7 @@ def _marks(cells: Any) -> list[str]:
 
 
 def _mostly(cells: Counter[Any], holds: Any) -> bool:
-    """It is judged by 200 of the distinct cells."""
+    """Whether most cells pass a test, as judged by 200 of the distinct ones."""
     some = list(cells)[:: len(cells) // 200 + 1]
     return bool(some) and sum(bool(holds(cell)) for cell in some) >= MOSTLY * len(some)
 

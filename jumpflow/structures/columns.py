@@ -64,7 +64,7 @@ def key_of(cell: Any) -> str:
 
 @dataclass(frozen=True)
 class Column:
-    """This one is not modelled, since it holds ids or free text. It is empty in a sample, unless it is given."""
+    """The base of columns, and one of ids or free text. That is not modelled, and is empty in a sample unless given."""
 
     kind: ClassVar[str] = "ids or free text"
 
@@ -210,7 +210,7 @@ class Numbers(Binned):
 
 @dataclass(frozen=True)
 class Dates(Binned):
-    """Its numbers count units of so many seconds since 1970."""
+    """A column of dates, as numbers that count units of so many seconds since 1970."""
 
     kind = "dates"
 

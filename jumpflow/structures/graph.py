@@ -161,7 +161,7 @@ class Graph(Structure):
         return self._tokens(nodes, adjacency, self.order(adjacency, rng.permutation(len(nodes))), padding=0), given
 
     def epochs(self, count: int) -> float:
-        """Each shows a graph in another order."""
+        """The default number of epochs. Each epoch shows a graph in another order."""
         return 100
 
     @property

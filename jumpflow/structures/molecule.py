@@ -34,7 +34,7 @@ def chem() -> Any:
 
 
 def parsed(smiles: Any) -> Any:
-    """None unless it is a molecule. RDKit would take the empty text for one, and all after a blank for its name."""
+    """The molecule, or None. RDKit would take the empty text for one, and all after a blank for its name."""
     return chem().MolFromSmiles(smiles) if isinstance(smiles, str) and smiles.split() == [smiles] else None
 
 

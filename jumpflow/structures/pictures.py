@@ -11,7 +11,7 @@ PICTURES = (".png", ".svg", ".pdf")
 
 
 def picture(structure: Structure, records: Sequence[Any], real: Sequence[Any], suffix: str = ".png") -> bytes | None:
-    """None if the structure draws nothing."""
+    """A picture of the records, or None if the structure draws nothing."""
     figure = extra("plots", "matplotlib.figure").Figure(layout="constrained")
     structure.draw(figure, records, real)
     if not figure.axes:

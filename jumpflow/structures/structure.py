@@ -40,7 +40,7 @@ class Example(NamedTuple):
 
 
 class Structure(ABC):
-    """It is made from what `fit` returns, and that is stored with the run."""
+    """A kind of record, and its tokens. It is made from what `fit` returns, which is stored with the run."""
 
     sizes: Sequence[int]
     """How many tokens each field has."""
@@ -56,7 +56,7 @@ class Structure(ABC):
 
     @classmethod
     def read(cls, path: Path, reading: Reading) -> Iterator[Example]:
-        """By default, JSON Lines. The record is an object's `value`, or else the whole object."""
+        """Read a file's records: by default from JSON Lines, as each object's `value`, or else the whole object."""
         for where, row in json_values(path, reading.encoding):
             if not isinstance(row, dict):
                 raise UserError(f'{where}: expected an object, such as {{"value": ...}}, not {str(row)[:40]}.')
@@ -179,7 +179,7 @@ def checked(tokens: Any, structure: Structure, least: int = -2) -> np.ndarray:
 
 
 def without_conditions(row: Mapping[str, Any], reading: Reading) -> dict[str, Any]:
-    """As everywhere, a column's case and outer spaces do not count."""
+    """A row without its conditions' columns. As everywhere, a column's case and outer spaces do not count."""
     names = {name.casefold() for name in getattr(reading, "condition_columns", ())}
     return {name: cell for name, cell in row.items() if name.strip().casefold() not in names}
 
@@ -205,7 +205,7 @@ def check_length(length: int, what: str) -> None:
 
 
 def panels(figure: Any, count: int, per_row: int, size: tuple[float, float]) -> list[Any]:
-    """So many axes in a grid, each of this size in inches."""
+    """A grid of so many axes, each of this size in inches."""
     columns = min(per_row, count)
     rows = -(-count // columns)
     figure.set_size_inches(columns * size[0], rows * size[1])

@@ -105,7 +105,7 @@ class Table(Structure):
         return {"columns": [{"kind": column.kind, **asdict(column)} for column in columns]}
 
     def tidy(self, record: Any) -> Row:
-        """It has only the columns that the record has."""
+        """The record as a row that has only the record's own columns."""
         if not isinstance(record, Mapping):
             raise UserError(f"a row is a dict from columns to values, and not a {type(record).__name__}.")
         row = {}
@@ -157,7 +157,7 @@ class Table(Structure):
         return record | {name: value for name, value in self.tidy(given).items() if value is not None}
 
     def epochs(self, count: int) -> float:
-        """With more, the samples of a small table come closer to its rows than to held-out ones."""
+        """The default number of epochs. With more, a small table's samples come closer to its rows than to new ones."""
         return min(40, count**0.5 / 4)
 
     def describe(self) -> str:

@@ -19,7 +19,7 @@ FAILED_FILE = "failed"
 
 
 def state(point: Point) -> tuple[str, int]:
-    """One of finished, running, queued, failed, stopped and new; and the step that is saved."""
+    """A point's state (finished, running, queued, failed, stopped or new), and the step that is saved."""
     step, latest = 0, WorkDir(point.folder).latest
     if latest.exists():
         try:

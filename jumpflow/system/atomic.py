@@ -79,7 +79,7 @@ def append_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, contents: bytes) -> None:
-    """It writes through a symbolic link, and a file that it replaces keeps its permissions."""
+    """Write a file atomically, also through a symbolic link. A file that is replaced keeps its permissions."""
     contents, target = compressed(path, contents), Path(os.path.realpath(path))
     if is_stream(path):
         with naming(path), path.open("ab") as stream:

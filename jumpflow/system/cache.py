@@ -61,7 +61,7 @@ def try_to_cache(folder: Path, fill: Callable[[Path], None], thorough: bool = Tr
 
 
 def _checked_manifest(folder: Path, thorough: bool) -> dict[str, Any] | None:
-    """None unless every file is as it was written."""
+    """A cached folder's manifest, or None unless every file is as it was written."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text())
         for name, (size, modified, sha256) in manifest["files"].items():

@@ -103,7 +103,7 @@ _current: ContextVar[PackedWeights | None] = ContextVar("packed_weights", defaul
 
 @contextmanager
 def fixed_weights(packed: PackedWeights | None) -> Iterator[None]:
-    """In here, products with few rows use `packed`."""
+    """Within this context, products with few rows use `packed`."""
     token = _current.set(packed)
     try:
         yield

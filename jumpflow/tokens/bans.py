@@ -12,7 +12,7 @@ RESERVED = re.compile(r"\[unused\d+\]|<unused\d+>|<\|reserved_\w+\|>|madeupword\
 
 
 def banned_ids(entries: Sequence[int | str] | None, tokenizer: Tokenizer) -> tuple[int, ...]:
-    """With the reserved tokens, unless the list is empty."""
+    """The ids that may not be drawn. They include the reserved tokens, unless the list is empty."""
     if entries is not None and not entries:
         return ()
     ids = {*_reserved(tokenizer), *(_id_of(entry, tokenizer) for entry in entries or ())}

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def label_edges(prepared: Prepared, data: DataConfig, stated: Mapping[str, Any]) -> list[float] | None:
-    """For a new run, which keeps them in its config, so that any later data is binned alike."""
+    """The edges of a new run's label bins. It keeps them in its config, so that any later data is binned alike."""
     edges = _quantiles(prepared.train, data.label_bins) if isinstance(data.label_bins, int) else data.label_bins
     if stated.get("data.label_edges") not in (None, edges):
         raise UserError("data.label_edges is filled in by the run. Give edges of your own as data.label_bins.")

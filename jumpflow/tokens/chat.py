@@ -27,7 +27,7 @@ IDENTIFIER = re.compile(r"(.*_)?(id|idx|uuid|index)|")  # the name of a field th
 
 @lru_cache(maxsize=4)
 def chat_of(tokenizer: Tokenizer) -> "Chat":
-    """It is kept, since making it parses the whole tokenizer."""
+    """A tokenizer's chat template. It is cached, since making it parses the whole tokenizer."""
     return Chat(tokenizer)
 
 

@@ -181,7 +181,7 @@ def _divisible(data: DataConfig) -> float:
 
 
 def _caps(corpus: Located) -> list[float]:
-    """Tokens to store on each side. A held-out share keeps its proportion to the slice."""
+    """How many tokens to store on each side. A held-out share keeps its proportion to the slice."""
     cap, holdout = corpus.reading.max_tokens or math.inf, corpus.holdout
     return [cap] if holdout is None else [cap, cap * holdout / (1 - holdout) if holdout < 1 else math.inf]
 

@@ -140,7 +140,7 @@ class PromptFormat:
 
     @cached_property
     def _markup(self) -> re.Pattern[str] | None:
-        """It finds the special tokens that the chat template writes."""
+        """A pattern that finds the special tokens that the chat template writes."""
         if not isinstance(self.tokenizer, Subwords) or not has_template(self.tokenizer):
             return None
         template, named = self.tokenizer.spec["chat"]["template"], self.tokenizer.spec["chat"]["tokens"]

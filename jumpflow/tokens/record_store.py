@@ -36,7 +36,7 @@ class RecordStore(Store):
     files: RecordFiles
 
     def example(self, index: int) -> Example:
-        """As it was read, with all that its tokens do not hold."""
+        """A record as it was read, with all that its tokens do not hold."""
         return self.files.examples[self.documents["record"][index]]
 
     def records(self, structure: Structure, most: int | None = None) -> list[Any]:

@@ -41,7 +41,7 @@ class Encoder:
         return self.kind(**json.loads(tokenizer.spec["state"]))
 
     def fitted(self, corpora: Corpora, fit: Callable[[list[Any]], Any], options: Any) -> Tokenizer:
-        """It is fitted to the validation records too, so that it can encode them."""
+        """The fitted structure's ids. It is fitted to the validation records too, so that it can encode them."""
 
         def make() -> Tokenizer:
             everything = (RecordFiles(self.kind, corpus).examples for corpus in (*corpora.train, *corpora.valid))

@@ -16,7 +16,7 @@ BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {
 
 @lru_cache(maxsize=4)
 def spelling(tokenizer: Tokenizer, at_start: bool) -> list[bytes | None]:
-    """At the start of a text, or after another token. A special token has None."""
+    """Each token's bytes, at the start of a text or after another token. A special token has None."""
     ids = range(tokenizer.vocab_size)
     special = {tokenizer.eos, tokenizer.bos}
     if isinstance(tokenizer, Subwords):
@@ -39,7 +39,7 @@ def _is_plain(text: str) -> bool:
 
 
 def _raw(tokenizer: Tokenizer, token: int, text: str) -> bytes:
-    """Of a token whose `text` has the replacement character."""
+    """The bytes of a token whose `text` has the replacement character."""
     if isinstance(tokenizer, Bytes):
         return bytes([token])
     if isinstance(tokenizer, Subwords):

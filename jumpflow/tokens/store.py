@@ -103,7 +103,7 @@ class Store:
         return np.zeros_like(sizes) if self.summary.get("lossy") else sizes
 
     def first(self, tokenizer: Tokenizer, documents: int | None, tokens: int | None) -> "Store":
-        """Its start: at most so many documents, and so many tokens. The last text is cut there, but no prompt."""
+        """The store's start, of at most so many documents and tokens. The last text is cut there, but no prompt."""
         records = self.documents[:documents]
         records = records[: np.searchsorted(records["end"], tokens or np.inf) + 1].copy()
         text_start = self.document_start(len(records) - 1) + int(records["given"][-1])

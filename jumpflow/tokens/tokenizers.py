@@ -199,7 +199,7 @@ class Subwords(Tokenizer):
 
 
 class Identity(Tokenizer):
-    """For data that is ids already. Its text is the ids, with spaces between.
+    """The tokenizer for data that is ids already. Its text is the ids, with spaces between.
 
     With no `eos` among its `size` ids, documents are joined with nothing between, unless `eos` is one more id.
     """

@@ -106,7 +106,7 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def _as_file(texts: Iterable[Any], stated: dict[str, Any]) -> Path:
-    """They go into the cache as JSON Lines, and are then read as any file is."""
+    """Write data from Python into the cache as JSON Lines, so that it is read as any file is."""
     gives_no_rows = isinstance(texts, str | bytes | Mapping) or hasattr(texts, "columns")  # a data frame gives names
     if gives_no_rows or not isinstance(texts, Iterable):
         raise UserError("texts is a list of texts or of dicts, or one datasets.Dataset, such as a split of several.")

@@ -123,7 +123,7 @@ class Learner:
                 )
 
     def _compute_gradient(self, step: int) -> Tally:
-        """That of Σ total / Σ count, over all micro-batches and ranks. The count is known before the last backward."""
+        """Compute the gradient of Σ total / Σ count, with both sums over all micro-batches and ranks."""
         tally, batches = Tally(), self._batches(step)
         for batch in batches:
             is_last = batch is batches[-1]
@@ -186,7 +186,7 @@ class Learner:
         return {name: whole(tensor.detach()) for name, tensor in state.items()}
 
     def ema_model(self, dtype: torch.dtype | None = None) -> Model:
-        """It may share its tensors with the learner, and so is good until the next step."""
+        """The model with averaged weights. It may share the learner's tensors, so it is good until the next step."""
         return Model(self.blueprint, self._ema_state(), self.device, dtype or self.dtype, packs=False)
 
     def checkpoint(
@@ -212,7 +212,7 @@ class Learner:
         )
 
     def _objectives_own(self) -> State:
-        """Its copies of the network have the frozen weights too, which are stored once."""
+        """The objective's own state. Its copies of the network have the frozen weights too, which are stored once."""
         copies = [name for name, module in self.objective.named_children() if type(module) is type(self.network)]
         state = tensors_of(self.objective)
         for attribute, (name, weights) in product(copies, (self._frozen() | self.frozen_of_copies).items()):

@@ -79,7 +79,7 @@ class Training:
         return signalled
 
     def share_between_steps(self) -> float:
-        """Of the time of this job, or 0 if it was too short for that to matter."""
+        """The share of this job's time that passed between steps, or 0 if the job was too short for it to matter."""
         total = sum(self.seconds.values())
         return self.seconds["between steps"] / total if total > SHORT_JOB else 0
 
@@ -151,7 +151,7 @@ class Training:
             self.history.unlogged.append(values)
 
     def _training_metrics(self) -> dict[str, float]:
-        """Means over the steps since the last line."""
+        """The training metrics, as means over the steps since the last line."""
         self._collect()
         means = _pooled({name: (value, 1) for name, value in values.items()} for values in self.history.unlogged)
         self.history.unlogged = []

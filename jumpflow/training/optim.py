@@ -34,7 +34,7 @@ def rate_factor(optim: OptimConfig, step: int) -> float:
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """[n, rows, columns] with every singular value brought near 1."""
+    """Matrices [n, rows, columns], with every singular value brought near 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)

@@ -136,7 +136,7 @@ def _check_size(blueprint: Blueprint, network: nn.Module) -> None:
 
 
 def _warn_of_idle_keys(blueprint: Blueprint, network: nn.Module, stated: Collection[str]) -> None:
-    """These are no errors, as one command or one preset of sizes may serve several networks."""
+    """Warn of keys that the network ignores. They are no errors, as one preset of sizes may serve several networks."""
     part = blueprint.parts[NETWORK]
     idle = [f"model.{name}" for name in SIZES if f"model.{name}" in stated and not blueprint.network_takes(name)]
     if idle:

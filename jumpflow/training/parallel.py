@@ -146,7 +146,7 @@ def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor]:
-    """Those that are saved."""
+    """The module's buffers that are saved."""
     if next(module.buffers(), None) is None:
         return {}
     return {

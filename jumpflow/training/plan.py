@@ -47,7 +47,7 @@ class Plan:
     resumed: Checkpoint | None = None
 
     def without_weights(self) -> "Plan":
-        """For once the learner has its own. Every rank would otherwise keep a checkpoint for the whole job."""
+        """The plan, once the learner has its weights. Every rank would otherwise keep a checkpoint to the end."""
         resumed = self.resumed and replace(self.resumed, model=None, ema=None, training=None, frozen={})
         return replace(self, weights=None, resumed=resumed)
 
@@ -87,7 +87,7 @@ def make_plan(keys: dict[str, Any], folder: WorkDir | None) -> Plan:
 
 
 def _defaults_of_structure(selection: Selection, origin: Checkpoint | None) -> dict[str, Any]:
-    """They follow from the fitted structure, and from the number of records."""
+    """The defaults that follow from the fitted structure, and from the number of records."""
     if "stdlib" in listed(selection.config.data.train):
         raise UserError(f"data.structure={selection.config.data.structure} needs records. Set data.train.")
     check_before_reading(selection)

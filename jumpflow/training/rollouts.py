@@ -44,7 +44,7 @@ class RolloutSampler:
             require_references(self.reward, store, self.options)
 
     def __call__(self, network: nn.Module, batch: Batch, count: int) -> Rollouts:
-        """What goes wrong on one rank is raised on all."""
+        """Draw and reward a step's samples. What goes wrong on one rank is raised on all."""
         rollouts, failure = None, None
         try:
             rollouts = self._rollouts(network, batch, count)

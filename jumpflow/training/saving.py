@@ -51,7 +51,7 @@ class Saver:
         self.frozen_file = contents["frozen"] if self.learner.frozen_is_fixed else None
 
     def wait(self) -> None:
-        """Until the last save is on the disk."""
+        """Wait until the last save is on the disk."""
         self.ranks.on_first(self._finish)
 
     def check(self) -> None:

@@ -64,7 +64,7 @@ class Stated:
 
     @property
     def fixed_code(self) -> dict[str, Code]:
-        """Of the parts that a resume cannot change. It may fix a metric, a reward or a sampler."""
+        """The code of the parts that a resume cannot change, which leaves out metrics, rewards and samplers."""
         return {key: code for key, code in self.code.items() if key in BUILT_IN or key.startswith(CONDITIONS)}
 
     def edited_since(self, stored_code: Mapping[str, Code]) -> list[str]:
@@ -95,7 +95,7 @@ def fresh(stated: Stated, earlier: Keys | None = None, earlier_code: Mapping[str
 
 
 def defaults_of_size(config: TrainConfig) -> Keys:
-    """Those of a new network from the width of `model=small` on. The usual defaults were tuned on the tiny one.
+    """The defaults of a new network from the width of `model=small` on. The usual ones were tuned on the tiny one.
 
     Muon's recipe is that of nanochat, which was tuned at this width. The intervals, and AdamW's rate when it is alone,
     are those of Meta's flow_matching text example, which has this size. A shorter run still validates ten times.

@@ -18,7 +18,7 @@ from ..tokens.tokenizers import Identity, Tokenizer
 
 
 def offered_tensors(selection: Selection, data: Prepared, inherited: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those that the model of `init_from` has are `inherited`, since its weights go with them."""
+    """The tensors that parts may ask for. Those of `init_from` are `inherited`, since its weights go with them."""
     tensors, config = dict(inherited), selection.config
     if "counts" not in tensors and any(part.takes("counts") for part in selection.flow_parts()):
         tensors["counts"] = _token_counts(data, config.data.weights)
@@ -36,7 +36,7 @@ def check_files_unchanged(blueprint: Blueprint, stated: Mapping[str, Any]) -> No
 
 
 def _token_counts(data: Prepared, weights: list[float] | None) -> Tensor:
-    """As the model will meet the tokens, each corpus at its weight."""
+    """Each token's count as the model will meet it, with each corpus at its weight."""
     counts = torch.stack([torch.from_numpy(store.counts) for store in data.train]).double()
     if weights:
         shares = torch.tensor(weights, dtype=torch.float64) / sum(weights)

@@ -54,7 +54,7 @@ class Validation:
         self._check_best(blueprint)
 
     def _check_best(self, blueprint: Blueprint) -> None:
-        """As far as it can be known before anything is logged: an objective and a metric name their own values."""
+        """Check the criterion before anything is logged. The values of objectives and metrics are not known yet."""
         name = self.training.criterion.name
         measured = list(distinct_bounds(blueprint.path) or LOSSES)
         if blueprint.config.flow.ar_weight:

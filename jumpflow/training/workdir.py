@@ -35,7 +35,7 @@ SAID_AFTER_A_SAVE = re.compile(rb" (Saved and stopped at|Stopped early at|Finish
 
 
 def _job_tag(request: Request) -> str:
-    """The same for every rank and every restart of one job. Slurm and torchrun keep a job's id when they restart it."""
+    """A tag that all ranks and restarts of one job share. Slurm and torchrun keep a job's id when they restart it."""
     return digest(os.environ.get("SLURM_JOB_ID") or os.environ.get("TORCHELASTIC_RUN_ID"), request.stated)[:6]
 
 
@@ -155,7 +155,7 @@ class WorkDir:
                     shutil.copyfile(file, aside)
 
     def numbered(self) -> list[Path]:
-        """Oldest first."""
+        """The numbered checkpoints, oldest first."""
         return sorted(self.checkpoints.glob("step_[0-9]*[0-9].pth"), key=lambda file: (len(file.name), file.name))
 
     def resumable(self) -> Checkpoint | None:

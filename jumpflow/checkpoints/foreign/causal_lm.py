@@ -88,7 +88,7 @@ def _template_has_bos(tokenizer: Subwords) -> bool:
 
 
 def _stop_tokens(published: Published) -> list[int]:
-    """Those that `generate` stops at: the ids in generation_config.json, or else those in config.json."""
+    """The tokens that `generate` stops at: the ids in generation_config.json, or else those in config.json."""
     stops = published.config.get("eos_token_id")
     if file := published.fetch("generation_config.json"):
         with well_formed(file):

@@ -14,7 +14,7 @@ ENCODER_LENGTH = 128
 
 
 def read(published: Published) -> Checkpoint:
-    """Its sequences are wrapped, as in its pretraining."""
+    """Read a masked language model. Its sequences are wrapped, as in its pretraining."""
     from ...model.encoder import Encoder
 
     name, options = published.name, published.hub_options
