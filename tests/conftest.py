@@ -4,11 +4,15 @@ import os
 import pytest
 import quick_hydra
 import torch
+from filelock import FileLock
 from support import Commands, write_corpus
 
 quick_hydra.install()
 gc.set_threshold(50_000, 20, 20)
 torch.set_num_threads(1)  # the tests run in several processes, on tiny models
+os.fsync = lambda descriptor: None  # no test cuts the power
+if not torch.cuda.is_available():  # seeding an absent device formats the whole stack, at every training step
+    torch.manual_seed = torch.default_generator.manual_seed
 os.environ |= {
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -41,9 +45,32 @@ def without_gradients():
         yield
 
 
+@pytest.fixture
+def without_listing_packages(monkeypatch):
+    """The evaluation harness runs `pip list` for the record of each evaluation."""
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+
+
 @pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    return write_corpus(tmp_path_factory.mktemp("corpus") / "sentences.txt")
+def made_once(tmp_path_factory):
+    """The path of this name in a folder that all workers share. The first to ask for it calls `make(path)`."""
+    own = tmp_path_factory.getbasetemp()
+    root = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "common"
+
+    def get(name, make):
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{path.parent.name}.lock"):
+            if not path.exists():
+                make(path)
+        return path
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def corpus(made_once):
+    return made_once("corpus/sentences.txt", write_corpus)
 
 
 @pytest.fixture(scope="session")
@@ -52,15 +79,11 @@ def cli(corpus, cache):
 
 
 @pytest.fixture(scope="session")
-def trained(cli, tmp_path_factory):
+def trained(cli, made_once):
     """A small finished run for a source, made once. Tests must not change it."""
-    runs = {}
 
     def get(source="mask"):
-        if source not in runs:
-            folder = tmp_path_factory.mktemp(source) / "run"
-            keys = ["data.tokenizer=bytes", "model.length=32", "optim.n_iters=200", "training.eval_freq=100"]
-            runs[source] = cli.train(folder, f"flow.source_distribution={source}", *keys)
-        return runs[source]
+        keys = ["data.tokenizer=bytes", "model.length=32", "optim.n_iters=200", "training.eval_freq=100"]
+        return made_once(f"{source}/run", lambda run: cli.train(run, f"flow.source_distribution={source}", *keys))
 
     return get

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ def environment(device: torch.device, ranks: int) -> dict[str, Any]:
     }
 
 
+@cache
 def _commit() -> str | None:
     """The checkout's commit, marked if there are changes on top of it. None for an installed package."""
     root = Path(__file__).parents[2]

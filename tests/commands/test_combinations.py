@@ -15,7 +15,7 @@ WORKS = "✓"
 MESSAGES = {
     "B": "from left to right|has an exact cache",
     "C": "autoregressive too",
-    "F": "needs (elbo|flow_bound|ancestral_step|corrector_step), which neither",
+    "F": "needs (elbo among|(flow_bound|ancestral_step|corrector_step), which neither)",
     "M": "the mask source",
     "N": "takes no labels|needs a network|would have no effect: none of model.architecture",
     "P": "positions that stay in place|flow.block_size would have no effect",

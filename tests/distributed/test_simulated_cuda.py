@@ -16,7 +16,8 @@ except Exception as error:
     print(repr(error))
     sys.exit(77)
 files = ["tests/distributed/test_gpu.py", "tests/simulated_cuda/test_commands.py"]
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", *files]))
+quicker = "not (follows_float32 and (uniform or blocks))"  # other tests train these; a simulated step is slow
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", quicker, *files]))
 """
 
 
@@ -28,6 +29,7 @@ def test_the_gpu_tests_and_the_commands_pass_on_a_simulated_device():
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(str(ROOT / "tests" / name) for name in ("simulated_cuda", "children"))
     }
+    env.pop("PYTEST_XDIST_WORKER", None)  # that pytest is no worker of this one
     result = subprocess.run([sys.executable, "-c", PROGRAM], cwd=ROOT, env=env, capture_output=True, text=True)
     if result.returncode == 77:
         pytest.skip(f"the simulated device cannot be built: {result.stdout.strip()[:200]}")

@@ -181,6 +181,7 @@ def test_the_frontier_has_a_point_for_each_setting_that_a_sampler_can_use(cli, t
     assert Path("frontier.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.usefixtures("without_listing_packages")
 def test_the_harness_runs_all_three_kinds_of_request(trained):
     import lm_eval.tasks
 

@@ -55,6 +55,7 @@ def test_generated_texts_are_equal_and_count_as_greedy(folder):
 
 
 @pytest.mark.parametrize("in_template", [False, True])
+@pytest.mark.usefixtures("without_listing_packages")
 def test_whole_tasks_with_few_shot_examples_are_equal(folder, in_template):
     rows = [{"q": q, "a": a, "b": b} for q, a, b in (("is it", "an", "no"), ("a", "owl", "me"), ("it ", "is", "saw"))]
     data = {"dataset_path": "json", "test_split": "train", "fewshot_split": "train", "doc_to_text": "q"}

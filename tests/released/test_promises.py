@@ -79,8 +79,9 @@ def test_a_stored_run_opens_unchanged(cli, release, name):
     (result,) = (json.loads(file.read_text()) for file in Path("run/evals").iterdir())
     bound = result.get("elbo") or result["step_bound"]
     assert f"{bound['nats_per_token']:.4f}" in Path("export/README.md").read_text()
-    cli("report", "run")
-    assert ("<td>ELBO</td>" if "elbo" in result else "4 steps") in Path("report.html").read_text()
+    report = "report.html" if name in ("mask", "own_path") else "report.md"  # a page's plots take long
+    cli("report", "run", f"output={report}")
+    assert ("ELBO" if "elbo" in result else "4 steps") in Path(report).read_text()
     assert snapshot("run") == before
 
 
