@@ -95,8 +95,8 @@ def read_export(contents: dict[str, Any], need: Callable[[str], Path], is_stock:
     contents["tensors"] = _read_tensors(contents["tensors"], need)
     weights = read_weights(file := need(WEIGHTS))
     own = read_weights(need(stock_export.OWN_WEIGHTS)) if is_stock else {}
-    expected = contents.get("weights_hash")  # format 1 has none
-    if expected is not None and expected != _checksum(weights | own, contents):
+    has_checksum = "weights_hash" in contents  # format 1 has none
+    if has_checksum and contents["weights_hash"] != _checksum(weights | own, contents):
         raise Damaged(f"{file} is damaged, or a file that describes it has been changed. Copy it again.")
     if is_stock:
         weights = stock_export.joined_weights(weights, own, stock_export.is_merged(contents["config"]["model"]))

@@ -37,7 +37,8 @@ class TrainingData:
 
     def with_own_replies(self, length: int) -> Prepared:
         """Greedy replies of up to `length` tokens. They are written once, and then found in the cache."""
-        data, blueprint, config, weights = self.as_read, self.blueprint, self.blueprint.config, self.weights or {}
+        data, blueprint, config, weights = self.as_read, self.blueprint, self.blueprint.config, self.weights
+        assert weights is not None
         if config.data.paired:
             raise UserError("The model writes the responses itself. Name the column of prompts as data.text_column.")
         frozen = [name for name, tensor in tensors_of(blueprint.skeleton()).items() if not tensor.requires_grad]

@@ -79,9 +79,10 @@ def test_a_stored_run_opens_unchanged(cli, release, name):
     (result,) = (json.loads(file.read_text()) for file in Path("run/evals").iterdir())
     bound = result.get("elbo") or result["step_bound"]
     assert f"{bound['nats_per_token']:.4f}" in Path("export/README.md").read_text()
-    report = "report.html" if name in ("mask", "own_path") else "report.md"  # a page's plots take long
+    as_page = name in ("mask", "own_path")  # a page's plots take long
+    report, elbo = ("report.html", "<td>ELBO</td>") if as_page else ("report.md", "ELBO")
     cli("report", "run", f"output={report}")
-    assert ("ELBO" if "elbo" in result else "4 steps") in Path(report).read_text()
+    assert (elbo if "elbo" in result else "4 steps") in Path(report).read_text()
     assert snapshot("run") == before
 
 
